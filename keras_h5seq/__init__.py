@@ -1,0 +1,33 @@
+"""Train Keras models on HDF5 files as on NumPy arrays."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from keras_h5seq.array.h5array import H5Array
+    from keras_h5seq.array.writer import write_h5
+    from keras_h5seq.sequence.h5sequence import H5Sequence
+    from keras_h5seq.tools.report import check
+
+__version__ = "0.1.0"
+__all__ = ["H5Array", "H5Sequence", "check", "write_h5"]
+
+# Names load on first use: importing Keras takes seconds, and most of the package does without it.
+_HOMES = {
+    "H5Array": "array.h5array",
+    "H5Sequence": "sequence.h5sequence",
+    "check": "tools.report",
+    "write_h5": "array.writer",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,73 @@
+"""Checks of arguments that several classes share."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+def is_integer(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def integer(name: str, value: Any, minimum: int | None = None) -> int:
+    if not is_integer(value):
+        raise TypeError(f"`{name}` must be an integer, but got {value!r}.")
+    if minimum is not None and value < minimum:
+        raise ValueError(f"`{name}` must be at least {minimum}, but got {value}.")
+    return int(value)
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"`{name}` must be True or False, but got {value!r}.")
+    return bool(value)
+
+
+def optional_flag(name: str, value: object) -> bool | None:
+    if value is not None and not isinstance(value, bool | np.bool_):
+        raise TypeError(f"`{name}` must be True, False or None, but got {value!r}.")
+    return None if value is None else bool(value)
+
+
+def one_per_row(name: str, values: Any, count: int, row: str = "row") -> NDArray[Any]:
+    """`values` as a 1-D array of length `count`; a single column counts as 1-D."""
+    array = np.asarray(values)
+    if array.shape not in ((count,), (count, 1)):
+        raise ValueError(
+            f"`{name}` must hold one value for each {row}, {count:,} in all, "
+            f"but has shape {array.shape}."
+        )
+    return array.reshape(count)
+
+
+def row_numbers(index: Any, count: int) -> range | NDArray[np.int64]:
+    """The rows that a slice, mask or index list picks from `count`, as NumPy would read it."""
+    if isinstance(index, slice):
+        return range(count)[index]
+    if isinstance(index, range) and index and all(0 <= i < count for i in (index[0], index[-1])):
+        return index
+    rows = np.asarray(index)
+    if rows.dtype == bool:
+        if rows.shape != (count,):
+            raise IndexError(
+                f"A mask must hold one value for each of the {count:,} rows, "
+                f"but has shape {rows.shape}."
+            )
+        return np.flatnonzero(rows).astype(np.int64, copy=False)
+    if rows.size == 0:
+        return rows.astype(np.int64)
+    if rows.dtype.kind not in "iu":
+        raise IndexError(
+            f"Rows are picked by an integer, slice, mask or list of integers, not {index!r:.80}."
+        )
+    low, high = int(rows.min()), int(rows.max())
+    if low < -count or high >= count:
+        raise IndexError(
+            f"Row {high if high >= count else low} is out of range for {count:,} rows."
+        )
+    rows = rows.astype(np.int64, copy=False)
+    return rows % count if low < 0 else rows

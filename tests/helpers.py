@@ -1,0 +1,75 @@
+"""Files and programs for tests. Nothing here imports Keras."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+ROOT = Path(__file__).parent.parent
+
+
+def write(path, options=None, **datasets):
+    """A file written by plain h5py; `options` go to every `create_dataset`."""
+    with h5py.File(path, "w") as file:
+        for key, values in datasets.items():
+            file.create_dataset(key, data=values, **(options or {}))
+    return path
+
+
+def numbered(*shape, dtype="f4", start=0):
+    """An array in which every value is different."""
+    return np.arange(start, start + np.prod(shape)).reshape(shape).astype(dtype)
+
+
+def shuffled(count, size=None):
+    return np.random.default_rng(0).integers(count, size=size or 2 * count)
+
+
+def reader_of(array):
+    return type(array._store.contents.reader).__name__
+
+
+def assert_same(actual, expected):
+    """Equal values, shape and dtype, byte order aside."""
+    assert actual.dtype == expected.dtype.newbyteorder("=")
+    assert actual.shape == expected.shape
+    if expected.dtype.names:
+        for name in expected.dtype.names:
+            assert_same(actual[name], expected[name])
+    elif expected.dtype == object:
+        for one, other in zip(actual.ravel(), expected.ravel(), strict=True):
+            np.testing.assert_array_equal(one, other)
+    else:
+        np.testing.assert_array_equal(actual, expected)
+
+
+def start_python(folder, code, *arguments, env=None):
+    script = Path(folder) / f"program_{abs(hash(code))}.py"
+    if not script.exists():
+        script.write_text(textwrap.dedent(code))
+    return subprocess.Popen(
+        [sys.executable, str(script), *map(str, arguments)],
+        cwd=folder,
+        env={**os.environ, "PYTHONPATH": str(ROOT / "tests"), **(env or {})},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def finish(process, status=0):
+    try:
+        output, errors = process.communicate(timeout=400)
+    finally:
+        process.kill()
+    assert process.returncode == status, output + errors
+    return output
+
+
+def run_python(folder, code, *arguments, env=None, status=0):
+    return finish(start_python(folder, code, *arguments, env=env), status)
