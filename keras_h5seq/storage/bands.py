@@ -1,0 +1,48 @@
+"""Planning a read of chunked data so that no chunk is decoded twice.
+
+A band is the rows that share their chunks; a tile is the part of a row that lies in one chunk.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from keras_h5seq.storage.reader import Rows
+
+
+class Band(NamedTuple):
+    """Rows `inside` band `number`, ascending, go to positions `target` of the result."""
+
+    number: int
+    target: slice | Rows
+    inside: slice | Rows
+
+
+def bands_of(rows: Rows, height: int) -> list[Band]:
+    """Group `rows` by band, with slices wherever possible: NumPy copies those far faster."""
+    is_run = rows[-1] - rows[0] == len(rows) - 1 and bool((np.diff(rows) == 1).all())
+    order = np.arange(len(rows)) if is_run else rows.argsort()
+    numbers, inside = np.divmod(rows[order], height)
+    firsts = np.flatnonzero(np.diff(numbers, prepend=-1))
+    table = np.stack([numbers[firsts], order[firsts], inside[firsts], firsts]).T.tolist()
+    bands = []
+    for (number, to, at, low), high in zip(table, [*firsts[1:].tolist(), len(rows)], strict=True):
+        count = high - low
+        if is_run or count == 1:
+            bands.append(Band(number, slice(to, to + count), slice(at, at + count)))
+        else:
+            bands.append(Band(number, order[low:high], inside[low:high]))
+    return bands
+
+
+def tiles_of(shape: Sequence[int], tile: Sequence[int]) -> list[tuple[slice, ...]]:
+    """The boxes that cut `shape` into tiles, in C order; those at the edges may be smaller."""
+    cuts = [
+        [slice(start, min(start + step, size)) for start in range(0, size, step)]
+        for size, step in zip(shape, tile, strict=True)
+    ]
+    return list(itertools.product(*cuts))

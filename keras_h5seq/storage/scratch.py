@@ -1,0 +1,59 @@
+"""Temporary files named after their process, so that a later one can clear up after a kill."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import re
+import secrets
+import socket
+import sys
+import time
+
+_HOST = hashlib.sha256(socket.gethostname().encode()).hexdigest()[:8]
+_TAG = re.compile(r"([0-9a-f]{8})-(\d{1,9})-[0-9a-f]{24}")
+# Whether a process on another machine is alive cannot be known, so its files are judged by age.
+_ABANDONED_SECONDS = 7 * 24 * 3600
+
+
+def new_name(prefix: str) -> str:
+    return f"{prefix}{_HOST}-{os.getpid()}-{secrets.token_hex(12)}"
+
+
+def local_owner(path: str) -> int | None:
+    """The id of the living process on this machine that named `path`, if there is one."""
+    tags = _TAG.findall(os.path.basename(path))
+    if not tags or tags[0][0] != _HOST:
+        return None
+    owner = int(tags[0][1])
+    if sys.platform != "win32":  # there, signal 0 is Ctrl-C
+        try:
+            os.kill(owner, 0)
+        except ProcessLookupError:
+            return None
+        except PermissionError:
+            pass
+    return owner
+
+
+def sweep(folder: str, prefix: str) -> None:
+    """Remove what dead processes left in `folder` under `new_name(prefix)`."""
+    for name in os.listdir(folder):
+        tag = _TAG.match(name, len(prefix)) if name.startswith(prefix) else None
+        if tag is None:
+            continue
+        path = os.path.join(folder, name)
+        with contextlib.suppress(OSError):
+            if tag[1] == _HOST and sys.platform != "win32":
+                is_abandoned = local_owner(path) is None
+            else:
+                is_abandoned = time.time() - os.stat(path).st_mtime > _ABANDONED_SECONDS
+            if is_abandoned:
+                os.unlink(path)
+
+
+def remove(*paths: str) -> None:
+    for path in paths:
+        with contextlib.suppress(OSError):
+            os.unlink(path)
