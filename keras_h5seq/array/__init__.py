@@ -1,0 +1,1 @@
+"""Row numbers to values, across files."""
