@@ -1,0 +1,1 @@
+"""(seed, epoch, index) to row numbers. Pure NumPy, with no I/O."""

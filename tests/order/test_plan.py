@@ -1,0 +1,79 @@
+import pickle
+
+import numpy as np
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+from keras_h5seq.order.plan import Plan, pick
+
+
+def epoch_of(plan, epoch=0):
+    return np.concatenate([plan.rows(epoch, index) for index in range(len(plan))])
+
+
+@given(st.integers(1, 200), st.integers(1, 40), st.integers(1, 5), st.integers(0, 3))
+def test_an_epoch_holds_each_row_once(size, batch_size, block_size, epoch):
+    rows = epoch_of(Plan(range(size), batch_size, block_size=block_size), epoch)
+    assert sorted(rows) == list(range(size))
+
+
+def test_unshuffled_batches_are_slices():
+    plan = Plan(range(10), 4, shuffle=False)
+    assert [plan.rows(3, index).tolist() for index in range(3)] == [
+        [0, 1, 2, 3],
+        [4, 5, 6, 7],
+        [8, 9],
+    ]
+    assert len(plan.but(drop_remainder=True)) == 2
+
+
+def test_seed_and_epoch_are_mixed_not_added():
+    orders = {tuple(epoch_of(Plan(range(50), 8, seed=s), e)) for s in range(4) for e in range(4)}
+    assert len(orders) == 16
+
+
+@given(st.integers(1, 60), st.integers(1, 20), st.integers(1, 9))
+def test_in_a_chain_no_row_returns_before_all_were_seen(size, batch_size, steps):
+    plan = Plan(range(size), batch_size, steps=steps)
+    chain = np.concatenate([epoch_of(plan, epoch) for epoch in range(8)])
+    assert len(chain) == 8 * steps * batch_size
+    for start in range(0, len(chain), size):
+        one_pass = chain[start : start + size]
+        assert len(set(one_pass)) == len(one_pass)
+
+
+@given(st.integers(1, 200), st.integers(1, 9), st.integers(1, 5), st.none() | st.integers(1, 9))
+def test_shards_step_as_one_loader_with_a_larger_batch(size, batch_size, count, steps):
+    assume(size >= count)
+    whole = Plan(range(size), batch_size * count, steps=steps)
+    shards = [whole.but(batch_size=batch_size, shards=((k, count),)) for k in range(count)]
+    assert len({(len(shard), shard.num_samples) for shard in shards}) == 1
+    together = [shard.rows(2, index) for index in range(len(shards[0])) for shard in shards]
+    kept = None if steps else size - size % count
+    assert np.array_equal(np.concatenate(together), epoch_of(whole, 2)[:kept])
+    assert np.concatenate([epoch_of(s.ordered()) for s in shards]).tolist() == list(range(size))
+
+
+def test_a_shard_of_a_shard_stays_inside_it():
+    parent = Plan(range(103), 4, shards=((1, 2),))
+    children = [epoch_of(parent.but(shards=((1, 2), (k, 3)))) for k in range(3)]
+    assert sorted(np.concatenate(children)) == sorted(epoch_of(parent))
+
+
+def test_draws_follow_the_weights():
+    plan = Plan(range(10, 14), 1000, steps=40).resampled(np.array([0.0, 1, 3, 0]))
+    counts = np.bincount(epoch_of(plan), minlength=14)[10:] / 40_000
+    np.testing.assert_allclose(counts, [0, 0.25, 0.75, 0], rtol=0.03)
+
+
+@given(st.slices(20), st.slices(20), st.booleans())
+def test_picking_composes_as_slices_do(first, second, as_array):
+    members = np.arange(20)[first] if as_array else range(20)[first]
+    assert list(pick(members, range(len(members))[second])) == list(range(20))[first][second]
+
+
+def test_a_used_plan_pickles_without_its_permutation():
+    plan = Plan(range(10**6), 32)
+    rows = plan.rows(0, 5)
+    assert len(pickle.dumps(plan)) < 1000
+    assert np.array_equal(pickle.loads(pickle.dumps(plan)).rows(0, 5), rows)
