@@ -1,0 +1,1 @@
+"""Batches for Keras. Only `h5sequence` and `lifecycle` import it."""

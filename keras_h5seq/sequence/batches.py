@@ -1,0 +1,73 @@
+"""Making sure that what leaves the loader is something Keras can take."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from keras_h5seq.sequence import nests
+
+Batch = tuple[Any, ...]
+
+
+def checked(result: Any, parts: int, num_rows: int) -> Batch:
+    """What `preprocess` returned for a batch of that many parts and rows, as a batch."""
+    if parts == 1 and isinstance(result, np.ndarray | dict):
+        result = (result,)
+    if not isinstance(result, tuple | list) or not 1 <= len(result) <= 3:
+        raise TypeError(
+            "`preprocess` must return (x,), (x, y) or (x, y, sample_weight), but returned "
+            f"{result!r:.80}."
+        )
+    batch: Batch = nests.mapped(lambda leaf: leaf if _is_sparse(leaf) else np.asarray(leaf), result)
+    for name, leaf in nests.batch_leaves(batch):
+        if leaf.shape[:1] != (num_rows,):
+            raise ValueError(
+                f"`preprocess` must keep the row count, so that inputs and targets are of equal "
+                f"length, but it was given {num_rows:,} rows and returned `{name}` with shape "
+                f"{leaf.shape}. Drop rows with `subset`, and join a list of samples with np.stack."
+            )
+    return batch
+
+
+def cast(batch: Batch, floatx: str) -> Batch:
+    """Writable C-order arrays in native byte order, with floats cast as Keras casts arrays."""
+
+    def plain(leaf: Any) -> Any:
+        if not isinstance(leaf, np.ndarray):
+            return leaf
+        dtype, flags = leaf.dtype, leaf.flags
+        if dtype.kind == "f" and dtype != floatx:
+            return leaf.astype(floatx, order="C")
+        if dtype.isnative and flags.c_contiguous and flags.writeable and flags.aligned:
+            return leaf
+        return leaf.astype(dtype.newbyteorder("="), order="C")
+
+    result: Batch = nests.mapped(plain, batch)
+    return result
+
+
+def require_numbers(batch: Any, label_of: Callable[[str], str]) -> None:
+    for name, leaf in nests.batch_leaves(batch if isinstance(batch, tuple | list) else (batch,)):
+        if not isinstance(leaf, np.ndarray) or leaf.dtype.kind in "biufc":
+            continue
+        if leaf.dtype.names:
+            cause = f"records with the fields {', '.join(leaf.dtype.names)}"
+            remedy = "Pick columns with H5Array(..., fields=[...])."
+        elif leaf.dtype.kind in "OSUT":
+            cause = "strings or variable-length rows (an object array)"
+            remedy = "Turn them into numbers in a subclass's `preprocess`: decode, look up or pad."
+        elif leaf.dtype.name.startswith(("bfloat", "float")):  # from ml_dtypes
+            continue
+        else:
+            cause = f"{leaf.dtype} values"
+            remedy = "Leave them out with `fields`, or convert them in a subclass's `preprocess`."
+        raise TypeError(
+            f"Keras cannot take `{name}`, from {label_of(name)}: it holds {cause}. {remedy}"
+        )
+
+
+def _is_sparse(leaf: Any) -> bool:
+    return type(leaf).__module__.startswith("scipy.sparse")

@@ -1,0 +1,392 @@
+"""The `keras.utils.PyDataset` that users hand to `fit`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import Any, Literal, TypeVar
+
+import keras
+import numpy as np
+from numpy.typing import ArrayLike
+
+from keras_h5seq import arguments, machine, notify
+from keras_h5seq.array.paths import Files
+from keras_h5seq.array.request import CacheOption
+from keras_h5seq.order.plan import Members, Plan, pick
+from keras_h5seq.sequence import batches, labels, lifecycle, passes
+from keras_h5seq.sequence.batches import Batch
+from keras_h5seq.sequence.moments import Axis
+from keras_h5seq.sequence.sources import Sources
+from keras_h5seq.sequence.splitting import split_members
+from keras_h5seq.storage.reader import Array, Rows
+
+Loader = TypeVar("Loader", bound="H5Sequence")
+
+_FEWEST_RUNS = 8
+
+
+class H5Sequence(keras.utils.PyDataset):
+    """Batches of HDF5 rows that train a Keras model as NumPy arrays would.
+
+    All rows are reshuffled in every epoch, and a batch is a pure function of (seed, epoch, index).
+    Under `predict` and `evaluate` the loader acts as its `ordered()` view.
+
+    Example:
+
+    ```python
+    class Scaled(H5Sequence):
+        def preprocess(self, batch, rng, training):
+            x, y = batch
+            return x / 255, y
+
+    train, val = Scaled("train.h5", "images", "labels", batch_size=128).split(0.1)
+    model.fit(train, validation_data=val, epochs=10)
+    ```
+
+    Args:
+        files: A path, folder, glob or list, in which dataset names are looked up.
+        x: The inputs: a dataset name, `H5Array`, `h5py.Dataset` or in-memory array, or a tuple,
+            list or dict of those. It may be left out if the file holds one dataset.
+        y: The targets, in the same forms.
+        sample_weight: Weights for the loss, in the same forms.
+        batch_size: Rows in a batch.
+        shuffle: Whether to draw a new uniform permutation of all rows for each epoch.
+        seed: Sets the row order and the `rng` of `preprocess`. Nothing else does.
+        drop_remainder: Whether training leaves out a short last batch.
+        steps_per_epoch: Makes an epoch this many batches, cut from an endless chain of passes.
+        block_size: Shuffles runs of this many neighbouring rows, for small rows on slow disks.
+        stack: As for `H5Array`, for the arrays built from names.
+        cache: Likewise.
+        locking: Likewise.
+        workers: How many threads or processes Keras reads with.
+        use_multiprocessing: Whether those are processes.
+        max_queue_size: How many batches Keras reads ahead.
+    """
+
+    def __init__(
+        self,
+        files: Files | None = None,
+        x: Any = None,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        batch_size: int = 32,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_remainder: bool = False,
+        steps_per_epoch: int | None = None,
+        block_size: int = 1,
+        stack: bool = False,
+        cache: CacheOption = "auto",
+        locking: bool | None = None,
+        workers: int = 1,
+        use_multiprocessing: bool = False,
+        max_queue_size: int = 10,
+    ) -> None:
+        super().__init__(
+            workers=arguments.integer("workers", workers, 0),
+            use_multiprocessing=arguments.flag("use_multiprocessing", use_multiprocessing),
+            max_queue_size=arguments.integer("max_queue_size", max_queue_size, 1),
+        )
+        if steps_per_epoch is not None:
+            steps_per_epoch = arguments.integer("steps_per_epoch", steps_per_epoch, 1)
+        plan = Plan(
+            members=range(0),
+            batch_size=arguments.integer("batch_size", batch_size, 1),
+            shuffle=arguments.flag("shuffle", shuffle),
+            seed=arguments.integer("seed", seed, 0),
+            drop_remainder=arguments.flag("drop_remainder", drop_remainder),
+            steps=steps_per_epoch,
+            block_size=arguments.integer("block_size", block_size, 1),
+        )
+        self._sources = Sources(files, (x, y, sample_weight), stack, cache, locking)
+        self._plan = self._checked(plan.but(members=range(self._sources.num_rows)))
+        self._is_training = True
+        self.epoch = 0
+        if shuffle and block_size > 1 and batch_size < _FEWEST_RUNS * block_size:
+            notify.warn(
+                f"With block_size={block_size}, a batch of {batch_size} holds fewer than "
+                f"{_FEWEST_RUNS} runs of rows, and on sorted data the model will learn less. Use "
+                f"block_size={max(1, batch_size // _FEWEST_RUNS)} or a larger batch."
+            )
+
+    # One batch
+
+    def __getitem__(self, index: int) -> Batch:
+        epoch, index = self.epoch, self._batch_number(index)
+        rows = self._plan.rows(epoch, index)
+        batch: Batch = self._sources.read(rows)
+        if self._overrides("preprocess"):  # making the generator costs as much as a small batch
+            result = self.preprocess(batch, self._plan.preprocess_rng(epoch, index), self.training)
+            batch = batches.checked(result, len(batch), len(rows))
+        if not self._overrides("__getitem__"):  # an override may yet turn strings into numbers
+            batches.require_numbers(batch, self._sources.label)
+        return batches.cast(batch, keras.config.floatx())
+
+    def preprocess(self, batch: Batch, rng: np.random.Generator, training: bool) -> Batch:
+        """Override this to scale, decode or augment a batch. It runs in the worker.
+
+        It may run concurrently, so it must not change `self`; derive schedules from `self.epoch`.
+
+        Args:
+            batch: `(x,)`, `(x, y)` or `(x, y, sample_weight)` as stored, yours to change in place.
+            rng: The only source of randomness that keeps batches reproducible.
+            training: False under `predict`, `evaluate` and `ordered()`.
+
+        Returns:
+            A batch of the same number of rows.
+        """
+        return batch
+
+    def rows(self, index: int) -> Rows:
+        """The row numbers, in the sources, that make batch `index` in the current epoch."""
+        return self._plan.rows(self.epoch, self._batch_number(index))
+
+    def __len__(self) -> int:
+        return len(self._plan)
+
+    def __iter__(self) -> Iterator[Batch]:
+        return (self[index] for index in range(len(self)))
+
+    @property
+    def num_samples(self) -> int:
+        """Rows in this view."""
+        return self._plan.num_samples
+
+    @property
+    def training(self) -> bool:
+        """What `preprocess` is told."""
+        return self._is_training
+
+    @property
+    def batch_size(self) -> int:
+        return self._plan.batch_size
+
+    @batch_size.setter
+    def batch_size(self, size: int) -> None:
+        if "_plan" in vars(self):  # subclasses often note it before calling `super().__init__`
+            size = arguments.integer("batch_size", size, 1)
+            self._plan = self._checked(self._plan.but(batch_size=size))
+
+    # Epochs
+
+    @property
+    def epoch(self) -> int:
+        """Training epochs finished. Set it to resume."""
+        return self._progress.epoch
+
+    @epoch.setter
+    def epoch(self, epoch: int) -> None:
+        self._progress = lifecycle.Progress(arguments.integer("epoch", epoch, 0))
+
+    def on_epoch_begin(self) -> None:
+        lifecycle.warn_if_unattached(self)
+
+    def on_epoch_end(self) -> None:
+        """Move on to the next epoch's shuffle. `fit` does so itself."""
+        self.epoch += 1
+
+    @property
+    def workers(self) -> int:
+        lifecycle.attach(self)  # reading this is the first thing Keras does with a dataset
+        count: int = self._workers
+        return count
+
+    @workers.setter
+    def workers(self, count: int) -> None:
+        self._workers = count
+
+    # Views
+
+    def ordered(self: Loader, *, drop_remainder: bool = False) -> Loader:
+        """A view with each row once, in order, and `training=False`."""
+        view = self._view(self._plan.ordered(arguments.flag("drop_remainder", drop_remainder)))
+        view._is_training = False
+        return view
+
+    def subset(self: Loader, indices: slice | ArrayLike) -> Loader:
+        """A view of the rows at a slice, index list or mask of positions in this view."""
+        self._require_fixed_rows("subset")
+        positions = arguments.row_numbers(indices, self.num_samples)
+        if isinstance(positions, np.ndarray):
+            if positions.ndim != 1:
+                raise IndexError(f"`indices` must be 1-D, but has shape {positions.shape}.")
+            positions = positions.copy()  # the caller may reuse the array
+        return self._of(pick(self._plan.members, positions))
+
+    def split(
+        self: Loader,
+        validation_split: float,
+        *,
+        shuffle: bool = False,
+        stratify: bool = False,
+        groups: ArrayLike | Literal["file", "dataset"] | None = None,
+    ) -> tuple[Loader, Loader]:
+        """`(train, validation)` views; by default, the rows Keras's `validation_split` picks.
+
+        The second is `ordered()`. Training windows that overlap validation windows are dropped.
+
+        Args:
+            validation_split: The fraction of rows to hold out.
+            shuffle: Whether to hold out random rows, chosen by `seed`, in place of the last.
+            stratify: Whether to hold out that fraction of each class.
+            groups: Keeps groups whole: one value for each row, `"file"` or `"dataset"`.
+        """
+        self._require_fixed_rows("split")
+        classes = functools.partial(self._classes, "stratify=True")
+        train, validation = split_members(
+            self._sources,
+            self._plan,
+            validation_split,
+            arguments.flag("shuffle", shuffle),
+            classes if arguments.flag("stratify", stratify) else None,
+            groups,
+        )
+        return self._of(train), self.ordered()._of(validation)
+
+    def resample(self: Loader, weights: ArrayLike | Literal["balanced"]) -> Loader:
+        """A view that trains on rows drawn with replacement: classes alike, or by row weights."""
+        if isinstance(weights, str):
+            if weights != "balanced":
+                raise ValueError(
+                    f"`weights` must be 'balanced' or one per row, but got {weights!r}."
+                )
+            _, of_class, codes = labels.balanced_weights(self._classes("resample('balanced')"))
+            weights = of_class[codes]
+        count = len(self._plan.partition)
+        chances = arguments.one_per_row("weights", weights, count).astype(np.float64)
+        if not (np.isfinite(chances).all() and chances.min() >= 0 and chances.max() > 0):
+            raise ValueError(
+                "`weights` must be finite, not negative and not all zero, but they range from "
+                f"{chances.min()} to {chances.max()}."
+            )
+        return self._view(self._plan.resampled(chances))
+
+    def shard(self: Loader, index: int, count: int) -> Loader:
+        """A view with share `index` of `count` of each epoch's shuffle, all of the same length.
+
+        Its `ordered()` is a fixed partition that loses no row.
+        """
+        index, count = arguments.integer("index", index, 0), arguments.integer("count", count, 1)
+        if index >= count:
+            raise ValueError(f"`index` must be less than count={count}, but got {index}.")
+        return self._view(self._plan.but(shards=(*self._plan.shards, (index, count))))
+
+    # Whole passes
+
+    def targets(self) -> Any:
+        """`y` as the model gets it, after `preprocess`, in `ordered()` order."""
+        view = self.ordered()
+        if self._overrides("preprocess") or self._overrides("__getitem__"):
+            pieces = (_targets_of(batch) for batch in view)
+        else:
+            _targets_of(self._sources.parts)
+            stored = passes.blocks_of(self._sources, 1, view._plan)
+            pieces = (batches.cast((y,), keras.config.floatx())[0] for y in stored)
+        return passes.collected(pieces, view.num_samples)
+
+    def class_weight(self) -> dict[int, float]:
+        """The weights that give each class the same total, as `fit(class_weight=)` takes them."""
+        classes, weights, _ = labels.balanced_weights(self._classes("class_weight()"))
+        if classes.dtype.kind not in "iu":
+            raise TypeError(
+                f"class_weight() needs numbered classes, but `y` holds {classes[:3].tolist()}. "
+                "Number them in `preprocess`."
+            )
+        return dict(zip(classes.tolist(), weights.tolist(), strict=True))
+
+    def stats(self, axis: Axis = -1) -> Any:
+        """The `mean`, `variance`, `min` and `max` of `x` as stored, in one pass over this view.
+
+        With several inputs, the result has the structure of `x`.
+
+        Args:
+            axis: The axes that hold separate features, as in `keras.layers.Normalization`.
+        """
+        return passes.stats_of(self._sources, self._plan, axis)
+
+    # Resources
+
+    def close(self) -> None:
+        """Free handles and temporary copies. Any view opens them again on its next read."""
+        lifecycle.stop_abandoned_workers()
+        self._sources.close()
+
+    def __enter__(self: Loader) -> Loader:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        stored = ", ".join(f"{name}: {s.shape[1:]} {s.dtype}" for name, s in self._sources.named)
+        return (
+            f"<{type(self).__name__}: {self.num_samples:,} samples, {len(self):,} batches of "
+            f"{self.batch_size:,}, {'shuffled' if self._plan.is_random else 'in order'}; {stored}>"
+        )
+
+    # Inside
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("_plan", "_sources", "_progress", "_is_training", "_workers"):
+            raise TypeError(
+                f"{type(self).__name__}.__init__ must call super().__init__(...) first."
+            )
+        return object.__getattribute__(self, name)
+
+    def _overrides(self, method: str) -> bool:
+        return getattr(type(self), method) is not vars(H5Sequence)[method] or method in vars(self)
+
+    def _batch_number(self, index: int) -> int:
+        count = len(self._plan)
+        if type(index) is not int:
+            index = arguments.integer("index", index)
+        if not -count <= index < count:
+            raise IndexError(f"Batch {index} is out of range for a loader of {count:,} batches.")
+        return index % count
+
+    def _copy(self: Loader) -> Loader:
+        # Not `copy.copy`, which would lose whatever a subclass's `__getstate__` leaves out.
+        twin = object.__new__(type(self))
+        twin.__dict__.update(vars(self))
+        return twin
+
+    def _view(self: Loader, plan: Plan) -> Loader:
+        view = self._copy()
+        view._plan, view.epoch = self._checked(plan), self.epoch
+        return view
+
+    def _of(self: Loader, members: Members) -> Loader:
+        return self._view(self._plan.but(members=members))
+
+    def _checked(self, plan: Plan) -> Plan:
+        if plan.num_samples == 0 or len(plan) == 0:
+            raise ValueError(
+                f"A loader needs at least one batch, but this one has {plan.num_samples or 'no'} "
+                f"rows of {self._sources.label('x')}, at batch_size={plan.batch_size} with "
+                f"drop_remainder={plan.drop_remainder}. Pick more rows, or keep the short batch."
+            )
+        largest = plan.batch_size if plan.steps else min(plan.batch_size, plan.num_samples)
+        machine.require_memory(
+            largest * self._sources.row_bytes,
+            f"A batch of {largest:,} rows of {self._sources.label('x')}",
+            "Lower `batch_size`, or read part of each sample with H5Array(..., select=...).",
+        )
+        return plan
+
+    def _require_fixed_rows(self, method: str) -> None:
+        if self._plan.shards or self._plan.draw:
+            raise ValueError(
+                f"`{method}` cannot follow `resample` or `shard`, whose rows change with each "
+                f"epoch. Call `{method}` first."
+            )
+
+    def _classes(self, purpose: str) -> Array:
+        return labels.classes_of(self.targets(), purpose)
+
+
+def _targets_of(batch: Batch) -> Any:
+    if len(batch) < 2:
+        raise ValueError("This loader has no targets. Pass `y`, or return one from `preprocess`.")
+    return batch[1]
