@@ -1,0 +1,90 @@
+"""Helpers for testing code that uses or subclasses `H5Sequence`, from pytest or unittest.
+
+With pytest, the fixtures `h5_file` and `h5_loader` need no import.
+"""
+
+from __future__ import annotations
+
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from keras_h5seq import H5Sequence, write_h5
+from keras_h5seq.sequence import nests
+from keras_h5seq.sequence.sources import in_memory
+from keras_h5seq.tools.contract import assert_loader_contract
+
+__all__ = ["assert_loader_contract", "assert_matches_arrays", "make_loader"]
+
+
+def make_loader(
+    directory: str | os.PathLike[str],
+    x: Any,
+    y: Any = None,
+    *,
+    cls: type[H5Sequence] = H5Sequence,
+    **options: Any,
+) -> H5Sequence:
+    """Write `x` and `y` to a new file in `directory`; return `cls(file, x, y, **options)` on it.
+
+    Each may be an array, or a tuple, list or dict of arrays.
+    """
+    arrays: dict[str, Any] = {}
+
+    def stored(values: Any, name: str) -> str:
+        key = name if name in ("x", "y") else f"{name[0]}{len(arrays)}"
+        arrays[key] = values if isinstance(values, list) else in_memory(values, name)
+        return key
+
+    # A list of strings is data here, where the loader would take it for names.
+    keys = [
+        stored(part, name) if _is_text(part) else nests.built(stored, part, name)
+        for name, part in ([("x", x)] if y is None else [("x", x), ("y", y)])
+    ]
+    return cls(write_h5(Path(directory, f"{uuid.uuid4().hex}.h5"), arrays), *keys, **options)
+
+
+def assert_matches_arrays(loader: H5Sequence, x: Any, y: Any = None) -> None:
+    """Assert that `predict` and `evaluate` would get exactly the rows of `x` and `y`, in order.
+
+    That is the loader's `ordered()` view, after `preprocess`. Floats may differ by rounding.
+    """
+    __tracebackhide__ = True
+    given = (x,) if y is None else (x, y)
+    parts = [nests.built(in_memory, *pair) for pair in zip(given, "xy", strict=False)]
+    expected, view, start = dict(nests.batch_leaves(parts)), loader.ordered(), 0
+    for name, values in expected.items():
+        if len(values) != view.num_samples:
+            raise AssertionError(f"The loader has {view.num_samples} rows, `{name}` {len(values)}.")
+    for batch in view:
+        actual = dict(nests.batch_leaves(batch[: len(parts)]))
+        if actual.keys() != expected.keys():
+            raise AssertionError(f"The loader gives {list(actual)}, not {list(expected)}.")
+        for name, leaf in actual.items():
+            _assert_rows_match(name, leaf, expected[name][start : start + len(leaf)], start)
+        start += len(leaf)
+
+
+def _is_text(values: Any) -> bool:
+    return isinstance(values, list) and bool(values) and isinstance(values[0], str | bytes)
+
+
+def _assert_rows_match(name: str, actual: Any, expected: Any, start: int) -> None:
+    __tracebackhide__ = True
+    if actual.shape != expected.shape:
+        raise AssertionError(
+            f"Rows of `{name}` have shape {actual.shape[1:]}, not {expected.shape[1:]}."
+        )
+    if actual.dtype.kind == "f":
+        rounding = 4 * np.finfo(actual.dtype).eps
+        same = np.isclose(actual, expected.astype(actual.dtype), rounding, 0, equal_nan=True)
+    else:
+        same = actual == expected
+    if not same.all():
+        row = int(np.argwhere(~same)[0, 0])
+        raise AssertionError(
+            f"Row {start + row} of `{name}` is {actual[row]}, but should be {expected[row]}."
+        )
