@@ -1,0 +1,95 @@
+"""Whole `fit` epochs. Each backend runs in a process of its own."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import keras
+import numpy as np
+
+from benchmarks.reading import table, write
+from benchmarks.timing import Result, seconds
+from keras_h5seq import H5Sequence
+
+BATCH = 128
+
+
+class InMemory(keras.utils.PyDataset):
+    """The least that a PyDataset with a full shuffle can do."""
+
+    def __init__(self, x, y):
+        super().__init__()
+        self.x, self.y = x, y
+        self.on_epoch_end()
+
+    def __len__(self):
+        return -(-len(self.x) // BATCH)
+
+    def __getitem__(self, index):
+        rows = self.order[index * BATCH : (index + 1) * BATCH]
+        return self.x[rows], self.y[rows]
+
+    def on_epoch_end(self):
+        self.order = np.random.default_rng().permutation(len(self.x))
+
+
+class Heavy(H5Sequence):
+    def preprocess(self, batch, rng, training):
+        x, y = batch
+        total = sum(value * value for _ in range(8) for value in x.ravel().tolist())
+        return x / total**0.5, y
+
+
+def tiny_model(width):
+    model = keras.Sequential([keras.Input((width,)), keras.layers.Dense(10, "softmax")])
+    model.compile("sgd", "sparse_categorical_crossentropy")
+    return model
+
+
+def epoch_rates(model, count, datasets, rounds):
+    """The median rows per second of `fit` on each set of arguments, after a turn to warm up."""
+    turns = [
+        [seconds(model.fit, *data, batch_size=BATCH, verbose=0) for data in datasets.values()]
+        for _ in range(1 + rounds)
+    ]
+    medians = map(statistics.median, zip(*turns[1:], strict=True))
+    return {name: count / median for name, median in zip(datasets, medians, strict=True)}
+
+
+def fit(folder, scale):
+    for backend in filter(find_spec, ("tensorflow", "jax")):
+        command = [sys.executable, "-m", __name__, str(folder), str(scale)]
+        env = {**os.environ, "KERAS_BACKEND": backend}
+        output = subprocess.run(command, env=env, check=True, stdout=subprocess.PIPE).stdout
+        yield Result(f"fit epoch, {backend}", json.loads(output), {"PyDataset in RAM": 1 / 1.1})
+
+
+def heavy_preprocess(folder, scale):
+    x, y = table(int(25_000 * scale), 768)
+    path = write(folder / "heavy.h5", x, y)
+    datasets = {
+        name: [Heavy(path, "x", "y", batch_size=BATCH, **workers)]
+        for name, workers in {
+            "loader": {"workers": 2, "use_multiprocessing": True},
+            "one process": {"workers": 1, "use_multiprocessing": True},
+            "two threads": {"workers": 2},
+            "no workers": {},
+        }.items()
+    }
+    rates = epoch_rates(tiny_model(768), len(x), datasets, rounds=3)
+    yield Result("Python-heavy preprocess, two processes", rates, {"one process": 1.6})
+
+
+if __name__ == "__main__":
+    x, y = table(int(100_000 * float(sys.argv[2])), 768)
+    path = write(Path(sys.argv[1]) / "fit.h5", x, y)
+    datasets = {
+        "loader": [H5Sequence(path, "x", "y", batch_size=BATCH)],
+        "PyDataset in RAM": [InMemory(x, y)],
+        "plain arrays": [x, y],
+    }
+    print(json.dumps(epoch_rates(tiny_model(768), len(x), datasets, rounds=15)))
