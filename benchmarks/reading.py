@@ -30,9 +30,15 @@ def table(count, *shape):
 
 
 def pictures(count, *shape):
-    """Bytes that compress to about two thirds, as photographs do."""
+    """Noise that compresses to about two thirds. With no repeats, it is the slowest to decode."""
     rng = np.random.default_rng(0)
     return rng.integers(32, size=(count, *shape), dtype="u1"), rng.integers(10, size=count)
+
+
+def smooth_pictures(count, *shape):
+    """Slowly changing bytes, which compress to about a fifth."""
+    steps, y = pictures(count, *shape)
+    return (steps < 3).reshape(count, -1).cumsum(axis=1, dtype="u1").reshape(steps.shape), y
 
 
 def write(path, x, y, **layout):
@@ -74,19 +80,23 @@ def chunks(folder, scale):
 
 
 def gzip_rows(folder, scale):
-    x, y = pictures(int(8_000 * scale), 96, 96, 3)
-    path = write(folder / "rows.h5", x, y, chunks=(1, 96, 96, 3), compression="gzip")
-    yield warm("gzip, one 27 KB row a chunk", [path], x, y, 64, {"h5py": 1.8})
+    for kind, make in (("noisy", pictures), ("smooth", smooth_pictures)):
+        x, y = make(int(8_000 * scale), 96, 96, 3)
+        path = write(folder / f"{kind}.h5", x, y, chunks=(1, 96, 96, 3), compression="gzip")
+        yield warm(f"gzip, one {kind} 27 KB row a chunk", [path], x, y, 64, {"h5py": 1.8})
+        yield on_two_threads(f"gzip, {kind} rows on two threads", path)
 
+
+def on_two_threads(case, path):
     loader = H5Sequence(path, "x", "y", batch_size=64)
     order = batch_order(loader)
     with ThreadPoolExecutor(2) as pool, plain_loaders(loader, [path], "xy") as plain:
 
-        def on_two_threads():
+        def read():
             return sum(len(x) for x, _ in pool.map(loader.__getitem__, itertools.islice(order, 16)))
 
-        rates = race({"loader": on_two_threads, **plain, **with_tf_data(loader, [path], "xy")})
-    yield Result("the same on two threads", better_h5py(rates), {"h5py": 3, **AHEAD})
+        rates = race({"loader": read, **plain, **with_tf_data(loader, [path], "xy")})
+    return Result(case, better_h5py(rates), {"h5py": 3, **AHEAD})
 
 
 def gzip_automatic(folder, scale):

@@ -60,8 +60,8 @@ def beyond_memory(folder, gigabytes):
     (folder / "large.h5").unlink()
     quarters = [f"{part.max():.0f}" for part in np.array_split(np.array(large["memory"]), 4)]
     return (
-        f"fit over {gigabytes} GB ({count:,} rows): {large['seconds']:.0f} s. Peak anonymous memory "
-        f"by quarter: {', '.join(quarters)} MB; on a tiny file {max(tiny['memory']):.0f} MB."
+        f"fit over {gigabytes} GB ({count:,} rows): {large['seconds']:.0f} s. Peak anonymous "
+        f"memory by quarter: {', '.join(quarters)} MB; on a tiny file {max(tiny['memory']):.0f} MB."
     )
 
 

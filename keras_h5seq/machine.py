@@ -53,7 +53,8 @@ def handle_budget() -> int:
     if sys.platform == "win32":
         return 128
     allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return 1024 if allowed == resource.RLIM_INFINITY else max(4, min(1024, allowed // 4))
+    # Well under 1024 whatever the limit, since `select` cannot watch descriptors beyond that.
+    return 512 if allowed == resource.RLIM_INFINITY else max(4, min(512, allowed // 4))
 
 
 def free_space(folder: str) -> float:

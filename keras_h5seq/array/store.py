@@ -7,6 +7,7 @@ import numpy as np
 from keras_h5seq.array.request import Request
 from keras_h5seq.array.scan import scan
 from keras_h5seq.storage.files import File
+from keras_h5seq.storage.guard import first_changed
 from keras_h5seq.storage.opening import open_hdf5
 from keras_h5seq.storage.reader import Array, Rows
 
@@ -42,7 +43,7 @@ class Store:
 
     def prepare(self, num_rows: int, seen: set[str]) -> None:
         """Do now, once, what each worker reading `num_rows` rows would otherwise do itself."""
-        if changed := self._any_changed():
+        if changed := first_changed(self.contents.guard.files):
             self._rescan(changed)
         if self.contents.cache:
             self.contents.cache.prepare(num_rows, self._require_unchanged, seen)
@@ -53,11 +54,8 @@ class Store:
         if self.contents.cache:
             self.contents.cache.close()
 
-    def _any_changed(self) -> File | None:
-        return next((file for file in self.contents.guard.files if not file.is_unchanged()), None)
-
     def _require_unchanged(self) -> None:
-        if changed := self._any_changed():
+        if changed := first_changed(self.contents.guard.files):
             raise changed.change_error()
 
     def _rescan(self, changed: File) -> None:

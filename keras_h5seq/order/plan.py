@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import Any
 
 import numpy as np
@@ -88,7 +89,7 @@ class Plan:
     def is_random(self) -> bool:
         return self.shuffle or self.draw is not None
 
-    @property
+    @functools.cached_property
     def partition(self) -> range:
         """The positions in `members` that `ordered()` serves."""
         part = range(len(self.members))
@@ -96,7 +97,7 @@ class Plan:
             part = part[len(part) * index // count : len(part) * (index + 1) // count]
         return part
 
-    @property
+    @functools.cached_property
     def num_samples(self) -> int:
         if self.is_ordered:
             return len(self.partition)
@@ -148,6 +149,8 @@ class Plan:
 
     def _unsharded(self, positions: Rows) -> Rows:
         """Shards take batches in turn, so together they step as one loader with a larger batch."""
+        if not self.shards:
+            return positions
         sizes = [len(self.members)]
         for _, count in self.shards:
             sizes.append(sizes[-1] // count)

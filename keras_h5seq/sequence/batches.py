@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -34,19 +35,23 @@ def checked(result: Any, parts: int, num_rows: int) -> Batch:
 
 def cast(batch: Batch, floatx: str) -> Batch:
     """Writable C-order arrays in native byte order, with floats cast as Keras casts arrays."""
+    result: Batch = nests.mapped(_caster(floatx), batch)
+    return result
+
+
+@functools.cache
+def _caster(floatx: str) -> Callable[[Any], Any]:
+    floats = np.dtype(floatx)
 
     def plain(leaf: Any) -> Any:
         if not isinstance(leaf, np.ndarray):
             return leaf
-        dtype, flags = leaf.dtype, leaf.flags
-        if dtype.kind == "f" and dtype != floatx:
-            return leaf.astype(floatx, order="C")
-        if dtype.isnative and flags.c_contiguous and flags.writeable and flags.aligned:
+        dtype = floats if leaf.dtype.kind == "f" else leaf.dtype
+        if leaf.flags.carray and leaf.dtype == dtype and dtype.isnative:
             return leaf
         return leaf.astype(dtype.newbyteorder("="), order="C")
 
-    result: Batch = nests.mapped(plain, batch)
-    return result
+    return plain
 
 
 def require_numbers(batch: Any, label_of: Callable[[str], str]) -> None:

@@ -26,6 +26,16 @@ Loader = TypeVar("Loader", bound="H5Sequence")
 _FEWEST_RUNS = 8
 
 
+class _Unset:
+    def __get__(self, loader: object, owner: type) -> Any:
+        if loader is None:
+            return self
+        raise TypeError(f"{owner.__name__}.__init__ must call super().__init__(...) first.")
+
+
+_UNSET: Any = _Unset()
+
+
 class H5Sequence(keras.utils.PyDataset):
     """Batches of HDF5 rows that train a Keras model as NumPy arrays would.
 
@@ -117,10 +127,11 @@ class H5Sequence(keras.utils.PyDataset):
         epoch, index = self.epoch, self._batch_number(index)
         rows = self._plan.rows(epoch, index)
         batch: Batch = self._sources.read(rows)
+        is_numeric = self._sources.is_numeric
         if self._overrides("preprocess"):  # making the generator costs as much as a small batch
             result = self.preprocess(batch, self._plan.preprocess_rng(epoch, index), self.training)
-            batch = batches.checked(result, len(batch), len(rows))
-        if not self._overrides("__getitem__"):  # an override may yet turn strings into numbers
+            batch, is_numeric = batches.checked(result, len(batch), len(rows)), False
+        if not is_numeric and not self._overrides("__getitem__"):  # which may yet decode strings
             batches.require_numbers(batch, self._sources.label)
         return batches.cast(batch, keras.config.floatx())
 
@@ -190,8 +201,7 @@ class H5Sequence(keras.utils.PyDataset):
     @property
     def workers(self) -> int:
         lifecycle.attach(self)  # reading this is the first thing Keras does with a dataset
-        count: int = self._workers
-        return count
+        return self._workers
 
     @workers.setter
     def workers(self, count: int) -> None:
@@ -328,15 +338,15 @@ class H5Sequence(keras.utils.PyDataset):
 
     # Inside
 
-    def __getattr__(self, name: str) -> Any:
-        if name in ("_plan", "_sources", "_progress", "_is_training", "_workers"):
-            raise TypeError(
-                f"{type(self).__name__}.__init__ must call super().__init__(...) first."
-            )
-        return object.__getattribute__(self, name)
+    # `__init__` sets all of these. Until it has, using one says what was forgotten.
+    _plan: Plan = _UNSET
+    _sources: Sources = _UNSET
+    _progress: lifecycle.Progress = _UNSET
+    _workers: int = _UNSET
 
     def _overrides(self, method: str) -> bool:
-        return getattr(type(self), method) is not vars(H5Sequence)[method] or method in vars(self)
+        is_inherited = getattr(type(self), method) is getattr(H5Sequence, method)
+        return not is_inherited or method in self.__dict__
 
     def _batch_number(self, index: int) -> int:
         count = len(self._plan)

@@ -17,7 +17,6 @@ import contextlib
 import dataclasses
 import inspect
 import itertools
-import os
 import queue
 import weakref
 from collections.abc import Iterator
@@ -195,16 +194,17 @@ class _Feed(keras.utils.PyDataset):
         super().__init__(loader._workers, loader.use_multiprocessing, loader.max_queue_size)
         self.loader = loader
         self._adapter: weakref.ref[Any] | None = weakref.ref(call.adapter)
-        self._floatx, self._pid = keras.config.floatx(), os.getpid()
+        self._floatx: str | None = None  # set only in a spawned worker
+        self._is_overridden = loader._overrides("__getitem__")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_adapter": None}
+        return {**vars(self), "_adapter": None, "_floatx": keras.config.floatx()}
 
     def _served(self, view: H5Sequence, index: int) -> Any:
-        if os.getpid() != self._pid:  # a spawned worker starts with Keras's default
+        if self._floatx:  # a new process starts with Keras's default
             keras.config.set_floatx(self._floatx)
         batch = view[index]
-        if view._overrides("__getitem__"):
+        if self._is_overridden:
             batches.require_numbers(batch, view._sources.label)
         return batch
 

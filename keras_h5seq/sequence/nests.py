@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+_SEQUENCES = (tuple, list)  # built once, as `mapped` runs for every batch
+
 
 def built(function: Callable[[Any, str], Any], given: Any, name: str) -> Any:
     """A nest of `function(source, its name)` for each source in the user's argument `name`."""
@@ -31,7 +33,7 @@ def _is_numbers(given: Any) -> bool:
 
 def mapped(function: Callable[[Any], Any], nest: Any) -> Any:
     """The same nest with `function` applied to each leaf but None, and lists as tuples."""
-    if isinstance(nest, tuple | list):
+    if isinstance(nest, _SEQUENCES):
         return tuple([mapped(function, item) for item in nest])
     if isinstance(nest, dict):
         return {key: mapped(function, item) for key, item in nest.items()}

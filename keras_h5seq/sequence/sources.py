@@ -65,6 +65,7 @@ class Sources:
         names = ("x", "y", "sample_weight")[:count]
         self.parts = tuple(nests.built(opened, *pair) for pair in zip(given, names, strict=False))
         self.num_rows = self._common_length()
+        self.is_numeric = all(source.dtype.kind in "biufc" for _, source in self.named)
 
     @property
     def named(self) -> list[tuple[str, Source]]:

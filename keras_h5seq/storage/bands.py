@@ -7,19 +7,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TypeAlias
 
 import numpy as np
 
 from keras_h5seq.storage.reader import Rows
 
-
-class Band(NamedTuple):
-    """Rows `inside` band `number`, ascending, go to positions `target` of the result."""
-
-    number: int
-    target: slice | Rows
-    inside: slice | Rows
+# A band's number, the positions in the result that it fills, and its rows for them, ascending.
+Band: TypeAlias = tuple[int, slice | Rows, slice | Rows]
 
 
 def bands_of(rows: Rows, height: int) -> list[Band]:
@@ -29,13 +24,13 @@ def bands_of(rows: Rows, height: int) -> list[Band]:
     numbers, inside = np.divmod(rows[order], height)
     firsts = np.flatnonzero(np.diff(numbers, prepend=-1))
     table = np.stack([numbers[firsts], order[firsts], inside[firsts], firsts]).T.tolist()
-    bands = []
+    bands: list[Band] = []
     for (number, to, at, low), high in zip(table, [*firsts[1:].tolist(), len(rows)], strict=True):
         count = high - low
         if is_run or count == 1:
-            bands.append(Band(number, slice(to, to + count), slice(at, at + count)))
+            bands.append((number, slice(to, to + count), slice(at, at + count)))
         else:
-            bands.append(Band(number, order[low:high], inside[low:high]))
+            bands.append((number, order[low:high], inside[low:high]))
     return bands
 
 

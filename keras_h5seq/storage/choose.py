@@ -50,7 +50,7 @@ def _direct(
             return None
         if not stored.filters and axis == 0 and index.is_complete and stored.file.can_map():
             return read_in_place(stored, index)
-        if stored.chunk_bytes < 2**30:  # one system call reads it
+        if stored.chunk_bytes < 2**31:  # the most that libdeflate's binding takes
             return Chunked(dataset, stored, index, axis)
     return None
 

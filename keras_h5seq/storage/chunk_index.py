@@ -91,7 +91,7 @@ def _addresses_are_absolute(dataset: h5py.Dataset, stored: Stored, entry: Rows) 
         return True
     offset, size, _, *corner = entry.tolist()
     _, expected = dataset.id.read_direct_chunk(tuple(corner))
-    with stored.file.stream() as stream:
+    with open(stored.file.path, "rb") as stream:
         found = []
         for start in (offset, offset + user_block):
             stream.seek(start)

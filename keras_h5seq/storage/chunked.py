@@ -14,7 +14,7 @@ from keras_h5seq.storage.chunk_index import ChunkIndex
 from keras_h5seq.storage.opening import damaged
 from keras_h5seq.storage.prefetch import ColdWatch, announce
 from keras_h5seq.storage.reader import Array, Reader, Rows
-from keras_h5seq.storage.stored import Stored
+from keras_h5seq.storage.stored import Stored, axis_first
 from keras_h5seq.storage.strided import dense_strides
 
 
@@ -23,9 +23,16 @@ class Chunked(Reader):
 
     def __init__(self, dataset: h5py.Dataset, stored: Stored, index: ChunkIndex, axis: int) -> None:
         assert stored.chunks is not None
-        self.files, self.shape, self.dtype = (stored.file,), stored.rows_first(axis), stored.dtype
+        self.files, self.shape, self.dtype = (
+            (stored.file,),
+            axis_first(stored.shape, axis),
+            stored.dtype,
+        )
         self.cost, self.band = stored.cost(axis), stored.chunks[axis]
         self._stored, self._index, self._axis = stored, index, axis
+        self._chunk_shape = axis_first(stored.chunks, axis)
+        self._chunk_strides = axis_first(dense_strides(stored.chunks, self.dtype.itemsize), axis)
+        self._chunk_bytes = stored.chunk_bytes
         self._watch = ColdWatch()
         self._fill = None
         if not index.is_complete:
@@ -35,43 +42,39 @@ class Chunked(Reader):
             self._fill = np.moveaxis(element, axis, 0)
 
     def read(self, rows: Rows) -> Array:
-        began = time.perf_counter()
-        stored, index = self._stored, self._index
-        assert stored.chunks is not None
-        axes = [self._axis, *(k for k in range(len(self.shape)) if k != self._axis)]
-        strides = dense_strides(stored.chunks, self.dtype.itemsize)
-        chunk_shape, chunk_strides = [stored.chunks[k] for k in axes], [strides[k] for k in axes]
+        began, index = time.perf_counter(), self._index
+        bands = bands_of(rows, self.band)
+        places = index.find(self._numbers(np.array([number for number, _, _ in bands]))).ravel()
+        offsets, sizes = index.offsets[places], np.where(places < 0, 0, index.sizes[places])
+        entries = zip(offsets.tolist(), sizes.tolist(), index.masks[places].tolist(), strict=True)
         tiles = [
             (box, tuple(slice(cut.stop - cut.start) for cut in box))
-            for box in tiles_of(self.shape[1:], chunk_shape[1:])
+            for box in tiles_of(self.shape[1:], self._chunk_shape[1:])
         ]
-        bands = bands_of(rows, self.band)
-        places = index.find(self._numbers(np.array([band.number for band in bands])))
-        entries = np.stack(
-            [places, index.offsets[places], index.sizes[places], index.masks[places]]
-        )
-        size = stored.chunk_bytes
-
         values = np.empty((len(rows), *self.shape[1:]), self.dtype)
-        with stored.file.stream() as stream:
+        file, encoded = self.files[0], np.empty(sizes.max(), np.uint8).data
+        with open(file.path, "rb", buffering=0) as stream:
+            descriptor = stream.fileno()
             if self._watch.cold:
-                written = places[places >= 0]
-                announce(stream.fileno(), index.offsets[written], index.sizes[written])
-            for band, listed in zip(bands, np.moveaxis(entries, 0, -1).tolist(), strict=True):
-                for (box, used), (place, offset, length, mask) in zip(tiles, listed, strict=True):
-                    if place < 0:
-                        values[(band.target, *box)] = self._fill
+                announce(descriptor, offsets[sizes > 0], sizes[sizes > 0])
+            for number, target, inside in bands:
+                for box, used in tiles:
+                    offset, size, mask = next(entries)
+                    if size == 0 and self._fill is not None:
+                        values[(target, *box)] = self._fill
                         continue
-                    stream.seek(offset)
-                    try:
-                        data = filters.decode(stream.read(length), stored.filters, mask, size)
-                    except ValueError as error:
-                        what = f"Row {band.number * self.band:,} of {stored.label}"
-                        raise damaged(what, error) from None
-                    chunk: Array = np.ndarray(chunk_shape, self.dtype, data, 0, chunk_strides)
-                    values[(band.target, *box)] = chunk[(band.inside, *used)]
+                    file.read_into(descriptor, data := encoded[:size], offset)
+                    values[(target, *box)] = self._decoded(data, mask, number)[(inside, *used)]
         self._watch.finished(began)
         return values
+
+    def _decoded(self, data: memoryview, mask: int, band: int) -> Array:
+        """One chunk, with the sample axis first."""
+        try:
+            raw = filters.decode(data, self._stored.filters, mask, self._chunk_bytes)
+        except ValueError as error:
+            raise damaged(f"Row {band * self.band:,} of {self._stored.label}", error) from None
+        return np.ndarray(self._chunk_shape, self.dtype, raw, 0, self._chunk_strides)
 
     def _numbers(self, bands: Rows) -> Rows:
         """The number of each chunk in each band, tiles in C order."""

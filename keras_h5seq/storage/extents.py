@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
+import os
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -9,13 +12,11 @@ from typing import Any
 import numpy as np
 
 from keras_h5seq import machine
+from keras_h5seq.storage.atlas import Atlas
 from keras_h5seq.storage.files import File
 from keras_h5seq.storage.prefetch import ColdWatch, announce, announce_mapped
 from keras_h5seq.storage.reader import Array, Reader, Rows, grouped
 from keras_h5seq.storage.strided import Strided, gather
-
-# Above this many rows from each file, one NumPy call a file beats one slice a row.
-_ROWS_WORTH_A_GATHER = 24
 
 
 class Extents(Reader):
@@ -39,8 +40,9 @@ class Extents(Reader):
         self._origins = offsets - (self._stops - counts) * self._size
         is_regular = (counts[:-1] == counts[0]).all() and counts[-1] <= counts[0]
         self._every = int(counts[0]) if is_regular else 0
-        # Leave room for other arrays: maps that push each other out are slower than plain reads.
-        self._is_mapped = len(files) <= machine.handle_budget() * 0.8
+        # Inputs and labels, for training and validation, must all fit: maps that push each other
+        # out are slower than plain reads.
+        self._atlas = Atlas(self.files) if len(files) <= machine.handle_budget() / 4 else None
         self._watch = ColdWatch()
 
     @staticmethod
@@ -86,51 +88,36 @@ class Extents(Reader):
     def _read_bytes(self, extents: Rows, rows: Rows, size: int) -> Array:
         began = time.perf_counter()
         offsets = self._origins[extents] + rows * self._size
+        if self._watch.cold:
+            self._announce(self._owners[extents], offsets, size)
         if len(self.files) == 1:
-            buffer = self.files[0].mapped()
-            if self._watch.cold:
-                announce_mapped(buffer, offsets, size)
-            raw = gather(buffer, offsets, size)
-        elif self._is_mapped:
-            raw = self._from_maps(self._owners[extents], offsets, size)
+            raw = gather(self.files[0].mapped(), offsets, size)
+        elif self._atlas:
+            buffer, starts = self._atlas.open()
+            raw = gather(buffer, starts[self._owners[extents]] + offsets, size)
         else:
-            raw = self._from_streams(self._owners[extents], offsets, size)
+            raw = self._read_file_by_file(self._owners[extents], offsets, size)
         self._watch.finished(began)
         return raw
 
-    def _from_maps(self, owners: Array, offsets: Rows, size: int) -> Array:
-        if self._watch.cold:
-            for owner, where in grouped(owners):
+    def _announce(self, owners: Array, offsets: Rows, size: int) -> None:
+        for owner, where in grouped(owners):
+            if self._atlas:
                 announce_mapped(self.files[owner].mapped(), offsets[where], size)
-        if len(owners) > _ROWS_WORTH_A_GATHER * len(self.files) and size < 2**12:
-            items = np.empty(len(owners), f"V{size}")
-            for owner, where in grouped(owners):
-                raw = gather(self.files[owner].mapped(), offsets[where], size)
-                items[where] = raw.view(items.dtype)
-            return items.view(np.uint8)
-        listed = owners.tolist()
-        maps = {owner: self.files[owner].mapped() for owner in set(listed)}
-        pieces = [maps[o][at : at + size] for o, at in zip(listed, offsets.tolist(), strict=True)]
-        return np.frombuffer(bytearray().join(pieces), np.uint8)
+            else:
+                with open(self.files[owner].path, "rb", buffering=0) as stream:
+                    announce(stream.fileno(), offsets[where], size)
 
-    def _from_streams(self, owners: Array, offsets: Rows, size: int) -> Array:
-        wanted: dict[int, list[int]] = {}
-        for position, owner in enumerate(owners.tolist()):
-            wanted.setdefault(owner, []).append(position)
-        if self._watch.cold:
-            for owner, positions in wanted.items():
-                with self.files[owner].stream() as stream:
-                    announce(stream.fileno(), offsets[positions], size)
-        raw = np.empty(len(owners) * size, np.uint8)
-        target, starts = raw.data, offsets.tolist()
-        for owner, positions in wanted.items():
-            with self.files[owner].stream() as stream:
-                for position in positions:
-                    stream.seek(starts[position])
-                    rest = target[position * size : (position + 1) * size]
-                    while rest:  # one call moves at most 2 GB
-                        count = stream.readinto(rest)
-                        if not count:
-                            raise self.files[owner].change_error()
-                        rest = rest[count:]
+    def _read_file_by_file(self, owners: Array, offsets: Rows, size: int) -> Array:
+        raw, order = np.empty(len(owners) * size, np.uint8), owners.argsort(kind="stable")
+        columns = owners[order].tolist(), offsets[order].tolist(), (order * size).tolist()
+        target = raw.data
+        for owner, pieces in itertools.groupby(zip(*columns, strict=True), operator.itemgetter(0)):
+            file = self.files[owner]
+            descriptor = file.open()
+            try:
+                for _, offset, place in pieces:
+                    file.read_into(descriptor, target[place : place + size], offset)
+            finally:
+                os.close(descriptor)
         return raw

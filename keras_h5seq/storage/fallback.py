@@ -11,7 +11,7 @@ from keras_h5seq.storage.bands import bands_of, tiles_of
 from keras_h5seq.storage.files import File
 from keras_h5seq.storage.opening import HDF5_ERRORS, damaged
 from keras_h5seq.storage.reader import BLOCK_BYTES, Array, Reader, Rows
-from keras_h5seq.storage.stored import Stored
+from keras_h5seq.storage.stored import Stored, axis_first
 
 # A call to h5py costs about as much as copying this many bytes.
 _CALL_BYTES = 32 * 1024
@@ -24,7 +24,7 @@ class Fallback(Reader):
         self, stored: Stored, axis: int, sources: tuple[File, ...] = (), cost: float = 0
     ) -> None:
         self.files = (stored.address.file, stored.file, *sources)
-        self.shape, self.dtype = stored.rows_first(axis), stored.dtype
+        self.shape, self.dtype = axis_first(stored.shape, axis), stored.dtype
         self.cost = cost or stored.cost(axis)
         self._stored, self._axis = stored, axis
         if stored.chunks and (stored.filters or not self.dtype.hasobject):
@@ -66,7 +66,7 @@ class Fallback(Reader):
     def _tiles(self) -> list[tuple[slice, ...]]:
         chunks, tile = self._stored.chunks, self.shape[1:]
         if chunks and self.row_bytes * self.band > BLOCK_BYTES:
-            tile = (*chunks[: self._axis], *chunks[self._axis + 1 :])
+            tile = axis_first(chunks, self._axis)[1:]
         return tiles_of(self.shape[1:], tile)
 
     def _slab(self, dataset: h5py.Dataset, span: slice, box: tuple[slice, ...]) -> Array:

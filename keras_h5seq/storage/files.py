@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
-import io
 import mmap
+import operator
 import os
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import h5py
@@ -18,13 +18,16 @@ from keras_h5seq.storage.opening import open_hdf5
 Stamp = tuple[int, int, int]
 
 _DATASETS_KEPT_OPEN = 64
+_READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 
 _known: weakref.WeakValueDictionary[tuple[str, bool | None], File] = weakref.WeakValueDictionary()
-_opened: collections.deque[weakref.ref[File]] = collections.deque()
+# Those with handles, oldest first.
+_opened: weakref.WeakKeyDictionary[File, None] = weakref.WeakKeyDictionary()
 
 
-def stamp_of(status: os.stat_result) -> Stamp:
-    return status.st_ino, status.st_size, status.st_mtime_ns
+stamp_of: Callable[[os.stat_result], Stamp] = operator.attrgetter(
+    "st_ino", "st_size", "st_mtime_ns"
+)
 
 
 class File:
@@ -35,13 +38,15 @@ class File:
 
     Attributes:
         held: Whether this process had the file open for writing when it was scanned.
+        dependents: Whatever holds on to its map, and must be closed with it.
     """
 
-    __slots__ = ("__weakref__", "_handles", "held", "locking", "path", "stamp")
+    __slots__ = ("__weakref__", "_handles", "dependents", "held", "locking", "path", "stamp")
 
     def __init__(self, path: str, locking: bool | None, stamp: Stamp, held: bool) -> None:
         self.path, self.locking, self.stamp, self.held = path, locking, stamp, held
         self._handles: dict[str, Any] = {}
+        self.dependents: list[weakref.ref[Any]] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return file_at, (self.path, self.locking, self.stamp, self.held)
@@ -77,16 +82,31 @@ class File:
             f"be the same. {remedy}"
         )
 
-    def stream(self) -> io.FileIO:
-        """A private handle for the caller to close. With its own position it needs no `pread`."""
-        return io.FileIO(self.path)
+    def open(self) -> int:
+        """A descriptor of the caller's own, to close with `os.close`."""
+        return os.open(self.path, _READ_ONLY)
+
+    def read_into(self, descriptor: int, target: memoryview, offset: int) -> None:
+        while target:  # one call moves at most 2 GB
+            if hasattr(os, "preadv"):
+                count = os.preadv(descriptor, (target,), offset)
+            else:
+                os.lseek(descriptor, offset, os.SEEK_SET)
+                data = os.read(descriptor, min(len(target), 2**24))
+                count = len(data)
+                target[:count] = data
+            if count == len(target):
+                return
+            if count == 0:
+                raise self.change_error()
+            target, offset = target[count:], offset + count
 
     def mapped(self, *, random: bool = True) -> memoryview:
         """The whole file, mapped. `random` turns read-ahead off: see `prefetch`."""
         kind = "random" if random else "plain"
         view: memoryview | None = self._handles.get(kind)
         if view is None:
-            with self.stream() as stream:
+            with open(self.path, "rb", buffering=0) as stream:
                 if stamp_of(os.fstat(stream.fileno())) != self.stamp:
                     raise self.change_error()
                 mapping = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
@@ -120,15 +140,19 @@ class File:
 
     def close(self) -> None:
         self._handles.clear()
+        _opened.pop(self, None)
+        dependents, self.dependents = self.dependents, []
+        for reference in dependents:
+            if dependent := reference():
+                dependent.close()
 
     def _keep(self, kind: str, handle: object) -> None:
         self._handles[kind] = handle
-        _opened.append(weakref.ref(self))
+        _opened[self] = None
         budget = machine.handle_budget()
-        with contextlib.suppress(IndexError):  # another thread may empty the queue first
+        with contextlib.suppress(RuntimeError, StopIteration):  # another thread is at it too
             while len(_opened) > budget:
-                if oldest := _opened.popleft()():
-                    oldest.close()
+                next(iter(_opened)).close()
 
 
 def file_at(

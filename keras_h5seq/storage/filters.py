@@ -29,7 +29,7 @@ def decode(data: Bytes, filters: tuple[Filter, ...], skipped: int, size: int) ->
         step = steps.pop()
         if step.number == h5z.FILTER_DEFLATE:
             # netCDF takes its checksum before compressing, h5py after.
-            is_summed = any(earlier.number == h5z.FILTER_FLETCHER32 for earlier in steps)
+            is_summed = bool(steps) and any(s.number == h5z.FILTER_FLETCHER32 for s in steps)
             data = _inflate(data, size + _CHECKSUM_BYTES * is_summed)
         elif step.number == h5z.FILTER_SHUFFLE:
             data = _unshuffle(data, step.options[0])

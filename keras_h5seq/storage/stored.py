@@ -67,15 +67,16 @@ class Stored:
     def chunk_bytes(self) -> int:
         return math.prod(self.chunks) * self.dtype.itemsize if self.chunks else 0
 
-    def rows_first(self, axis: int) -> tuple[int, ...]:
-        return (self.shape[axis], *self.shape[:axis], *self.shape[axis + 1 :])
-
     def cost(self, axis: int) -> float:
         """The bytes in all the chunks that one row passes through."""
         if not self.chunks:
             return 0
         across = [-(-size // chunk) for size, chunk in zip(self.shape, self.chunks, strict=True)]
         return self.chunk_bytes * math.prod(across[:axis] + across[axis + 1 :])
+
+
+def axis_first(sizes: tuple[int, ...], axis: int) -> tuple[int, ...]:
+    return (sizes[axis], *sizes[:axis], *sizes[axis + 1 :])
 
 
 def filters_of(properties: h5py.h5p.PropDCID) -> tuple[Filter, ...]:

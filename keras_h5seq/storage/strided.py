@@ -16,11 +16,12 @@ from keras_h5seq.storage.reader import Array, Reader, Rows
 
 _LARGEST_ITEM = 2**30
 _PAGE = 4096
+_CACHED_BYTES = 2**18
 
 
 def gather(buffer: memoryview, offsets: Rows, size: int) -> Array:
     """The `size` bytes at each offset, end to end."""
-    if size > _LARGEST_ITEM:  # NumPy has no item type that wide
+    if size > _LARGEST_ITEM or size * len(buffer) >= 2**63:  # more than NumPy can describe
         return np.concatenate([np.frombuffer(buffer, np.uint8, size, at) for at in offsets.flat])
     # One overlapping item starts at every byte, so indexing is one memcpy per offset.
     items: Array = np.ndarray((len(buffer) - size + 1,), f"V{size}", buffer, strides=(1,))
@@ -108,4 +109,10 @@ class Strided(Reader):
             return np.ndarray((len(starts), *shape), self.dtype, raw)
         count, strides = self.shape[0] - length + 1, (step, *self._strides)
         runs: Array = np.ndarray((count, *shape), self.dtype, buffer, self.offset, strides)
-        return runs[starts]
+        # Indexing keeps the file's order of axes. Put into C order a little at a time, each piece
+        # is still in the processor's cache.
+        values = np.empty((len(starts), *shape), self.dtype)
+        at_once = max(1, _CACHED_BYTES // (length * self._size))
+        for first in range(0, len(starts), at_once):
+            values[first : first + at_once] = runs[starts[first : first + at_once]]
+        return values

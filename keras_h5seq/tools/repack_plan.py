@@ -17,7 +17,7 @@ from keras_h5seq.array.keys import match_keys, open_node, refuse_keras_model, wa
 from keras_h5seq.storage.choose import readers_for
 from keras_h5seq.storage.files import file_of
 from keras_h5seq.storage.opening import open_hdf5
-from keras_h5seq.storage.stored import Address, describe
+from keras_h5seq.storage.stored import Address, axis_first, describe
 
 # Attributes that give stored values their meaning. Only the first file's are kept.
 _DECISIVE = re.compile(
@@ -111,7 +111,7 @@ def _output_for(dataset: h5py.Dataset, address: Address, selection: Selection) -
     if not -len(shape) <= axis < len(shape):
         raise ValueError(f"{label} has shape {shape}, so --axis cannot be {axis}.")
     axis %= len(shape)
-    return Output(stored.rows_first(axis)[: len(shape)], dataset.dtype, axis, True, meaning, label)
+    return Output(axis_first(shape, axis), dataset.dtype, axis, True, meaning, label)
 
 
 def _text_of(values: Any) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from helpers import assert_same, numbered, run_python, shuffled, start_python, write
 
-from keras_h5seq import H5Array
+from keras_h5seq import H5Array, machine
 
 LAYOUTS = {
     "contiguous": {},
@@ -168,3 +168,23 @@ def test_plugin_filters_work_after_netcdf4_was_imported(tmp_path):
         print(H5Array(write_h5("a.h5", {"x": np.ones((3, 500))}, compression="blosc"))[2].sum())
     """
     assert run_python(tmp_path, code) == "500.0\n"
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="counts open files in /proc")
+def test_many_arrays_share_one_budget_of_handles(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "handle_budget", lambda: 16)
+    arrays = [
+        H5Array([write(tmp_path / f"{k}-{part}.h5", x=[k, part]) for part in range(4)])
+        for k in range(12)
+    ]
+
+    def open_files():
+        links = (os.path.realpath(f"/proc/self/fd/{n}") for n in os.listdir("/proc/self/fd"))
+        return sum(link.startswith(str(tmp_path)) for link in links)
+
+    for k, array in [*enumerate(arrays)] * 2:
+        assert array[[7, 0, 3]].tolist() == [3, k, 1]
+        assert 4 <= open_files() <= 16
+    for array in arrays:
+        array.close()
+    assert open_files() == 0

@@ -4,6 +4,7 @@ import mmap
 import os
 import pickle
 import struct
+import sys
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 
@@ -313,3 +314,11 @@ def test_threads_share_an_array_while_it_is_closed_under_them(one_of_each):
 
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(read, range(120)))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs sparse files")
+def test_wide_rows_of_a_very_large_file(tmp_path):
+    """Its size times a row's overflows 64 bits. The file is sparse, and takes no room."""
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", (2**15, 2, 2**24), "u1", fill_time="never")[-1, 0, -3:] = [1, 2, 3]
+    assert H5Array(tmp_path / "a.h5", select=0)[-1][-3:].tolist() == [1, 2, 3]
