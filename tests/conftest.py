@@ -1,5 +1,6 @@
 import os
 import tempfile
+from pathlib import Path
 
 import hypothesis
 import pytest
@@ -17,10 +18,9 @@ hypothesis.settings.load_profile("seeded")
 
 
 @pytest.fixture
-def temp_folder(tmp_path, monkeypatch):
+def temp_folder(monkeypatch):
     """An empty folder that serves as the system's temporary one, in child processes too."""
-    folder = tmp_path / "temp"
-    folder.mkdir()
-    monkeypatch.setattr(tempfile, "tempdir", str(folder))
-    monkeypatch.setenv("TMPDIR", str(folder))
-    return folder
+    with tempfile.TemporaryDirectory() as folder:  # `tmp_path` is too long for a socket's name
+        monkeypatch.setattr(tempfile, "tempdir", folder)
+        monkeypatch.setenv("TMPDIR", folder)
+        yield Path(folder)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from helpers import assert_same
 
-from keras_h5seq import H5Array
+from keras_h5seq import H5Array, H5Sequence
 from keras_h5seq.tools.cli import main
 
 FOLDER = os.environ.get("H5SEQ_CORPUS")
@@ -59,6 +59,10 @@ def test_h5pys_values_or_a_clear_error(path):
                     assert_same(cached[:], file[key][...])
 
 
-def test_the_command_survives(path, capsys):
+def test_inspect_survives_and_its_line_runs(path, capsys):
     assert main(["inspect", str(path)]) == 0
-    assert path.name in capsys.readouterr().out
+    output = capsys.readouterr().out
+    assert path.name in output
+    for line in re.findall(r"^loader = (.*)", output, re.MULTILINE):
+        with eval(line, {"H5Array": H5Array, "H5Sequence": H5Sequence}) as loader:
+            assert len(loader[0][0]) == len(loader.rows(0))

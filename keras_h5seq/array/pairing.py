@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import re
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -26,7 +27,9 @@ def require_paired(names: tuple[str, str], first: Catalog, second: Catalog) -> N
     sides = []
     for catalog in (first, second):
         counts = np.diff(catalog.bounds).tolist()
-        marks = _marks(catalog) if are_matched else [()] * len(counts)
+        paths = [os.path.splitext(catalog.paths[owner])[0] for owner in catalog.owners.tolist()]
+        full_names = map("/".join, zip(paths, catalog.keys, strict=True))
+        marks = marks_of(full_names) if are_matched else [frozenset()] * len(counts)
         sides.append([(d, marks[d], count) for d, count in enumerate(counts) if count])
     for one, other in itertools.zip_longest(*sides):
         if one[1:] != other[1:]:  # equal totals mean that this comes before either runs out
@@ -39,12 +42,9 @@ def require_paired(names: tuple[str, str], first: Catalog, second: Catalog) -> N
             )
 
 
-def _marks(catalog: Catalog) -> list[frozenset[str]]:
-    """What sets each dataset apart from the others: 'img_07.h5' and 'label_7.h5' both give 7."""
-    marks = [
-        _words(f"{os.path.splitext(catalog.paths[owner])[0]}/{key}")
-        for owner, key in zip(catalog.owners.tolist(), catalog.keys, strict=True)
-    ]
+def marks_of(names: Iterable[str]) -> list[frozenset[str]]:
+    """What sets each name apart from the others: 'img_07' and 'label_7' both give 7."""
+    marks = [_words(name) for name in names]
     # Words are compared by position, so that the 1 of 'run1/part1' still counts.
     shared = set.intersection(*(_placed(words) for words in marks))
     return [

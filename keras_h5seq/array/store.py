@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import multiprocessing
+import os
+
 import numpy as np
 
 from keras_h5seq.array.request import Request
@@ -80,10 +83,12 @@ class Store:
 
 def _is_users_own(file: File) -> bool:
     file.close()
-    if not file.is_same_inode():
+    # A worker is left out: it might reach the file through a copy of its parent's handle.
+    is_worker = multiprocessing.current_process().daemon or file.writer not in (0, os.getpid())
+    if is_worker or not file.is_same_inode():
         return False
     try:
         with open_hdf5(file.path, file.locking) as root:
-            return bool(file.held or root.mode == "r+")
+            return bool(file.writer or root.mode == "r+")
     except OSError:
         return False

@@ -31,7 +31,7 @@ from keras_h5seq.sequence import batches
 if TYPE_CHECKING:
     from keras_h5seq.sequence.h5sequence import H5Sequence
 
-# Keras's worker pools, each with the adapter that it works for.
+# Keras's worker pools, each with the epoch iterator of the call that it works for.
 _pools: list[tuple[weakref.ref[Any], Any]] = []
 
 
@@ -58,8 +58,7 @@ class _Call:
 
     kind: str
     adapter: Any
-    steps_per_epoch: int | None
-    steps_per_execution: int
+    iterator: Any
 
 
 def attach(loader: H5Sequence) -> None:
@@ -68,7 +67,7 @@ def attach(loader: H5Sequence) -> None:
     if call is None:
         return
     stop_abandoned_workers()
-    loader._sources.prepare(len(loader._plan.members))
+    _prepare(loader)
     adapter = call.adapter
     share = _take_over_sharding(adapter)
     feed: _Feed
@@ -86,7 +85,7 @@ def attach(loader: H5Sequence) -> None:
                 "and their rows stay together. Pass shuffle=False to fit() for stored order, or "
                 "shuffle=True to the loader to train as arrays do."
             )
-        steps = call.steps_per_epoch
+        steps = call.iterator.steps_per_epoch
         if steps and steps < feed.steps:
             notify.warn(
                 f"fit(steps_per_epoch={steps}) is less than a pass of {feed.steps:,} batches. "
@@ -114,13 +113,18 @@ def warn_if_unattached(loader: H5Sequence) -> None:
 def stop_abandoned_workers() -> None:
     """End the pools of interrupted calls, which Keras leaves waiting for ever."""
     for entry in list(_pools):
-        adapter, enqueuer = entry
-        if adapter() is None:
+        iterator, enqueuer = entry
+        if iterator() is None:
             with contextlib.suppress(ValueError):
                 _pools.remove(entry)
             # Without waiting for results: Ctrl-C may have killed the workers that owe them.
             enqueuer.stop(drain_queue_and_join=False)
             _empty_queues(enqueuer)
+
+
+def _prepare(loader: H5Sequence) -> None:
+    """Notice changed files and fill caches here, once, and not in each new worker."""
+    loader._sources.prepare(len(loader._plan.members))
 
 
 def _stack() -> Iterator[FrameType]:
@@ -162,7 +166,7 @@ def _current_call(loader: H5Sequence) -> _Call | None:
                 return None
             # `fit` makes a second iterator, for validation, once it has the first.
             kind = "evaluate" if "epoch_iterator" in frame.f_locals else code.co_name
-            return _Call(kind, adapter, iterator.steps_per_epoch, iterator.steps_per_execution)
+            return _Call(kind, adapter, iterator)
     return None
 
 
@@ -193,12 +197,24 @@ class _Feed(keras.utils.PyDataset):
     def __init__(self, loader: H5Sequence, call: _Call) -> None:
         super().__init__(loader._workers, loader.use_multiprocessing, loader.max_queue_size)
         self.loader = loader
-        self._adapter: weakref.ref[Any] | None = weakref.ref(call.adapter)
+        self._iterator: weakref.ref[Any] | None = weakref.ref(call.iterator)
         self._floatx: str | None = None  # set only in a spawned worker
+        self._is_between_epochs = False
         self._is_overridden = loader._overrides("__getitem__")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_adapter": None, "_floatx": keras.config.floatx()}
+        return {**vars(self), "_iterator": None, "_floatx": keras.config.floatx()}
+
+    @property
+    def num_batches(self) -> int | None:
+        # Keras asks just before it starts each pool, which in 3.8 is ahead of `on_epoch_begin`.
+        if self._is_between_epochs and self.use_multiprocessing:
+            self._is_between_epochs = False
+            _prepare(self.loader)
+        return self._count()
+
+    def _count(self) -> int | None:
+        raise NotImplementedError
 
     def _served(self, view: H5Sequence, index: int) -> Any:
         if self._floatx:  # a new process starts with Keras's default
@@ -210,16 +226,19 @@ class _Feed(keras.utils.PyDataset):
 
     def _enqueuer(self) -> Any:
         """Keras's worker pool for this call, if it has one."""
-        adapter = self._adapter and self._adapter()
-        enqueuer = adapter and adapter.enqueuer
-        if enqueuer and self._adapter and not any(known is enqueuer for _, known in _pools):
-            _pools.append((self._adapter, enqueuer))
+        iterator = self._iterator and self._iterator()
+        enqueuer = getattr(getattr(iterator, "data_adapter", None), "enqueuer", None)
+        if enqueuer and self._iterator and not any(known is enqueuer for _, known in _pools):
+            _pools.append((self._iterator, enqueuer))
         return enqueuer
 
     def on_epoch_begin(self) -> None:
         self._enqueuer()
 
     def on_epoch_end(self) -> None:
+        self._is_between_epochs = True
+
+    def _discard_read_ahead(self) -> None:
         # Keras keeps whatever its workers had read ahead, as when it took one batch to build the
         # model, and would serve it again on top of the next full pass.
         _empty_queues(self._enqueuer())
@@ -239,8 +258,7 @@ class _Evaluation(_Feed):
             notify.warn(f"{uneven}, so evaluation leaves out the last {rows % devices}.")
         self._view = self._current_view()
 
-    @property
-    def num_batches(self) -> int:
+    def _count(self) -> int:
         count: int = self._view.num_batches
         return count
 
@@ -249,6 +267,7 @@ class _Evaluation(_Feed):
 
     def on_epoch_end(self) -> None:
         super().on_epoch_end()
+        self._discard_read_ahead()
         # `fit` keeps one adapter for all its validations, and fires this before each.
         self._view = self._current_view()
 
@@ -285,8 +304,7 @@ class _Training(_Feed):
                 f"the loader has only {plan.num_samples:,} rows. Lower `batch_size`."
             )
 
-    @property
-    def num_batches(self) -> int | None:
+    def _count(self) -> int | None:
         return self.steps
 
     def __getitem__(self, index: int) -> Any:
@@ -299,6 +317,7 @@ class _Training(_Feed):
             self.loader.on_epoch_begin()
 
     def on_epoch_end(self) -> None:
+        super().on_epoch_end()
         # Keras resets its iterator after building the model, and may fire this twice at the end.
         was_in_epoch, self._is_in_epoch = self._is_in_epoch, False
         if _is_called_by("reset"):
@@ -307,10 +326,10 @@ class _Training(_Feed):
             self._finish_epoch()
 
     def _restart(self) -> None:
-        super().on_epoch_end()
+        self._discard_read_ahead()
 
     def _finish_epoch(self) -> None:
-        super().on_epoch_end()
+        self._discard_read_ahead()
         self._finish_pass()
 
     def _finish_pass(self) -> None:
@@ -333,12 +352,11 @@ class _Endless(_Training):
 
     def __init__(self, loader: H5Sequence, call: _Call, share: Share) -> None:
         super().__init__(loader, call, share)
-        executions = -(-(call.steps_per_epoch or 0) // call.steps_per_execution)
-        self._steps_per_epoch = executions * call.steps_per_execution
+        steps, at_once = call.iterator.steps_per_epoch, call.iterator.steps_per_execution
+        self._steps_per_epoch = -(-steps // at_once) * at_once
         self._origin: Progress | None = None
 
-    @property
-    def num_batches(self) -> None:
+    def _count(self) -> None:
         return None
 
     def __getitem__(self, index: int) -> Any:

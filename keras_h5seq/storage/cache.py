@@ -59,7 +59,9 @@ class Cache:
 
     def prepare(self, num_rows: int, check: Callable[[], None], seen: set[str]) -> None:
         """Make the copy now if shuffled reads of `num_rows` rows would come to need it."""
-        if not self._is_declined and self._wasted + num_rows * self._source.cost >= self._price:
+        if self._is_declined or (self._copy and self._copy.files[0].is_unchanged()):
+            return
+        if self._wasted + num_rows * self._source.cost >= self._price:
             self._settle(check, seen)
 
     @property

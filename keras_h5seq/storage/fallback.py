@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 from collections.abc import Iterator
 
 import h5py
@@ -9,7 +11,7 @@ import numpy as np
 
 from keras_h5seq.storage.bands import bands_of, tiles_of
 from keras_h5seq.storage.files import File
-from keras_h5seq.storage.opening import HDF5_ERRORS, damaged
+from keras_h5seq.storage.opening import HDF5_ERRORS, damaged, open_apart, open_hdf5
 from keras_h5seq.storage.reader import BLOCK_BYTES, Array, Reader, Rows
 from keras_h5seq.storage.stored import Stored, axis_first
 
@@ -40,15 +42,31 @@ class Fallback(Reader):
         values = np.empty((len(rows), *self.shape[1:]), self.dtype)
         if values.size == 0:
             return values
-        address, tiles = self._stored.address, self._tiles()
+        tiles = self._tiles()
         try:
-            dataset = address.file.dataset(address.key)
-            for span, target, inside in self._spans(rows):
-                for box in tiles:
-                    values[(target, *box)] = self._slab(dataset, span, box)[inside]
+            with self._dataset() as dataset:
+                for span, target, inside in self._spans(rows):
+                    for box in tiles:
+                        values[(target, *box)] = self._slab(dataset, span, box)[inside]
         except HDF5_ERRORS as error:
             raise damaged(self._stored.label, error) from error
         return values
+
+    @contextlib.contextmanager
+    def _dataset(self) -> Iterator[h5py.Dataset]:
+        address, writer = self._stored.address, max(file.writer for file in self.files)
+        key = address.key.encode(errors="surrogateescape")
+        if not writer:
+            yield address.file.dataset(key)
+            return
+        # No handle is kept on a file open for writing: a fork would write to it on letting go.
+        if writer == os.getpid():
+            opened = open_hdf5(address.file.path, address.file.locking)
+        else:
+            is_plain = len(set(self.files)) == 1 and self._stored.layout != h5py.h5d.VIRTUAL
+            opened = open_apart(address.file.path, is_self_contained=is_plain)
+        with opened as root:
+            yield root[key]
 
     def _spans(self, rows: Rows) -> Iterator[tuple[slice, slice | Rows, slice | Rows]]:
         """Slices to read, where their rows go, and which of their rows are wanted."""

@@ -37,19 +37,19 @@ class File:
     own reference, and the last reference closes it. That needs no lock, and so survives a fork.
 
     Attributes:
-        held: Whether this process had the file open for writing when it was scanned.
+        writer: The id of the process that scanned it, if that had it open for writing; else 0.
         dependents: Whatever holds on to its map, and must be closed with it.
     """
 
-    __slots__ = ("__weakref__", "_handles", "dependents", "held", "locking", "path", "stamp")
+    __slots__ = ("__weakref__", "_handles", "dependents", "locking", "path", "stamp", "writer")
 
-    def __init__(self, path: str, locking: bool | None, stamp: Stamp, held: bool) -> None:
-        self.path, self.locking, self.stamp, self.held = path, locking, stamp, held
+    def __init__(self, path: str, locking: bool | None, stamp: Stamp, writer: int) -> None:
+        self.path, self.locking, self.stamp, self.writer = path, locking, stamp, writer
         self._handles: dict[str, Any] = {}
         self.dependents: list[weakref.ref[Any]] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return file_at, (self.path, self.locking, self.stamp, self.held)
+        return file_at, (self.path, self.locking, self.stamp, self.writer)
 
     @property
     def size(self) -> int:
@@ -124,8 +124,8 @@ class File:
             return False
         return True
 
-    def dataset(self, key: str) -> h5py.Dataset:
-        handle: tuple[h5py.File, dict[str, h5py.Dataset]] | None = self._handles.get("hdf5")
+    def dataset(self, key: bytes) -> h5py.Dataset:
+        handle: tuple[h5py.File, dict[bytes, h5py.Dataset]] | None = self._handles.get("hdf5")
         if handle is None:
             # A writer's lock is no obstacle by now: the stamp tells whether the file has changed.
             handle = open_hdf5(self.path, self.locking, despite_writers=True), {}
@@ -135,7 +135,7 @@ class File:
         if dataset is None:
             if len(datasets) >= _DATASETS_KEPT_OPEN:
                 datasets.clear()
-            dataset = datasets[key] = root[key.encode(errors="surrogateescape")]
+            dataset = datasets[key] = root[key]
         return dataset
 
     def close(self) -> None:
@@ -156,7 +156,7 @@ class File:
 
 
 def file_at(
-    path: str, locking: bool | None = None, stamp: Stamp | None = None, held: bool = False
+    path: str, locking: bool | None = None, stamp: Stamp | None = None, writer: int = 0
 ) -> File:
     """The shared `File` for `path`, as it is now or as `stamp` says it was."""
     stamp = stamp or stamp_of(os.stat(path))
@@ -165,8 +165,8 @@ def file_at(
         if file is not None:
             # HDF5 would answer a new open of this path from the old handle's cached metadata.
             file.close()
-        file = _known[path, locking] = File(path, locking, stamp, held)
-    file.held |= held
+        file = _known[path, locking] = File(path, locking, stamp, writer)
+    file.writer = file.writer or writer
     return file
 
 
@@ -177,4 +177,6 @@ def file_of(item: h5py.HLObject, locking: bool | None) -> File:
     if held:
         # The user has it open for writing, and the direct readers see only what is on disk.
         h5py.h5f.flush(identifier)
-    return file_at(os.path.abspath(os.fsdecode(identifier.name)), locking, held=held)
+    return file_at(
+        os.path.abspath(os.fsdecode(identifier.name)), locking, writer=os.getpid() if held else 0
+    )

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import re
+from collections.abc import Iterator
 
 import h5py
 import hdf5plugin  # importing it registers Blosc, Zstd, LZ4 and more, in workers too
@@ -45,6 +47,23 @@ def open_hdf5(path: str, locking: bool | None, *, despite_writers: bool = False)
         return _open(path, locking, despite_writers)
     except HDF5_ERRORS as error:
         raise _explain(path, error) from error
+
+
+@contextlib.contextmanager
+def open_apart(path: str, *, is_self_contained: bool) -> Iterator[h5py.File]:
+    """Open, in a worker, a file that its parent has open for writing.
+
+    In a fork, a plain open would reuse the copy of the parent's handle, and write through it.
+    Another driver shares nothing. A Python file also gets past the mark that a writer leaves in
+    newer formats, but cannot lead on to other files.
+    """
+    with open(path, "rb") as stream:
+        if is_self_contained:
+            root = h5py.File(stream, "r")
+        else:
+            root = h5py.File(path, "r", driver="stdio", locking=False)
+        with root:
+            yield root
 
 
 def _open(path: str, locking: bool | None, despite_writers: bool) -> h5py.File:

@@ -27,7 +27,7 @@ def advise(survey: Survey, paths: list[str]) -> tuple[str | None, list[str]]:
     x = max(
         usable, key=lambda e: (not e.is_coordinate, not _is_label(e), "train" in e.name, _size(e))
     )
-    others = [e for e in usable if e is not x and e.count == x.count and not e.is_coordinate]
+    others = [e for e in usable if e is not x and e.family == x.family and not e.is_coordinate]
     others.sort(key=lambda e: (_folder(e) != _folder(x), not _is_label(e), _size(e)))
     axis = _sample_axis(x, others, survey.is_matlab)
     y = next((e for e in others if _rows(e, axis) == _rows(x, axis)), None)

@@ -6,6 +6,7 @@ import collections
 import dataclasses
 import fnmatch
 import glob
+import hashlib
 import os
 import re
 from typing import Any
@@ -16,6 +17,7 @@ from keras_h5seq import H5Array
 from keras_h5seq.array import packing
 from keras_h5seq.array.frames import describe_frame
 from keras_h5seq.array.keys import refuse_keras_model, walk
+from keras_h5seq.array.pairing import marks_of
 from keras_h5seq.storage.cache import COSTLY, waste_of
 from keras_h5seq.storage.opening import HDF5_ERRORS, open_hdf5
 from keras_h5seq.storage.stored import filters_of
@@ -30,6 +32,7 @@ class Entry:
 
     Attributes:
         name: A glob if `count` is more than 1.
+        family: Equal for entries whose datasets pair up by name.
         shape: None where there is none, or none that can be read.
         is_uniform: Whether all `count` have that shape.
         fields: The numeric columns of a record or a frame.
@@ -39,6 +42,7 @@ class Entry:
 
     name: str
     count: int = 1
+    family: str = ""
     shape: tuple[int, ...] | None = None
     is_uniform: bool = True
     dtype: str = ""
@@ -81,13 +85,18 @@ def survey(path: str, locking: bool | None) -> Survey:
         forms = {name: _form_of(node) for name, node in walk(root)}
         entries = []
         for pattern, names in _folded(forms).items():
-            entry = Entry(pattern, len(names))
+            entry = Entry(pattern, len(names), _family_of(names))
             entry.is_uniform = len({forms[name] for name in names}) == 1
             _fill_in(entry, root, path, names[0], locking, is_data=problem is None)
             entries.append(entry)
     with open(path, "rb") as stream:
         is_matlab = stream.read(6) == b"MATLAB"
     return Survey(path, os.path.getsize(path), is_matlab, entries, problem)
+
+
+def _family_of(names: list[str]) -> str:
+    marks = ascii([sorted(mark) for mark in marks_of(names)])
+    return hashlib.sha256(marks.encode()).hexdigest()[:8]
 
 
 def _form_of(node: Any) -> tuple[int, ...] | None:

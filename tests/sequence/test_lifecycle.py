@@ -138,6 +138,25 @@ def test_checkpoints_and_early_stopping_with_the_file_held_open(tmp_path, worker
         H5Sequence(tmp_path / "epoch1.weights.h5", "x")
 
 
+@every_worker
+def test_a_callback_that_writes_to_the_training_file(tmp_path, workers):
+    with h5py.File(tmp_path / "data.h5", "w", libver="latest") as file:
+        file.create_dataset("x", data=X, compression="lzf", chunks=(1, 1))
+        file["y"] = X
+
+        def note(epoch, logs):
+            file[f"log/{epoch}"] = np.full(5000, epoch)
+            file.flush()
+
+        model, loader = Recorder(ROWS), H5Sequence(file, "x", "y", batch_size=4, **workers)
+        model.record(
+            loader, epochs=3, callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=note)]
+        )
+    assert np.array_equal(model.epochs, np.ones((3, ROWS)))
+    with h5py.File(tmp_path / "data.h5") as file:
+        assert [file[f"log/{epoch}"][-1] for epoch in range(3)] == [0, 1, 2]
+
+
 class Interrupt(keras.callbacks.Callback):
     def on_epoch_begin(self, epoch, logs=None):
         self.epoch = epoch
@@ -161,7 +180,7 @@ def test_an_interrupted_fit_repeats_its_epoch_and_frees_its_workers(path, worker
     assert (model.epochs[0] == 1).all()
     assert np.array_equal(model.steps[0], steps_of(loader, 1))
 
-    for _ in range(300):
+    for _ in range(60):
         gc.collect()
         loader.close()
         if not stranded & set(multiprocessing.active_children()):

@@ -1,5 +1,6 @@
 """Files that change, files that are open elsewhere, and handles."""
 
+import multiprocessing
 import os
 import pickle
 import shutil
@@ -101,6 +102,21 @@ def test_a_file_the_user_is_still_writing(tmp_path, layout):
         file.flush()
         assert_same(array[shuffled(200)], values[shuffled(200)])
     assert_same(array[:], values)
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("libver", ["earliest", "latest"])
+def test_a_worker_never_writes_through_the_users_handle(tmp_path, method, libver):
+    path = tmp_path / "a.h5"
+    with h5py.File(path, "w", libver=libver) as file:
+        file.create_dataset("x", data=numbered(200, 64), **LAYOUTS["lzf"])
+        array = H5Array(path, "x")
+        array[0]
+        file.attrs["unflushed"] = 1
+        before = path.read_bytes()
+        with multiprocessing.get_context(method).Pool(1) as pool:
+            assert_same(pool.apply(array.__getitem__, (7,)), numbered(200, 64)[7])
+        assert path.read_bytes() == before
 
 
 def test_a_file_the_user_opens_later_but_not_one_that_grew(tmp_path):
