@@ -14,7 +14,7 @@ import numpy as np
 from keras_h5seq import machine
 from keras_h5seq.storage.atlas import Atlas
 from keras_h5seq.storage.files import File
-from keras_h5seq.storage.prefetch import ColdWatch, announce, announce_mapped
+from keras_h5seq.storage.prefetch import ColdWatch, announce, announce_mapped, is_in_order
 from keras_h5seq.storage.reader import Array, Reader, Rows, grouped
 from keras_h5seq.storage.strided import Strided, gather
 
@@ -88,6 +88,8 @@ class Extents(Reader):
     def _read_bytes(self, extents: Rows, rows: Rows, size: int) -> Array:
         began = time.perf_counter()
         offsets = self._origins[extents] + rows * self._size
+        if len(self.files) == 1 and is_in_order(rows):
+            return gather(self.files[0].mapped(random=False), offsets, size)
         if self._watch.cold:
             self._announce(self._owners[extents], offsets, size)
         if len(self.files) == 1:

@@ -51,6 +51,11 @@ def _disk_reads() -> int:
     return usage.ru_majflt + usage.ru_inblock
 
 
+def is_in_order(rows: Rows) -> bool:
+    """A quick guess that this is a pass in stored order, which the system's read-ahead suits."""
+    return len(rows) > 2 and rows.item(-1) - rows.item(0) == len(rows) - 1
+
+
 def announce_mapped(view: memoryview, offsets: Rows, size: int) -> None:
     if hasattr(mmap, "MADV_WILLNEED") and isinstance(view.obj, mmap.mmap):
         for start, length in _requests(offsets, offsets + size):

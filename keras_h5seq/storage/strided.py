@@ -11,7 +11,7 @@ import numpy as np
 
 from keras_h5seq import machine
 from keras_h5seq.storage.files import File
-from keras_h5seq.storage.prefetch import ColdWatch, announce_mapped
+from keras_h5seq.storage.prefetch import ColdWatch, announce_mapped, is_in_order
 from keras_h5seq.storage.reader import Array, Reader, Rows
 
 _LARGEST_ITEM = 2**30
@@ -80,10 +80,9 @@ class Strided(Reader):
         return np.ndarray(self.shape, self.dtype, buffer, self.offset, self._strides)
 
     def fetch(self, starts: Rows, length: int | None) -> Array:
-        buffer = self.files[0].mapped(random=not self._interleaved)
-        if self._interleaved:
-            return self._gather(buffer, starts, length)
-        began = time.perf_counter()
+        if self._interleaved or (is_in_order(starts) and self._row_span * 2 > self._strides[0]):
+            return self._gather(self.files[0].mapped(random=False), starts, length)
+        buffer, began = self.files[0].mapped(), time.perf_counter()
         if self._watch.cold:
             span = self._row_span + ((length or 1) - 1) * self._strides[0]
             announce_mapped(buffer, self._row_start + starts * self._strides[0], span)
