@@ -21,12 +21,14 @@ class Request:
     """What to read.
 
     Attributes:
+        typed: The path, folder or glob as the user gave it; empty for a list.
         is_matched: Whether a glob or a folder chose the files.
         fields: One label, or a list of them.
         cache: "auto", False or an absolute path.
     """
 
     paths: list[str]
+    typed: str
     is_matched: bool
     keys: tuple[str, ...] | None
     stack: bool
@@ -44,7 +46,8 @@ class Request:
         return self.paths[0] + (f" and {others:,} more file{'s' * (others > 1)}" if others else "")
 
     def repack_command(self, key: str) -> str:
-        files = shlex.quote(self.paths[0]) + " ..." * (len(self.paths) > 1)
+        listed = shlex.join(self.paths[:3]) + " ..." * (len(self.paths) > 3)
+        files = shlex.quote(self.typed) if self.typed else listed
         options = " --stack" * self.stack + f" --axis={self.axis}" * bool(self.axis)
         keys = f" --keys {shlex.quote(key)}" if options else ""
         return f"keras-h5seq repack {files} -o repacked.h5{keys}{options}"
@@ -70,6 +73,7 @@ def make_request(
     paths, is_matched = find_files(files)
     return Request(
         paths=paths,
+        typed=os.path.expanduser(files) if isinstance(files, str | os.PathLike) else "",
         is_matched=is_matched,
         keys=_keys(key),
         stack=stack,

@@ -41,7 +41,7 @@ def write_h5(
         overwrite: Whether an existing file may be replaced.
     """
     filters, overwrite = output.filter_options(compression), arguments.flag("overwrite", overwrite)
-    if not isinstance(data, Iterable) or isinstance(data, str | np.ndarray):
+    if not isinstance(data, Iterable) or isinstance(data, str) or hasattr(data, "shape"):
         raise TypeError(
             "`data` must be a dict of arrays or an iterable of one dict for each sample, but got "
             f"a {type(data).__name__}. For one array, pass {{'x': array}}."
@@ -59,6 +59,11 @@ def write_h5(
 
 
 def _write_array(file: h5py.File, name: str, values: Any, filters: dict[str, Any]) -> None:
+    if not isinstance(name, str) or isinstance(values, Mapping):
+        raise TypeError(
+            f"`data` must map names to arrays, but has {name!r}: {type(values).__name__}. For "
+            "groups, use names such as 'train/x'."
+        )
     if hasattr(values, "iloc") or not hasattr(values, "shape"):  # pandas slices by label
         is_bytes = isinstance(values, list | tuple) and values and isinstance(values[0], bytes)
         values = np.array(values, dtype=object) if is_bytes else _as_array(values)

@@ -332,8 +332,9 @@ class H5Sequence(keras.utils.PyDataset):
     def __repr__(self) -> str:
         stored = ", ".join(f"{name}: {s.shape[1:]} {s.dtype}" for name, s in self._sources.named)
         return (
-            f"<{type(self).__name__}: {self.num_samples:,} samples, {len(self):,} batches of "
-            f"{self.batch_size:,}, {'shuffled' if self._plan.is_random else 'in order'}; {stored}>"
+            f"<{type(self).__name__}: {self.num_samples:,} samples, {len(self):,} "
+            f"batch{'es' * (len(self) != 1)} of {self.batch_size:,}, "
+            f"{'shuffled' if self._plan.is_random else 'in order'}; {stored}>"
         )
 
     # Inside

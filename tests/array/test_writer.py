@@ -1,6 +1,5 @@
 import os
 import signal
-import tracemalloc
 
 import h5py
 import numpy as np
@@ -64,14 +63,15 @@ def test_lazy_arrays_pandas_text_bytes_and_ragged_rows(tmp_path):
         assert [row.tobytes() for row in read(each, "z")] == [b"\0a", b"b\0"]
 
 
-def test_samples_are_not_held(tmp_path):
-    tracemalloc.start()
-    try:
-        write_h5(tmp_path / "a.h5", ({"x": np.ones(10_000)} for _ in range(500)))
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert peak < (tmp_path / "a.h5").stat().st_size / 8
+def test_samples_reach_the_disk_as_they_come(tmp_path):
+    def watched():
+        yield from [{"x": np.ones(10_000)}] * 200
+        (partial,) = tmp_path.iterdir()
+        sizes.append(partial.stat().st_size)
+
+    sizes = []
+    path = write_h5(tmp_path / "a.h5", watched())
+    assert sizes[0] > path.stat().st_size / 2
 
 
 @pytest.mark.parametrize(
@@ -97,6 +97,7 @@ def test_an_odd_sample_is_named_and_nothing_is_left(tmp_path, odd, error, messag
         ({}, {}, "empty"),
         ([], {}, "empty"),
         (X, {}, "dict of arrays"),
+        ({"g": {"x": X}}, {}, "names such as"),
         ({"x": X}, {"compression": "zip"}, "gzip"),
     ],
 )
