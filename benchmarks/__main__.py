@@ -51,6 +51,7 @@ def main():
             (scale.many_rows, options.long_file),
             (scale.many_files, int(20_000 * size)),
             (scale.many_groups, int(100_000 * size)),
+            (scale.streaming, 4 * size),
             (scale.beyond_memory, 30 * size),
         ]:
             with scratch() as folder:

@@ -21,7 +21,7 @@ def shuffled_rows(loader):
 
 
 def with_loader(loader):
-    order = batch_order(loader)
+    order = batch_order(loader) if loader.training else itertools.cycle(range(len(loader)))
     return lambda: len(loader[next(order)][0])
 
 
@@ -137,7 +137,10 @@ def with_tf_data(loader, paths, keys, stack=False):
         pipelines["tensorflow-io"] = joined.batch(size)
 
     def reading(pipeline):
-        batches = iter(pipeline.repeat())
+        # Without this, tf.data reads ahead on threads of its own, during the others' turns.
+        options = tf.data.Options()
+        options.autotune.enabled = options.experimental_optimization.inject_prefetch = False
+        batches = iter(pipeline.repeat().with_options(options))
         return lambda: len(next(batches)[0])
 
     return {name: reading(pipeline) for name, pipeline in pipelines.items()}

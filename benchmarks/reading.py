@@ -63,7 +63,7 @@ def contiguous(folder, scale):
         ("contiguous, 3 KB rows", table(int(100_000 * scale), 768), 128),
         ("contiguous, 5 floats", table(int(2_000_000 * scale), 5), 1024),
     ]:
-        path = write(folder / "contiguous.h5", *data)
+        path = write(folder / f"{batch_size}.h5", *data)
         yield warm(case, [path], *data, batch_size, {"NumPy": 0.7, "h5py": 15})
 
 
@@ -151,26 +151,24 @@ def cold(folder, scale):
     x, y = table(int(1_000_000 * scale), 768)
     path = write(folder / "cold.h5", x, y)
     del x
-    for block_size, target in ((1, 5), (32, 15)):
-        loader = H5Sequence(path, "x", "y", batch_size=256, block_size=block_size)
-        full_shuffle = H5Sequence(path, "x", "y", batch_size=256)
+    shuffled = H5Sequence(path, "x", "y", batch_size=256)
+    blocks = H5Sequence(path, "x", "y", batch_size=256, block_size=32)
 
-        def forget(loader=loader):
-            loader.close()
-            evict(path)
-            time.sleep(0.05)  # for read-ahead still under way
+    def forget():
+        shuffled.close()
+        blocks.close()
+        evict(path)
+        time.sleep(0.05)  # for read-ahead still under way
 
-        with plain_loaders(full_shuffle, [path], "xy") as plain:
-            contenders = {
-                "loader": with_loader(loader),
-                **plain,
-                **with_tf_data(full_shuffle, [path], "xy"),
-            }
-            full_shuffle.close()
-            rates = race(contenders, before_each=forget)
-        loader.close()
-        case = "evicted from the page cache" + f", block_size={block_size}" * (block_size > 1)
-        yield Result(case, better_h5py(rates), {"h5py": target, **AHEAD})
+    for case, loader, targets in [
+        ("evicted from the page cache", shuffled, {"h5py": 5}),
+        ("evicted, block_size=32", blocks, {"h5py": 15}),
+        ("evicted, in stored order", shuffled.ordered(), {}),
+    ]:
+        with plain_loaders(shuffled, [path], "xy") as plain:
+            others = {**(plain if targets else {}), **with_tf_data(shuffled, [path], "xy")}
+            rates = race({"loader": with_loader(loader), **others}, before_each=forget)
+        yield Result(case, better_h5py(rates), {**targets, **AHEAD})
 
 
 def other_axes(folder, scale):

@@ -1,5 +1,6 @@
 """Runs that are too large to repeat. Each probe is a process of its own. They need Linux."""
 
+import contextlib
 import json
 import resource
 import shutil
@@ -17,14 +18,15 @@ import numpy as np
 from benchmarks.reading import write
 from benchmarks.timing import evict, seconds
 from benchmarks.training import tiny_model
-from keras_h5seq import H5Sequence
+from keras_h5seq import H5Sequence, write_h5
+from keras_h5seq.tools import cli
 
 WIDTH = 768
 
 
-def anonymous_mb():
+def status_mb(name):
     status = Path("/proc/self/status").read_text()
-    return int(status.split("RssAnon:")[1].split()[0]) * 1024 / 1e6
+    return int(status.split(f"{name}:")[1].split()[0]) * 1024 / 1e6
 
 
 def probe(function, *arguments):
@@ -37,7 +39,7 @@ def fit_epoch(path):
 
     def note(batch, logs):
         if batch % max(1, len(loader) // 100) == 0:
-            memory.append(anonymous_mb())
+            memory.append(status_mb("RssAnon"))
 
     watch = keras.callbacks.LambdaCallback(on_train_batch_end=note)
     elapsed = seconds(tiny_model(WIDTH).fit, loader, callbacks=[watch], verbose=0)
@@ -93,14 +95,30 @@ def many_groups(folder, count):
     return f"Start-up on {count:,} groups of one sample: {opened:.1f} s."
 
 
+def peak_mb():
+    return status_mb("VmHWM")
+
+
 def first_batch(path):
     warnings.simplefilter("ignore")  # that there is no decoded copy
-    before, began = anonymous_mb(), time.perf_counter()
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    before, began = peak_mb(), time.perf_counter()
     loader = H5Sequence(path, cache=False)
     loader[0]
-    growth = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak) * 1024 / 1e6
-    return loader.num_samples, time.perf_counter() - began, max(growth, anonymous_mb() - before)
+    return loader.num_samples, time.perf_counter() - began, peak_mb() - before
+
+
+def write_and_repack(folder, count):
+    before = peak_mb()
+    path = write_h5(f"{folder}/a.h5", ({"x": np.full(2500, k, "f4")} for k in range(int(count))))
+    written = peak_mb()
+    with contextlib.redirect_stdout(sys.stderr):
+        assert cli.main(["repack", str(path), "-o", f"{folder}/b.h5"]) == 0
+    return written - before, peak_mb() - before
+
+
+def streaming(folder, gigabytes):
+    writing, repacking = probe(write_and_repack, folder, int(gigabytes * 100_000))
+    return f"Extra memory for {gigabytes} GB: write_h5 {writing:.0f} MB, repack {repacking:.0f} MB."
 
 
 def many_rows(folder, path=None):
