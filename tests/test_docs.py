@@ -1,0 +1,271 @@
+"""The code in the README and the docs runs, and each layout's recipe trains on the right rows."""
+
+import re
+import shlex
+import unittest
+
+import h5py
+import hdf5plugin
+import keras
+import netCDF4
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import ROOT, run_python, write
+
+from keras_h5seq import H5Sequence
+from keras_h5seq.testing import assert_matches_arrays
+from keras_h5seq.tools.cli import main
+
+RNG = np.random.default_rng(0)
+X, Y = RNG.random((40, 4)), RNG.integers(2, size=40)
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+MODEL = """
+import keras
+
+def build_model():
+    layers = [keras.layers.Flatten(), keras.layers.Dense(3, "softmax")]
+    model = keras.Sequential([keras.Input((4, 4, 3)), *layers])
+    model.compile("sgd", "sparse_categorical_crossentropy")
+    return model
+"""
+
+
+def blocks(text, language="python"):
+    return "\n".join(re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE))
+
+
+def sections(page):
+    """The code under each heading; that before the first is under ''."""
+    pieces = re.split(r"^## (.*)$", (ROOT / "docs" / page).read_text(), flags=re.MULTILINE)
+    return dict(zip(["", *pieces[1::2]], map(blocks, pieces[::2]), strict=True))
+
+
+@pytest.fixture(autouse=True)
+def train_h5(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    labels = np.arange(300) % 3
+    images = RNG.integers(256, size=(300, 4, 4, 3), dtype="u1")
+    write("train.h5", images=images, labels=labels, table=RNG.random((300, 2)))
+    np.savetxt("labels.csv", labels, "%d")
+
+
+def run_page(page):
+    names = {}
+    exec(MODEL + "model = build_model()\n" + blocks((ROOT / page).read_text()), names)
+    return names
+
+
+@pytest.mark.keras
+@pytest.mark.parametrize("page", ["README.md", "docs/guide.md"])
+def test_pages_that_train(page):
+    assert int(run_page(page)["model"].optimizer.iterations.numpy()) > 0
+
+
+def test_migrating():
+    import tensorflow as tf
+
+    with tf.io.TFRecordWriter("train.tfrecord") as writer:
+        for x, y in zip(X, Y, strict=True):
+            example = tf.train.Example()
+            example.features.feature["x"].float_list.value.extend(x)
+            example.features.feature["y"].int64_list.value.append(y)
+            writer.write(example.SerializeToString())
+    assert_matches_arrays(run_page("docs/migrating.md")["loader"], X, Y)
+
+
+def test_testing(h5_loader, h5_file):
+    names = run_page("docs/testing.md")
+    names["test_noisy"](h5_loader)
+    names["test_a_file"](h5_file)
+    assert names["NoisyTest"]("test_contract").run(unittest.TestResult()).wasSuccessful()
+
+
+def test_troubleshooting():
+    assert "unscaled" in run_page("docs/troubleshooting.md")["report"].problems[0]
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/troubleshooting.md", "docs/performance.md"])
+def test_commands(page):
+    lines = re.findall(r"^keras-h5seq (.*)", blocks((ROOT / page).read_text(), "sh"), re.MULTILINE)
+    assert lines
+    for line in lines:  # `check` finds the images unscaled
+        assert main(shlex.split(line, comments=True)) == line.startswith("check")
+
+
+@pytest.mark.keras
+def test_distributed(tmp_path):
+    backend = keras.config.backend()
+    (code,) = (
+        c for title, c in sections("distributed.md").items() if title.lower().startswith(backend)
+    )
+    code = f"{MODEL}{code}\nprint(int(model.optimizer.iterations.numpy()) > 0)"
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "RANK": "0", "WORLD_SIZE": "1"}
+    assert run_python(tmp_path, code, env=env).endswith("True\n")
+
+
+def test_ci_runs_the_readmes_test_command():
+    (command,) = re.findall(r"^python3 .*/tox$", (ROOT / "README.md").read_text(), re.MULTILINE)
+    assert command in (ROOT / ".ci" / "run").read_text()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for link, _, anchor in re.findall(r"\]\(([^)#:]*)(#([^)]*))?\)", page.read_text()):
+        target = page.parent / link if link else page
+        assert target.exists()
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w-]", "", t.lower().replace(" ", "-")) for t in titles]
+
+
+# Each of these writes the files of one recipe, and returns the `x` and `y` it should give.
+
+
+def separate_files(folder):
+    write("X_learn.hdf5", data=X)
+    write("Y_learn.hdf5", data=Y)
+    return X, Y
+
+
+def shards(folder):
+    (folder / "shards").mkdir()
+    write("shards/2.h5", data=X[:7], label=Y[:7].astype("f4"))
+    write("shards/3.h5", data=X[:0], label=Y[:0])
+    write("shards/10.h5", {"compression": "gzip"}, data=X[7:], label=Y[7:].astype("u1"))
+    return X, Y
+
+
+def file_for_each_sample(folder):
+    (folder / "runs").mkdir()
+    for number in range(40):
+        write(f"runs/{number}.h5", epsilon=X[number], energy=Y[number])
+    return X, Y
+
+
+def group_for_each_sample(folder):
+    write("scans.h5", **{f"p{number}/image": X[number] for number in range(40)})
+    pd.DataFrame({"name": [f"p{n}" for n in range(40)], "label": Y})[::-1].to_csv("labels.csv")
+    return X[::-1], Y[::-1]
+
+
+def episodes(folder):
+    parts = {"obs": X, "actions": Y}
+    write(
+        "robot.h5",
+        **{
+            f"data/demo_{k}/{n}": v[10 * k : 10 * k + 10]
+            for k in range(4)
+            for n, v in parts.items()
+        },
+    )
+    starts = np.flatnonzero(np.arange(40) % 10 <= 5)
+    return np.stack([X[start : start + 5] for start in starts]), Y[starts + 4]
+
+
+def frames(folder):
+    (folder / "frames").mkdir()
+    frame = pd.DataFrame({"price": Y, "height": X[:, 1], "width": X[:, 0]})
+    frame[:9].to_hdf("frames/1.h5", key="df")
+    frame[9:].to_hdf("frames/2.h5", key="df", format="table")
+    return X[:, :2], Y
+
+
+def records(folder):
+    events = np.empty(40, [("kind", "i1"), ("mass", "f8"), ("momentum", "f8", 3)])
+    events["kind"], events["mass"], events["momentum"] = Y, X[:, 3], X[:, :3]
+    write("events.h5", events=events)
+    return X, Y
+
+
+def matlab(folder):
+    with h5py.File("data.mat", "w", userblock_size=512) as file:
+        file.create_dataset("X", data=X.T, compression="gzip")
+        file["y"] = Y[None] * 1.0
+    return X, Y
+
+
+def packed(folder):
+    with netCDF4.Dataset("clouds.nc", "w") as file:
+        axes = file.createDimension("time", 40), file.createDimension("place", 4)
+        height = file.createVariable("height", "i2", axes, zlib=True, fill_value=-1)
+        height.scale_factor = 0.001
+        height[:] = np.ma.masked_less(X, 0.1)
+        heights = height[:].filled(0)
+    return heights[:-1], heights[1:]
+
+
+def indirect(folder):
+    layout = h5py.VirtualLayout(X.shape, X.dtype)
+    for start in (0, 20):
+        write(f"part{start}.h5", x=X[start : start + 20], y=Y)
+        layout[start : start + 20] = h5py.VirtualSource(f"part{start}.h5", "x", (20, 4))
+    with h5py.File("index.h5", "w") as file:
+        file.create_virtual_dataset("virtual_images", layout)
+        file["linked_labels"] = h5py.ExternalLink("part0.h5", "y")
+    return X, Y
+
+
+def compressed(folder):
+    (folder / "compressed").mkdir()
+    plugins = [getattr(hdf5plugin, n)() for n in ("Blosc", "Blosc2", "Zstd", "LZ4", "Bitshuffle")]
+    built_in = [{"compression": n} for n in ("gzip", "lzf", "szip") if n in h5py.filters.encode]
+    for number, options in enumerate(plugins + built_in):
+        write(f"compressed/{number}.h5", options, x=X, y=Y)
+    return np.tile(X, (number + 1, 1)), np.tile(Y, number + 1)
+
+
+def ragged(folder):
+    tokens = np.array([np.ones(n % 9, "i4") for n in range(40)], h5py.vlen_dtype("i4"))
+    write("reviews.h5", tokens=tokens, mood=np.array([b"bad", b"good"])[Y])
+    return np.arange(6) < (np.arange(40) % 9)[:, None], Y
+
+
+def new_file(folder):
+    return np.repeat(np.arange(40)[:, None] / 40, 4, axis=1), np.arange(40) % 2
+
+
+RECIPES = {
+    "Inputs and labels in separate files": separate_files,
+    "Shards": shards,
+    "One file for each sample": file_for_each_sample,
+    "One dataset or group for each sample": group_for_each_sample,
+    "Episodes and windows": episodes,
+    "pandas frames": frames,
+    "Compound records": records,
+    "MATLAB 7.3, and samples along another axis": matlab,
+    "Packed netCDF4": packed,
+    "Virtual datasets and external links": indirect,
+    "Compression": compressed,
+    "Strings and variable-length rows": ragged,
+    "Writing new files": new_file,
+}
+
+
+def assert_trains_on(loader, x, y):
+    assert_matches_arrays(loader, x, y)
+    keras.utils.set_random_seed(0)
+    model = keras.Sequential([keras.layers.Flatten(), keras.layers.Dense(y[0].size)])
+    model.compile(keras.optimizers.SGD(0.02), "mse")
+    first, *_, last = model.fit(loader, epochs=3, verbose=0).history["loss"]
+    assert last < first
+
+
+@pytest.mark.parametrize("title", list(sections("layouts.md"))[1:])
+def test_each_layouts_recipe(tmp_path, title):
+    x, y = RECIPES[title](tmp_path)
+    code, names = sections("layouts.md"), {}
+    exec(code[""] + code[title], names)
+    assert_trains_on(names["loader"], x, y)
+
+
+@pytest.mark.once
+def test_a_hundred_thousand_groups():
+    x = RNG.random((100_000, 2))
+    write("scans.h5", **{f"p{number}/image": row for number, row in enumerate(x)})
+    pd.DataFrame({"label": x[:, 0] > 0.5}).astype(int).to_csv("labels.csv")
+    y = pd.read_csv("labels.csv")["label"]
+    assert_trains_on(
+        H5Sequence("scans.h5", "p*/image", y, stack=True, batch_size=5000), x, y.to_numpy()
+    )
