@@ -1,5 +1,6 @@
 """The code in the README and the docs runs, and each layout's recipe trains on the right rows."""
 
+import io
 import re
 import shlex
 import unittest
@@ -7,13 +8,14 @@ import unittest
 import h5py
 import hdf5plugin
 import keras
+import matplotlib.image
 import netCDF4
 import numpy as np
 import pandas as pd
 import pytest
 from helpers import ROOT, run_python, write
 
-from keras_h5seq import H5Sequence
+from keras_h5seq import H5Sequence, write_h5
 from keras_h5seq.testing import assert_matches_arrays
 from keras_h5seq.tools.cli import main
 
@@ -258,6 +260,24 @@ def test_each_layouts_recipe(tmp_path, title):
     code, names = sections("layouts.md"), {}
     exec(code[""] + code[title], names)
     assert_trains_on(names["loader"], x, y)
+
+
+def test_encoded_images_are_decoded_in_preprocess():
+    def encoded(image):
+        stream = io.BytesIO()
+        matplotlib.image.imsave(stream, image, format="png")
+        return stream.getvalue()
+
+    class Decoded(H5Sequence):
+        def preprocess(self, batch, rng, training):
+            files, y = batch
+            return np.stack([matplotlib.image.imread(io.BytesIO(png))[..., :3] for png in files]), y
+
+    images = RNG.integers(256, size=(40, 2, 2, 3), dtype="u1")
+    path = write_h5("png.h5", {"png": [encoded(image) for image in images], "y": Y})
+    assert_trains_on(Decoded(path, "png", "y"), images / 255, Y)
+    with pytest.raises(Exception, match="Keras cannot take `x`, from 'png' in .*png.h5"):
+        keras.Sequential([keras.layers.Dense(1)]).predict(H5Sequence(path, "png"), verbose=0)
 
 
 @pytest.mark.once

@@ -143,24 +143,20 @@ def _is_called_by(function: str) -> bool:
 
 
 def _current_call(loader: H5Sequence) -> _Call | None:
-    outside = itertools.dropwhile(
-        lambda frame: not _is_keras(frame), itertools.islice(_stack(), 16)
-    )
-    frames = list(itertools.takewhile(_is_keras, outside))
+    nearby = itertools.islice(_stack(), 16)
+    from_keras = itertools.dropwhile(lambda frame: not _is_keras(frame), nearby)
+    frames = list(itertools.takewhile(_is_keras, from_keras))
     if not frames or frames[0].f_code.co_name != "__init__":
         return None
     adapter = frames[0].f_locals.get("self")
-    if getattr(adapter, "py_dataset", None) is not loader or not all(
-        hasattr(adapter, name) for name in ("shuffle", "enqueuer")
-    ):
+    is_familiar = hasattr(adapter, "shuffle") and hasattr(adapter, "enqueuer")
+    if not is_familiar or getattr(adapter, "py_dataset", None) is not loader:
         return None
     iterator: Any = None
     for frame in frames[1:]:
-        code = frame.f_code
-        if code.co_name == "__init__" and hasattr(
-            frame.f_locals.get("self"), "steps_per_execution"
-        ):
-            iterator = frame.f_locals["self"]
+        code, owner = frame.f_code, frame.f_locals.get("self")
+        if code.co_name == "__init__" and hasattr(owner, "steps_per_execution"):
+            iterator = owner
         elif code.co_name in ("fit", "evaluate", "predict"):
             if "epoch_iterator" not in code.co_varnames or not hasattr(iterator, "steps_per_epoch"):
                 return None
@@ -178,9 +174,8 @@ def _take_over_sharding(adapter: Any) -> Share:
     index, count = getattr(adapter, "_data_shard_id", 0), getattr(adapter, "_num_data_shards", 1)
     adapter._data_shard_id, adapter._num_data_shards = 0, 1
     mesh = distribution.device_mesh
-    replicas = dict(zip(mesh.axis_names, mesh.shape, strict=True)).get(
-        distribution.batch_dim_name, 1
-    )
+    sizes = dict(zip(mesh.axis_names, mesh.shape, strict=True))
+    replicas = sizes.get(distribution.batch_dim_name, 1)
     return Share(index, count, max(1, replicas // getattr(distribution, "num_data_shards", 1)))
 
 

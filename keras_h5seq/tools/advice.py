@@ -31,11 +31,7 @@ def advise(survey: Survey, paths: list[str]) -> tuple[str | None, list[str]]:
     others.sort(key=lambda e: (_folder(e) != _folder(x), not _is_label(e), _size(e)))
     axis = _sample_axis(x, others, survey.is_matlab)
     y = next((e for e in others if _rows(e, axis) == _rows(x, axis)), None)
-    has_label_each = any(_is_label(e) and math.prod(e.shape or ()) == 1 for e in others)
-    stack = not x.shape or (
-        x.is_uniform
-        and ((has_label_each and len(paths) > 1) or (x.count > 1 and (has_label_each or not y)))
-    )
+    stack = _is_one_sample(x, others, len(paths), has_targets=y is not None)
     if stack:
         axis, y = 0, next((e for e in others if e.is_uniform), None)
 
@@ -78,6 +74,15 @@ def _sample_axis(x: Entry, others: list[Entry], is_matlab: bool) -> int:
     return -1 if is_matlab or (is_wide and not first) else 0
 
 
+def _is_one_sample(x: Entry, others: list[Entry], num_files: int, has_targets: bool) -> bool:
+    if not x.shape:
+        return True
+    if not x.is_uniform or x.count * num_files == 1:
+        return False
+    has_one_label = any(_is_label(e) and math.prod(e.shape or ()) == 1 for e in others)
+    return has_one_label or (x.count > 1 and not has_targets)
+
+
 def _options(entry: Entry, axis: int) -> dict[str, Any]:
     options = {
         "axis": axis if len(entry.shape or ()) > 1 else 0,
@@ -95,13 +100,10 @@ def _files(paths: list[str]) -> str | list[str]:
     start = "".join(marks[0] for marks in shared).rstrip("0123456789")
     pattern = f"{start}*{os.path.splitext(paths[0])[1]}"
     try:
-        return (
-            pattern
-            if sorted(find_files(pattern)[0]) == sorted(map(os.path.abspath, paths))
-            else paths
-        )
+        matches = find_files(pattern)[0]
     except OSError:
         return paths
+    return pattern if sorted(matches) == sorted(map(os.path.abspath, paths)) else paths
 
 
 def _line(

@@ -235,9 +235,12 @@ def test_an_unknown_keras_gets_a_plain_pydataset_and_a_warning(path, monkeypatch
     assert not np.array_equal(*model.steps)
 
 
-def test_validation_split_is_refused_by_keras(path):
+def test_the_arguments_that_keras_refuses_or_keeps_to_itself(path):
+    model, loader = Recorder(ROWS), H5Sequence(path, "x", "y", batch_size=4)
     with pytest.raises(ValueError, match="validation_split"):
-        Recorder(ROWS).record(H5Sequence(path, "x", "y"), validation_split=0.1)
+        model.record(loader, validation_split=0.1)
+    model.record(loader, batch_size=50, initial_epoch=5, epochs=6)
+    assert np.array_equal(model.steps, [steps_of(loader, 0)])
 
 
 START_METHOD = """
