@@ -10,6 +10,7 @@ import h5py
 import numpy as np
 
 ROOT = Path(__file__).parent.parent
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 
 def write(path, options=None, **datasets):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from helpers import assert_same
 
-from keras_h5seq import H5Array, H5Sequence
+from keras_h5seq import H5Array
 from keras_h5seq.tools.cli import main
 
 FOLDER = os.environ.get("H5SEQ_CORPUS")
@@ -63,6 +63,8 @@ def test_inspect_survives_and_its_line_runs(path, capsys):
     assert main(["inspect", str(path)]) == 0
     output = capsys.readouterr().out
     assert path.name in output
-    for line in re.findall(r"^loader = (.*)", output, re.MULTILINE):
-        with eval(line, {"H5Array": H5Array, "H5Sequence": H5Sequence}) as loader:
+    for code in re.findall(r"^from .*\nloader = .*", output, re.MULTILINE):
+        names = {}
+        exec(code, names)
+        with names["loader"] as loader:
             assert len(loader[0][0]) == len(loader.rows(0))

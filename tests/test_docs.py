@@ -13,7 +13,7 @@ import netCDF4
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import ROOT, run_python, write
+from helpers import LOOPBACK, ROOT, run_python, write
 
 from keras_h5seq import H5Sequence, write_h5
 from keras_h5seq.testing import assert_matches_arrays
@@ -104,7 +104,7 @@ def test_distributed(tmp_path):
     )
     code = f"{MODEL}{code}\nprint(int(model.optimizer.iterations.numpy()) > 0)"
     env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "RANK": "0", "WORLD_SIZE": "1"}
-    assert run_python(tmp_path, code, env=env).endswith("True\n")
+    assert run_python(tmp_path, code, env={**env, **LOOPBACK}).endswith("True\n")
 
 
 def test_ci_runs_the_readmes_test_command():

@@ -77,7 +77,8 @@ def _print(surveys: list[Survey], snippet: str | None, advice: list[str]) -> Non
     console.print(table if first.datasets else "No datasets.")
 
     if snippet:
-        print(f"\nloader = {snippet}")
+        names = "H5Array, H5Sequence" if snippet.startswith("H5Sequence(x=") else "H5Sequence"
+        print(f"\nfrom keras_h5seq import {names}\nloader = {snippet}")
     problems = [first.problem, *(entry.problem for entry in first.datasets)]
     notes = [*advice, *(printable(problem) for problem in problems if problem)]
     if notes:

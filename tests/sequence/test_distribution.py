@@ -6,7 +6,7 @@ import socket
 import keras
 import numpy as np
 import pytest
-from helpers import finish, run_python, start_python, write
+from helpers import LOOPBACK, finish, run_python, start_python, write
 
 pytestmark = pytest.mark.keras
 
@@ -100,12 +100,12 @@ def test_a_short_batch_is_kept_if_it_divides_among_devices(tmp_path):
 
 
 TORCH = """
-    import json, sys
+    import json, os, sys
     import keras, torch
     from keras_h5seq import H5Sequence
 
     rank = int(sys.argv[1])
-    address = f"tcp://127.0.0.1:{sys.argv[2]}"
+    address = f"file://{os.getcwd()}/rendezvous"
     torch.distributed.init_process_group("gloo", address, rank=rank, world_size=2)
     keras.utils.set_random_seed(rank)
     model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
@@ -133,8 +133,7 @@ TORCH = """
 
 @pytest.mark.skipif(BACKEND != "torch", reason="DistributedDataParallel is torch's")
 def test_shards_under_two_torch_processes(tmp_path):
-    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-    first, second = two_processes(tmp_path, TORCH, {"GLOO_SOCKET_IFNAME": loopback})
+    first, second = two_processes(tmp_path, TORCH, LOOPBACK)
     assert first[1:] == second[1:]
     for ours, theirs in zip(first[0], second[0], strict=True):
         assert (len(ours), len(theirs), len({*ours, *theirs})) == (26, 26, 52)
