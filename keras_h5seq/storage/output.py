@@ -70,7 +70,7 @@ def new_file(path: str, overwrite: bool, remedy: str) -> Iterator[h5py.File]:
     partial = os.path.join(folder, scratch.new_name(prefix))
     try:
         # No other program knows the name, so a file system without locks is no obstacle.
-        with h5py.File(partial, "x", locking=False) as file:
+        with h5py.File(partial, "x", locking=False, rdcc_nbytes=CHUNK_BYTES) as file:
             yield file
         with open(partial, "rb+") as stream:
             os.fsync(stream.fileno())
