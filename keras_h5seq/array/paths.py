@@ -63,7 +63,7 @@ def _expand(typed: str) -> tuple[list[str], bool]:
     name = typed if os.path.lexists(typed) else os.path.expanduser(typed)
     for spelling in spellings(name):
         if os.path.isdir(spelling):
-            return _in_folder(os.path.abspath(spelling)), True
+            return _in_folder(_absolute(spelling)), True
         if os.path.exists(spelling):
             return [_absolute(spelling)], False
     if "://" in name:

@@ -40,6 +40,15 @@ def test_a_name_that_exists_is_not_a_glob(tmp_path):
     assert values(path, "x[0]") == [2]
 
 
+def test_dots_after_a_link_lead_where_the_system_says(tmp_path):
+    for number, folder in enumerate(["data", "far/data"]):
+        (tmp_path / folder).mkdir(parents=True)
+        write(tmp_path / folder / "a.h5", x=[number])
+    (tmp_path / "link").symlink_to(tmp_path / "far" / "data")
+    for tail in ("data", "data/a.h5", "data/*.h5"):
+        assert values(tmp_path / "link" / ".." / tail) == [1]
+
+
 def test_home_slashes_and_accents(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     apart = unicodedata.normalize("NFD", "données")
