@@ -155,7 +155,7 @@ class _Column:
         layout = output.fast_layout(shape, dtype, filters, grows=True)
         self._dataset = file.create_dataset(name, shape, dtype, **layout)
         row_bytes = max(1, math.prod(row.shape) * dtype.itemsize)
-        height = 64 if dtype.hasobject else max(1, min(output.CHUNK_BYTES // row_bytes, 4096))
+        height = 64 if dtype.hasobject else output.chunk_height(row_bytes)
         self._block, self._count = np.empty((height, *row.shape), row.dtype), 0
 
     def add(self, value: Any, number: int, path: Path) -> None:

@@ -95,12 +95,12 @@ class Sources:
 
     def locate(self, name: str, row: int) -> str:
         """Where a row of the source called `name`, or else of the first, is stored."""
-        source = dict(self.named).get(name, self.named[0][1])
+        source = self._called(name)
         return source._catalog.locate(row) if isinstance(source, H5Array) else f"row {row:,}"
 
     def label(self, name: str) -> str:
         """The source called `name`, or else the first, as messages name it."""
-        source = dict(self.named).get(name, self.named[0][1])
+        source = self._called(name)
         return source._catalog.label if isinstance(source, H5Array) else "the array in memory"
 
     def prepare(self, num_rows: int) -> None:
@@ -111,6 +111,10 @@ class Sources:
     def close(self) -> None:
         for array in self._arrays():
             array.close()
+
+    def _called(self, name: str) -> Source:
+        named = self.named
+        return dict(named).get(name, named[0][1])
 
     def _arrays(self) -> list[H5Array]:
         return [source for _, source in self.named if isinstance(source, H5Array)]
@@ -126,8 +130,7 @@ class Sources:
                     "H5Array(..., axis=-1); if each dataset is one sample, pass stack=True."
                 )
         stored = [(name, s._catalog) for name, s in self.named if isinstance(s, H5Array)]
-        sharded = [(name, catalog) for name, catalog in stored if len(catalog.keys) > 1]
-        for (name, catalog), (other_name, other_catalog) in itertools.combinations(sharded, 2):
+        for (name, catalog), (other_name, other_catalog) in itertools.combinations(stored, 2):
             require_paired((name, other_name), catalog, other_catalog)
         return len(first)
 

@@ -17,17 +17,22 @@ from keras_h5seq.storage.reader import Rows
 Band: TypeAlias = tuple[int, slice | Rows, slice | Rows]
 
 
+def is_run(rows: Rows) -> bool:
+    """Whether each row follows the one before it."""
+    return bool(rows[-1] - rows[0] == len(rows) - 1 and (np.diff(rows) == 1).all())
+
+
 def bands_of(rows: Rows, height: int) -> list[Band]:
     """Group `rows` by band, with slices wherever possible: NumPy copies those far faster."""
-    is_run = rows[-1] - rows[0] == len(rows) - 1 and bool((np.diff(rows) == 1).all())
-    order = np.arange(len(rows)) if is_run else rows.argsort()
+    follow_on = is_run(rows)
+    order = np.arange(len(rows)) if follow_on else rows.argsort()
     numbers, inside = np.divmod(rows[order], height)
     firsts = np.flatnonzero(np.diff(numbers, prepend=-1))
     table = np.stack([numbers[firsts], order[firsts], inside[firsts], firsts]).T.tolist()
     bands: list[Band] = []
     for (number, to, at, low), high in zip(table, [*firsts[1:].tolist(), len(rows)], strict=True):
         count = high - low
-        if is_run or count == 1:
+        if follow_on or count == 1:
             bands.append((number, slice(to, to + count), slice(at, at + count)))
         else:
             bands.append((number, order[low:high], inside[low:high]))

@@ -11,6 +11,7 @@ from h5py import h5d
 
 from keras_h5seq import machine
 from keras_h5seq.storage import filters
+from keras_h5seq.storage.cache import waste_of
 from keras_h5seq.storage.chunk_index import index_chunks
 from keras_h5seq.storage.chunked import Chunked
 from keras_h5seq.storage.composed import as_one_row
@@ -79,7 +80,7 @@ def _virtual(
             source.dataset, inner, axis if inner.rank == stored.rank else 0, fields
         )
         files.update(dict.fromkeys([inner.file, *(f for each in readers for f in each.files)]))
-        waste = max(waste, *(each.cost / max(1, each.row_bytes) for each in readers))
+        waste = max(waste, *map(waste_of, readers))
         if source.rows is None or inner.dtype != stored.dtype:
             is_plain = False
         elif inner.rank == stored.rank:

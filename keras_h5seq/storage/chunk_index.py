@@ -62,7 +62,7 @@ def index_chunks(dataset: h5py.Dataset, stored: Stored) -> ChunkIndex | None:
     if not listing:
         return None
     table = np.frombuffer(listing, np.int64).reshape(-1, 3 + stored.rank)
-    grid = tuple(-(-n // chunk) for n, chunk in zip(stored.shape, stored.chunks, strict=True))
+    grid = stored.grid
     places = table[:, 3:] // stored.chunks[: stored.rank]
     if math.prod(grid) >= 2**63 or (places >= grid[: stored.rank]).any():
         return None

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import h5py
 import numpy as np
 
-from keras_h5seq.storage.bands import bands_of, tiles_of
+from keras_h5seq.storage.bands import bands_of, is_run, tiles_of
 from keras_h5seq.storage.files import File
 from keras_h5seq.storage.opening import HDF5_ERRORS, damaged, open_apart, open_hdf5
 from keras_h5seq.storage.reader import BLOCK_BYTES, Array, Reader, Rows
@@ -70,9 +70,8 @@ class Fallback(Reader):
 
     def _spans(self, rows: Rows) -> Iterator[tuple[slice, slice | Rows, slice | Rows]]:
         """Slices to read, where their rows go, and which of their rows are wanted."""
-        is_run = len(rows) > 1 and bool((np.diff(rows) == 1).all())
         bands_in_block = max(1, BLOCK_BYTES // (self.row_bytes * self.band))
-        height = self.band * (bands_in_block if is_run else 1)
+        height = self.band * (bands_in_block if is_run(rows) else 1)
         for number, target, inside in bands_of(rows, height):
             base = number * height
             if isinstance(inside, slice):

@@ -35,19 +35,23 @@ def filter_options(compression: object) -> dict[str, Any]:
     return {"shuffle": True, **(plugin() if plugin else {"compression": compression})}
 
 
+def chunk_height(row_bytes: int) -> int:
+    """The rows in one chunk of a plain dataset that can grow."""
+    return max(1, min(CHUNK_BYTES // row_bytes, 4096))
+
+
 def fast_layout(
     shape: tuple[int, ...], dtype: np.dtype[Any], filters: dict[str, Any], *, grows: bool = False
 ) -> dict[str, Any]:
     """`create_dataset` options with which reading a row decodes that row and no other."""
     row_bytes = math.prod(shape[1:]) * dtype.itemsize
-    if not shape or not row_bytes or not (shape[0] or grows):
-        return {"maxshape": (None, *shape[1:])} if grows else {}
     growth = {"maxshape": (None, *shape[1:])} if grows else {}
+    if not shape or not row_bytes or not (shape[0] or grows):
+        return growth
     if filters and _SMALLEST_COMPRESSED_ROW <= row_bytes < 2**30 and not dtype.hasobject:
         shuffle = filters.get("shuffle", False) and dtype.base.itemsize > 1
         return {"chunks": (1, *shape[1:]), **growth, **filters, "shuffle": shuffle}
-    height = max(1, min(CHUNK_BYTES // row_bytes, 4096))
-    return {"chunks": (height, *shape[1:]), **growth} if grows else {}
+    return {"chunks": (chunk_height(row_bytes), *shape[1:]), **growth} if grows else {}
 
 
 @contextlib.contextmanager

@@ -67,12 +67,17 @@ class Stored:
     def chunk_bytes(self) -> int:
         return math.prod(self.chunks) * self.dtype.itemsize if self.chunks else 0
 
+    @property
+    def grid(self) -> tuple[int, ...]:
+        """How many chunks lie along each axis."""
+        assert self.chunks is not None
+        return tuple(-(-size // chunk) for size, chunk in zip(self.shape, self.chunks, strict=True))
+
     def cost(self, axis: int) -> float:
         """The bytes in all the chunks that one row passes through."""
         if not self.chunks:
             return 0
-        across = [-(-size // chunk) for size, chunk in zip(self.shape, self.chunks, strict=True)]
-        return self.chunk_bytes * math.prod(across[:axis] + across[axis + 1 :])
+        return self.chunk_bytes * math.prod(axis_first(self.grid, axis)[1:])
 
 
 def axis_first(sizes: tuple[int, ...], axis: int) -> tuple[int, ...]:

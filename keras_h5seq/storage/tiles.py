@@ -32,18 +32,17 @@ class Tiles(Reader):
     def __init__(self, stored: Stored, index: ChunkIndex) -> None:
         assert stored.chunks is not None
         self.files, self.shape, self.dtype = (stored.file,), stored.shape, stored.dtype
-        self._height, self._tile, self._grid = stored.chunks[0], stored.chunks[1:], index.grid[1:]
+        self.band, self._tile, self._grid = stored.chunks[0], stored.chunks[1:], index.grid[1:]
         self._tile_bytes = math.prod(self._tile) * self.dtype.itemsize
         self._offsets = index.offsets.reshape(index.grid[0], -1)
         self._watch = ColdWatch()
         # Nothing is decoded, but small tiles are slow to piece together and waste most of each
         # page read from disk.
         self.cost = self._offsets.shape[1] * max(self._tile_bytes, 1024)
-        self.band = self._height
 
     def read(self, rows: Rows) -> Array:
         began = time.perf_counter()
-        bands, inside = np.divmod(rows, self._height)
+        bands, inside = np.divmod(rows, self.band)
         offsets = (self._offsets[bands] + (inside * self._tile_bytes)[:, None]).ravel()
         buffer = self.files[0].mapped()
         if self._watch.cold:
