@@ -5,7 +5,7 @@ from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
-from benchmarks import reading, timing, training
+from benchmarks import reading, timing, training, workers
 
 CASES = {
     case.__name__: case
@@ -18,7 +18,7 @@ CASES = {
         reading.cold,
         reading.other_axes,
         training.fit,
-        training.heavy_preprocess,
+        workers.workers,
     )
 }
 

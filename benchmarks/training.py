@@ -37,13 +37,6 @@ class InMemory(keras.utils.PyDataset):
         self.order = np.random.default_rng().permutation(len(self.x))
 
 
-class Heavy(H5Sequence):
-    def preprocess(self, batch, rng, training):
-        x, y = batch
-        total = sum(value * value for _ in range(8) for value in x.ravel().tolist())
-        return x / total**0.5, y
-
-
 def tiny_model(width):
     model = keras.Sequential([keras.Input((width,)), keras.layers.Dense(10, "softmax")])
     model.compile("sgd", "sparse_categorical_crossentropy")
@@ -60,28 +53,19 @@ def epoch_rates(model, count, datasets, rounds):
     return {name: count / median for name, median in zip(datasets, medians, strict=True)}
 
 
-def fit(folder, scale):
-    for backend in filter(find_spec, ("tensorflow", "jax")):
-        command = [sys.executable, "-m", __name__, str(folder), str(scale)]
+def on_each_backend(module, *arguments):
+    """Each backend's name, and the JSON that `module` prints on it."""
+    wanted = os.environ.get("H5SEQ_BACKENDS", "tensorflow,jax,torch").split(",")
+    for backend in filter(find_spec, wanted):
+        command = [sys.executable, "-m", module, *map(str, arguments)]
         env = {**os.environ, "KERAS_BACKEND": backend}
         output = subprocess.run(command, env=env, check=True, stdout=subprocess.PIPE).stdout
-        yield Result(f"fit epoch, {backend}", json.loads(output), {"PyDataset in RAM": 1 / 1.1})
+        yield backend, json.loads(output)
 
 
-def heavy_preprocess(folder, scale):
-    x, y = table(int(25_000 * scale), 768)
-    path = write(folder / "heavy.h5", x, y)
-    datasets = {
-        name: [Heavy(path, "x", "y", batch_size=BATCH, **workers)]
-        for name, workers in {
-            "loader": {"workers": 2, "use_multiprocessing": True},
-            "one process": {"workers": 1, "use_multiprocessing": True},
-            "two threads": {"workers": 2},
-            "no workers": {},
-        }.items()
-    }
-    rates = epoch_rates(tiny_model(768), len(x), datasets, rounds=3)
-    yield Result("Python-heavy preprocess, two processes", rates, {"one process": 1.6})
+def fit(folder, scale):
+    for backend, rates in on_each_backend(__name__, folder, scale):
+        yield Result(f"fit epoch, {backend}", rates, {"PyDataset in RAM": 1 / 1.1})
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import math
 import os
@@ -13,7 +14,9 @@ from pathlib import Path
 if sys.platform != "win32":
     import resource
 
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_CGROUP_ROOT, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+# From glibc's malloc.h.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def format_size(nbytes: float) -> str:
@@ -33,10 +36,43 @@ def memory_limit() -> float:
         address_space = resource.getrlimit(resource.RLIMIT_AS)[0]
         if address_space != resource.RLIM_INFINITY:
             limits.append(address_space)
-    for path in _CGROUP_LIMITS:
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
+    for name in ("memory.max", "memory.limit_in_bytes"):
+        limits += [int(text) for text in _cgroup_settings("memory", name) if text.isdigit()]
     return min(limits)
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, or the share of them that its container may use."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    older = (_cgroup_settings("cpu", f"cpu.cfs_{name}_us") for name in ("quota", "period"))
+    quotas = [*map(str.split, _cgroup_settings("cpu", "cpu.max")), *zip(*older, strict=False)]
+    shares = [math.ceil(int(quota) / int(period)) for quota, period in quotas if quota.isdigit()]
+    return min([cores or 1, *shares])
+
+
+def _cgroup_settings(controller: str, name: str) -> list[str]:
+    """A setting of this process's control group and of each above it: SLURM and systemd nest."""
+    folders = [_CGROUP_ROOT, _CGROUP_ROOT / controller]
+    with contextlib.suppress(OSError, ValueError):
+        for line in _OWN_CGROUPS.read_text().splitlines():
+            _, controllers, place = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                own = Path(place.lstrip("/"))
+                folders += [_CGROUP_ROOT / controllers / each for each in (own, *own.parents)]
+    settings = []
+    for folder in dict.fromkeys(folders):
+        with contextlib.suppress(OSError):
+            settings.append((folder / name).read_text().strip())
+    return settings
+
+
+def keep_freed_memory() -> None:
+    """For a process of our own. glibc hands large arrays back, to fault each page in again."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError, AttributeError):
+            mallopt = ctypes.CDLL(None).mallopt
+            mallopt(_M_MMAP_THRESHOLD, 2**25)
+            mallopt(_M_TRIM_THRESHOLD, 2**27)
 
 
 def require_memory(nbytes: int, what: str, remedy: str) -> None:

@@ -28,6 +28,7 @@ def h5_file(tmp_path_factory: pytest.TempPathFactory) -> Callable[..., Path]:
 @pytest.fixture
 def h5_loader(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Callable[..., H5Sequence]]:
     """`h5_loader(x, y=None, *, cls=H5Sequence, **options)` gives a loader on a real file."""
+    from keras_h5seq.sequence.core import is_initialised
     from keras_h5seq.testing import make_loader
 
     folder, loaders = tmp_path_factory.mktemp("h5_loader"), []
@@ -39,5 +40,5 @@ def h5_loader(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Callable[...
 
     yield make
     for loader in loaders:
-        if "_sources" in vars(loader):  # a broken subclass under test may never have opened any
+        if is_initialised(loader):  # a broken subclass under test may never have opened any
             loader.close()

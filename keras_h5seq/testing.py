@@ -59,8 +59,8 @@ def assert_matches_arrays(loader: H5Sequence, x: Any, y: Any = None) -> None:
     for name, values in expected.items():
         if len(values) != view.num_samples:
             raise AssertionError(f"The loader has {view.num_samples} rows, `{name}` {len(values)}.")
-    for batch in view:
-        actual = dict(nests.batch_leaves(batch[: len(parts)]))
+    for index in range(len(view)):
+        actual = dict(nests.batch_leaves(view[index][: len(parts)]))
         if actual.keys() != expected.keys():
             raise AssertionError(f"The loader gives {list(actual)}, not {list(expected)}.")
         for name, leaf in actual.items():

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from keras import ops
 
+KERAS = tuple(map(int, keras.__version__.split(".")[:2]))
 WORKERS = {
     "alone": {},
     "threads": {"workers": 2},

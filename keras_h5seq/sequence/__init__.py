@@ -1,1 +1,1 @@
-"""Batches for Keras. Only `h5sequence` and `lifecycle` import it."""
+"""The loader and its views. Only here is Keras imported."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Iterator
 from typing import Any, Literal, TypeVar
 
@@ -14,29 +15,34 @@ from keras_h5seq import arguments, machine, notify
 from keras_h5seq.array.paths import Files
 from keras_h5seq.array.request import CacheOption
 from keras_h5seq.order.plan import Members, Plan, pick
-from keras_h5seq.sequence import batches, labels, lifecycle, passes
+from keras_h5seq.order.span import Position
+from keras_h5seq.sequence import batches, labels, lifecycle, loops, passes
+from keras_h5seq.sequence.backup import Backup
 from keras_h5seq.sequence.batches import Batch
+from keras_h5seq.sequence.core import (
+    Core,
+    Loader,
+    Progress,
+    change,
+    is_initialised,
+    overrides,
+    setting_of,
+    view_of,
+)
+from keras_h5seq.sequence.feed import Feed
 from keras_h5seq.sequence.moments import Axis
 from keras_h5seq.sequence.sources import Sources
 from keras_h5seq.sequence.splitting import split_members
+from keras_h5seq.sequence.state import progress_from, state_of
 from keras_h5seq.storage.reader import Array, Rows
+from keras_h5seq.workers.crew import Crew
 
-Loader = TypeVar("Loader", bound="H5Sequence")
+Self = TypeVar("Self", bound="H5Sequence")
 
 _FEWEST_RUNS = 8
 
 
-class _Unset:
-    def __get__(self, loader: object, owner: type) -> Any:
-        if loader is None:
-            return self
-        raise TypeError(f"{owner.__name__}.__init__ must call super().__init__(...) first.")
-
-
-_UNSET: Any = _Unset()
-
-
-class H5Sequence(keras.utils.PyDataset):
+class H5Sequence(Loader):
     """Batches of HDF5 rows that train a Keras model as NumPy arrays would.
 
     All rows are reshuffled in every epoch, and a batch is a pure function of (seed, epoch, index).
@@ -69,9 +75,9 @@ class H5Sequence(keras.utils.PyDataset):
         stack: As for `H5Array`, for the arrays built from names.
         cache: Likewise.
         locking: Likewise.
-        workers: How many threads or processes Keras reads with.
-        use_multiprocessing: Whether those are processes.
-        max_queue_size: How many batches Keras reads ahead.
+        workers: How many threads or processes make batches, or "auto" to choose by timing.
+        use_multiprocessing: Whether a given number of workers are processes.
+        max_queue_size: How many batches they make ahead.
     """
 
     def __init__(
@@ -90,15 +96,13 @@ class H5Sequence(keras.utils.PyDataset):
         stack: bool = False,
         cache: CacheOption = "auto",
         locking: bool | None = None,
-        workers: int = 1,
+        workers: int | Literal["auto"] = 1,
         use_multiprocessing: bool = False,
         max_queue_size: int = 10,
     ) -> None:
-        super().__init__(
-            workers=arguments.integer("workers", workers, 0),
-            use_multiprocessing=arguments.flag("use_multiprocessing", use_multiprocessing),
-            max_queue_size=arguments.integer("max_queue_size", max_queue_size, 1),
-        )
+        is_processes = arguments.flag("use_multiprocessing", use_multiprocessing)
+        super().__init__(workers, is_processes, max_queue_size)
+        setting_of(self)
         if steps_per_epoch is not None:
             steps_per_epoch = arguments.integer("steps_per_epoch", steps_per_epoch, 1)
         plan = Plan(
@@ -110,10 +114,9 @@ class H5Sequence(keras.utils.PyDataset):
             steps=steps_per_epoch,
             block_size=arguments.integer("block_size", block_size, 1),
         )
-        self._sources = Sources(files, (x, y, sample_weight), stack, cache, locking)
-        self._plan = self._checked(plan.but(members=range(self._sources.num_rows)))
-        self._is_training = True
-        self.epoch = 0
+        sources = Sources(files, (x, y, sample_weight), stack, cache, locking)
+        plan = _checked(plan.but(members=range(sources.num_rows)), sources)
+        self._core = Core(sources, plan, Crew(), Progress(Position(0)))
         if shuffle and block_size > 1 and batch_size < _FEWEST_RUNS * block_size:
             notify.warn(
                 f"With block_size={block_size}, a batch of {batch_size} holds fewer than "
@@ -124,15 +127,18 @@ class H5Sequence(keras.utils.PyDataset):
     # One batch
 
     def __getitem__(self, index: int) -> Batch:
-        epoch, index = self.epoch, self._batch_number(index)
-        rows = self._plan.rows(epoch, index)
-        batch: Batch = self._sources.read(rows)
-        is_numeric = self._sources.is_numeric
-        if self._overrides("preprocess"):  # making the generator costs as much as a small batch
-            result = self.preprocess(batch, self._plan.preprocess_rng(epoch, index), self.training)
+        if index == 0 and (view := self._view_for_caller()) is not self:
+            return H5Sequence.__getitem__(view, index)
+        core, index = self._core, self._batch_number(index)
+        rows = core.plan.rows(core.epoch, index)
+        batch: Batch = core.sources.read(rows)
+        is_numeric = core.sources.is_numeric
+        if overrides(self, "preprocess"):  # making the generator costs as much as a small batch
+            rng = core.plan.preprocess_rng(core.epoch, index)
+            result = self.preprocess(batch, rng, self.training)
             batch, is_numeric = batches.checked(result, len(batch), len(rows)), False
-        if not is_numeric and not self._overrides("__getitem__"):  # which may yet decode strings
-            batches.require_numbers(batch, self._sources.label)
+        if not is_numeric and not overrides(self, "__getitem__"):  # which may yet decode strings
+            batches.require_numbers(batch, core.sources.label)
         return batches.cast(batch, keras.config.floatx())
 
     def preprocess(self, batch: Batch, rng: np.random.Generator, training: bool) -> Batch:
@@ -155,10 +161,11 @@ class H5Sequence(keras.utils.PyDataset):
         return self._plan.rows(self.epoch, self._batch_number(index))
 
     def __len__(self) -> int:
+        self._view_for_caller()
         return len(self._plan)
 
     def __iter__(self) -> Iterator[Batch]:
-        return (self[index] for index in range(len(self)))
+        return loops.one_pass(self._view_for_caller())
 
     @property
     def num_samples(self) -> int:
@@ -168,7 +175,7 @@ class H5Sequence(keras.utils.PyDataset):
     @property
     def training(self) -> bool:
         """What `preprocess` is told."""
-        return self._is_training
+        return self._core.is_training
 
     @property
     def batch_size(self) -> int:
@@ -176,46 +183,78 @@ class H5Sequence(keras.utils.PyDataset):
 
     @batch_size.setter
     def batch_size(self, size: int) -> None:
-        if "_plan" in vars(self):  # subclasses often note it before calling `super().__init__`
+        if is_initialised(self):  # subclasses often note it before calling `super().__init__`
             size = arguments.integer("batch_size", size, 1)
-            self._plan = self._checked(self._plan.but(batch_size=size))
+            if size != self.batch_size:  # a loop that is under way keeps the size it began with
+                plan = _checked(self._plan.but(batch_size=size), self._sources)
+                progress = Progress(Position(self.epoch), tally=self._core.progress.tally)
+                change(self, plan=plan, progress=progress)
 
     # Epochs
 
     @property
     def epoch(self) -> int:
         """Training epochs finished. Set it to resume."""
-        return self._progress.epoch
+        return self._core.epoch
 
     @epoch.setter
     def epoch(self, epoch: int) -> None:
-        self._progress = lifecycle.Progress(arguments.integer("epoch", epoch, 0))
+        change(self, progress=Progress(Position(arguments.integer("epoch", epoch, 0))))
 
     def on_epoch_begin(self) -> None:
-        lifecycle.warn_if_unattached(self)
+        if lifecycle.keras_function_reading(self):  # a feed would have come between
+            lifecycle.warn_unrecognised()
 
     def on_epoch_end(self) -> None:
         """Move on to the next epoch's shuffle. `fit` does so itself."""
         self.epoch += 1
 
+    def epochs(self, count: int) -> Iterator[Iterator[Batch]]:
+        """The batches of each of the next `count` epochs, with the hooks fired as `fit` does.
+
+        ```python
+        for batches in loader.epochs(10):
+            for x, y in batches:
+                model.train_on_batch(x, y)
+        ```
+        """
+        return loops.epochs(self, arguments.integer("count", count, 0))
+
+    def get_state(self) -> dict[str, Any]:
+        """The epoch, and how many of its batches the consumer has had, as a JSON-ready dict."""
+        return state_of(self._core)
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        """Have the next loop or `fit` serve the rest of the epoch that `get_state` saw."""
+        change(self, progress=progress_from(state, self._plan, len(self)))
+
+    def backup(self, backup_dir: str | os.PathLike[str], **options: Any) -> Backup:
+        """A `keras.callbacks.BackupAndRestore` that resumes this loader too, even in mid-epoch."""
+        return Backup(self, backup_dir, **options)
+
     @property
-    def workers(self) -> int:
-        lifecycle.attach(self)  # reading this is the first thing Keras does with a dataset
-        return self._workers
+    def workers(self) -> Any:
+        # Reading this is the first thing Keras does with a dataset. It must start none of its own.
+        if call := lifecycle.current_call(self):
+            Feed(self, call)
+        elif lifecycle.keras_function_reading(self):
+            lifecycle.warn_unrecognised()
+        else:
+            return self._workers
+        return 0
 
     @workers.setter
-    def workers(self, count: int) -> None:
+    def workers(self, count: int | Literal["auto"]) -> None:
         self._workers = count
 
     # Views
 
-    def ordered(self: Loader, *, drop_remainder: bool = False) -> Loader:
+    def ordered(self: Self, *, drop_remainder: bool = False) -> Self:
         """A view with each row once, in order, and `training=False`."""
-        view = self._view(self._plan.ordered(arguments.flag("drop_remainder", drop_remainder)))
-        view._is_training = False
-        return view
+        plan = self._plan.ordered(arguments.flag("drop_remainder", drop_remainder))
+        return view_of(self, _checked(plan, self._sources), is_training=False)
 
-    def subset(self: Loader, indices: slice | ArrayLike) -> Loader:
+    def subset(self: Self, indices: slice | ArrayLike) -> Self:
         """A view of the rows at a slice, index list or mask of positions in this view."""
         self._require_fixed_rows("subset")
         positions = arguments.row_numbers(indices, self.num_samples)
@@ -226,13 +265,13 @@ class H5Sequence(keras.utils.PyDataset):
         return self._of(pick(self._plan.members, positions))
 
     def split(
-        self: Loader,
+        self: Self,
         validation_split: float,
         *,
         shuffle: bool = False,
         stratify: bool = False,
         groups: ArrayLike | Literal["file", "dataset"] | None = None,
-    ) -> tuple[Loader, Loader]:
+    ) -> tuple[Self, Self]:
         """`(train, validation)` views; by default, the rows Keras's `validation_split` picks.
 
         The second is `ordered()`. Training windows that overlap validation windows are dropped.
@@ -255,7 +294,7 @@ class H5Sequence(keras.utils.PyDataset):
         )
         return self._of(train), self.ordered()._of(validation)
 
-    def resample(self: Loader, weights: ArrayLike | Literal["balanced"]) -> Loader:
+    def resample(self: Self, weights: ArrayLike | Literal["balanced"]) -> Self:
         """A view that trains on rows drawn with replacement: classes alike, or by row weights."""
         if isinstance(weights, str):
             if weights != "balanced":
@@ -273,7 +312,7 @@ class H5Sequence(keras.utils.PyDataset):
             )
         return self._view(self._plan.resampled(chances))
 
-    def shard(self: Loader, index: int, count: int) -> Loader:
+    def shard(self: Self, index: int, count: int) -> Self:
         """A view with share `index` of `count` of each epoch's shuffle, all of the same length.
 
         Its `ordered()` is a fixed partition that loses no row.
@@ -288,8 +327,8 @@ class H5Sequence(keras.utils.PyDataset):
     def targets(self) -> Any:
         """`y` as the model gets it, after `preprocess`, in `ordered()` order."""
         view = self.ordered()
-        if self._overrides("preprocess") or self._overrides("__getitem__"):
-            pieces = (_targets_of(batch) for batch in view)
+        if overrides(self, "preprocess") or overrides(self, "__getitem__"):
+            pieces = (_targets_of(view[index]) for index in range(len(view)))
         else:
             _targets_of(self._sources.parts)
             stored = passes.blocks_of(self._sources, 1, view._plan)
@@ -319,11 +358,11 @@ class H5Sequence(keras.utils.PyDataset):
     # Resources
 
     def close(self) -> None:
-        """Free handles and temporary copies. Any view opens them again on its next read."""
-        lifecycle.stop_abandoned_workers()
+        """End the workers; free handles and temporary copies. Any view starts again at need."""
+        self._core.crew.close()
         self._sources.close()
 
-    def __enter__(self: Loader) -> Loader:
+    def __enter__(self: Self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -339,15 +378,23 @@ class H5Sequence(keras.utils.PyDataset):
 
     # Inside
 
-    # `__init__` sets all of these. Until it has, using one says what was forgotten.
-    _plan: Plan = _UNSET
-    _sources: Sources = _UNSET
-    _progress: lifecycle.Progress = _UNSET
-    _workers: int = _UNSET
+    @property
+    def _plan(self) -> Plan:
+        return self._core.plan
 
-    def _overrides(self, method: str) -> bool:
-        is_inherited = getattr(type(self), method) is getattr(H5Sequence, method)
-        return not is_inherited or method in self.__dict__
+    @property
+    def _sources(self) -> Sources:
+        return self._core.sources
+
+    def _view_for_caller(self: Self) -> Self:
+        """Keras reads through no feed in a layer's `adapt`, or if the user wraps the loader."""
+        if self._plan.is_ordered:
+            return self
+        if lifecycle.keras_function_reading(self) == "adapt":
+            return self.ordered()
+        if self._plan.is_random:
+            lifecycle.warn_if_wrapped()
+        return self
 
     def _batch_number(self, index: int) -> int:
         count = len(self._plan)
@@ -357,34 +404,11 @@ class H5Sequence(keras.utils.PyDataset):
             raise IndexError(f"Batch {index} is out of range for a loader of {count:,} batches.")
         return index % count
 
-    def _copy(self: Loader) -> Loader:
-        # Not `copy.copy`, which would lose whatever a subclass's `__getstate__` leaves out.
-        twin = object.__new__(type(self))
-        twin.__dict__.update(vars(self))
-        return twin
+    def _view(self: Self, plan: Plan) -> Self:
+        return view_of(self, _checked(plan, self._sources))
 
-    def _view(self: Loader, plan: Plan) -> Loader:
-        view = self._copy()
-        view._plan, view.epoch = self._checked(plan), self.epoch
-        return view
-
-    def _of(self: Loader, members: Members) -> Loader:
+    def _of(self: Self, members: Members) -> Self:
         return self._view(self._plan.but(members=members))
-
-    def _checked(self, plan: Plan) -> Plan:
-        if plan.num_samples == 0 or len(plan) == 0:
-            raise ValueError(
-                f"A loader needs at least one batch, but this one has {plan.num_samples or 'no'} "
-                f"rows of {self._sources.label('x')}, at batch_size={plan.batch_size} with "
-                f"drop_remainder={plan.drop_remainder}. Pick more rows, or keep the short batch."
-            )
-        largest = plan.batch_size if plan.steps else min(plan.batch_size, plan.num_samples)
-        machine.require_memory(
-            largest * self._sources.row_bytes,
-            f"A batch of {largest:,} rows of {self._sources.label('x')}",
-            "Lower `batch_size`, or read part of each sample with H5Array(..., select=...).",
-        )
-        return plan
 
     def _require_fixed_rows(self, method: str) -> None:
         if self._plan.shards or self._plan.draw:
@@ -395,6 +419,22 @@ class H5Sequence(keras.utils.PyDataset):
 
     def _classes(self, purpose: str) -> Array:
         return labels.classes_of(self.targets(), purpose)
+
+
+def _checked(plan: Plan, sources: Sources) -> Plan:
+    if plan.num_samples == 0 or len(plan) == 0:
+        raise ValueError(
+            f"A loader needs at least one batch, but this one has {plan.num_samples or 'no'} "
+            f"rows of {sources.label('x')}, at batch_size={plan.batch_size} with "
+            f"drop_remainder={plan.drop_remainder}. Pick more rows, or keep the short batch."
+        )
+    largest = plan.batch_size if plan.steps else min(plan.batch_size, plan.num_samples)
+    machine.require_memory(
+        largest * sources.row_bytes,
+        f"A batch of {largest:,} rows of {sources.label('x')}",
+        "Lower `batch_size`, or read part of each sample with H5Array(..., select=...).",
+    )
+    return plan
 
 
 def _targets_of(batch: Batch) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import mmap
+import multiprocessing
 import operator
 import os
 import weakref
@@ -128,7 +129,9 @@ class File:
         handle: tuple[h5py.File, dict[bytes, h5py.Dataset]] | None = self._handles.get("hdf5")
         if handle is None:
             # A writer's lock is no obstacle by now: the stamp tells whether the file has changed.
-            handle = open_hdf5(self.path, self.locking, despite_writers=True), {}
+            # A worker outlasts `fit`, and its lock would keep the user from writing afterwards.
+            locking = False if multiprocessing.current_process().daemon else self.locking
+            handle = open_hdf5(self.path, locking, despite_writers=True), {}
             self._keep("hdf5", handle)
         root, datasets = handle
         dataset = datasets.get(key)

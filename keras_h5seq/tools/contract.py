@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
 import io
 import pickle
 import random
 from typing import Any
-from unittest import mock
 
 import numpy as np
 
 from keras_h5seq import H5Array, H5Sequence
 from keras_h5seq.order.plan import Plan
 from keras_h5seq.sequence import nests
+from keras_h5seq.sequence.core import Core, change, core_of, is_initialised
+from keras_h5seq.storage.reader import Rows
 
 _BATCHES_TRIED = 24
 _EPOCHS_TRIED = 2
@@ -27,7 +29,7 @@ def assert_loader_contract(loader: H5Sequence) -> None:
     """
     __tracebackhide__ = True
     name = type(loader).__name__
-    _require("_plan" in vars(loader), f"{name}.__init__ must call super().__init__(...).")
+    _require(is_initialised(loader), f"{name}.__init__ must call super().__init__(...).")
     twin = _as_a_worker_gets_it(loader)
     states = random.getstate(), np.random.get_state()
     try:
@@ -95,10 +97,23 @@ def _attributes(loader: H5Sequence) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for name, value in (state if isinstance(state, dict) else vars(loader)).items():
         try:
-            found[name] = id(value) if name in ("_sources", "_plan") else _pickled(value, [])
+            found[name] = _summary(value) if isinstance(value, Core) else _pickled(value, [])
         except Exception:
             found[name] = None
     return found
+
+
+def _summary(core: Core) -> tuple[int, ...]:
+    return id(core.sources), core.epoch, core.plan.batch_size
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _WatchedPlan(Plan):
+    asked: list[int] = dataclasses.field(default_factory=list)
+
+    def rows(self, epoch: int, index: int) -> Rows:
+        self.asked.append(index)
+        return super().rows(epoch, index)
 
 
 def _check_epoch(loader: H5Sequence, forms: dict[str, tuple[Any, ...]]) -> None:
@@ -135,13 +150,17 @@ def _read(loader: H5Sequence, index: int) -> dict[str, Any]:
     """One batch's arrays by name, checking that reading them changed nothing."""
     __tracebackhide__ = True
     before, chance = _attributes(loader), _global_random_state()
-    with mock.patch.object(Plan, "rows", autospec=True, side_effect=Plan.rows) as rows:
-        try:
-            batch = loader[index]
-        except Exception as error:
-            raise AssertionError(f"Reading batch {index} failed: {error}") from error
+    plan = core_of(loader).plan
+    watched = _WatchedPlan(
+        **{each.name: getattr(plan, each.name) for each in dataclasses.fields(Plan)}
+    )
+    change(loader, plan=watched)
+    try:
+        batch = loader[index]
+    except Exception as error:
+        raise AssertionError(f"Reading batch {index} failed: {error}") from error
     _require(
-        rows.called,
+        bool(watched.asked),
         f"{type(loader).__name__}.__getitem__ must call super().__getitem__(index), or take its "
         "rows from self.rows(index): nothing else is shuffled.",
     )

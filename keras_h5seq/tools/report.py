@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from keras_h5seq import H5Sequence
+from keras_h5seq.sequence.core import core_of
 from keras_h5seq.storage.reader import Array
 from keras_h5seq.tools import data_checks, model_checks
 from keras_h5seq.tools.sample import Sample, batches_per_second, take_sample
@@ -117,9 +118,9 @@ def _label_problems(
         return
     if not is_wide:
         yield from data_checks.counts_from_one(name, classes)
-    if len(sample.batch) < 3 and loader._plan.draw is None:  # else it is seen to already
+    if len(sample.batch) < 3 and core_of(loader).plan.draw is None:  # else it is seen to already
         yield from data_checks.imbalanced(name, classes)
-    if loader.training and not loader._plan.is_random and data_checks.is_sorted(classes):
+    if loader.training and not core_of(loader).plan.is_random and data_checks.is_sorted(classes):
         yield (
             f"The labels in `{name}` are sorted and shuffling is off, so each batch holds few "
             "classes and the model will forget the others. Pass shuffle=True to the loader."

@@ -12,6 +12,7 @@ import numpy as np
 from keras_h5seq import notify
 from keras_h5seq.order.plan import pick
 from keras_h5seq.sequence import nests
+from keras_h5seq.sequence.core import core_of, overrides, view_of
 from keras_h5seq.storage.reader import Array, Rows, as_rows
 
 if TYPE_CHECKING:
@@ -49,25 +50,25 @@ class Sample:
 
 
 def take_sample(loader: H5Sequence) -> Sample:
-    plan = loader._plan
+    plan, sources = core_of(loader).plan, core_of(loader).sources
     members = pick(plan.members, plan.partition)
-    count = min(len(members), _MOST_ROWS, max(2, _MOST_BYTES // max(1, loader._sources.row_bytes)))
+    count = min(len(members), _MOST_ROWS, max(2, _MOST_BYTES // max(1, sources.row_bytes)))
     positions = np.random.default_rng(0).choice(len(members), count, replace=False)
     if len(members) - 1 not in positions:  # writing that stopped early shows at the end
         positions[0] = len(members) - 1
     # As the loader reads them in training, augmentation included.
-    view = loader._view(plan.ordered().but(members=pick(members, positions), shards=()))
-    is_changed = view._overrides("preprocess") or view._overrides("__getitem__")
+    view = view_of(loader, plan.ordered().but(members=pick(members, positions), shards=()))
+    is_changed = overrides(view, "preprocess") or overrides(view, "__getitem__")
 
     batches, stored, nbytes = [], [], 0
     deadline = None
-    with notify.progress("Sampling", len(view._plan)) as advance:
-        for index in range(len(view._plan)):
+    with notify.progress("Sampling", len(core_of(view).plan)) as advance:
+        for index in range(len(core_of(view).plan)):
             batch = view[index]
             deadline = deadline or time.monotonic() + _MOST_SECONDS  # the first may fill a cache
             batches.append(_numeric(batch))
             stored.append(
-                _numeric((view._sources.read(view.rows(index), 0) if is_changed else batch[0],))
+                _numeric((sources.read(view.rows(index), 0) if is_changed else batch[0],))
             )
             nbytes += sum(values.nbytes for values in batches[-1].values())
             advance(1)
@@ -76,9 +77,7 @@ def take_sample(loader: H5Sequence) -> Sample:
     positions = positions[: len(batches) * plan.batch_size]
     order = positions.argsort()
     rows = as_rows(pick(members, positions[order]))
-    return Sample(
-        rows, _joined(batches, order), _joined(stored, order), batch, view._sources.locate
-    )
+    return Sample(rows, _joined(batches, order), _joined(stored, order), batch, sources.locate)
 
 
 def batches_per_second(loader: H5Sequence) -> float:

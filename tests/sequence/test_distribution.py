@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import pytest
 from helpers import LOOPBACK, finish, run_python, start_python, write
+from models import KERAS
 
 pytestmark = pytest.mark.keras
 
@@ -65,6 +66,7 @@ JAX = """
 
 
 @pytest.mark.skipif(BACKEND != "jax", reason="keras.distribution runs on JAX")
+@pytest.mark.skipif(KERAS < (3, 16), reason="older ones refuse a PyDataset across processes")
 def test_data_parallel_over_two_jax_processes(tmp_path):
     first, second = two_processes(tmp_path, JAX, {})
     assert first == second
@@ -162,6 +164,7 @@ MIRRORED = """
         arrays.fit(x[rows], y[rows], batch_size=8, shuffle=False, verbose=0)
     for workers in (1, 2):
         model, loader = compiled(), H5Sequence("data.h5", "x", "y", batch_size=8, workers=workers)
+        loader.on_epoch_begin = lambda: print("begin")
         model.fit(loader, validation_data=loader, epochs=2, verbose=0)
         print(all(map(np.array_equal, model.get_weights(), arrays.get_weights())), loader.epoch)
         print(np.array_equal(model.predict(loader, verbose=0), arrays.predict(x, 8, verbose=0)))
@@ -170,4 +173,4 @@ MIRRORED = """
 
 @pytest.mark.skipif(BACKEND != "tensorflow", reason="MirroredStrategy is TensorFlow's")
 def test_mirrored_strategy_on_two_logical_devices(tmp_path):
-    assert run_python(tmp_path, MIRRORED).split() == ["True", "2", "True"] * 2
+    assert run_python(tmp_path, MIRRORED).split() == ["begin", "begin", "True", "2", "True"] * 2

@@ -1,20 +1,24 @@
 """What the model really receives, whatever Keras does with hooks, queues and workers."""
 
-import gc
+import inspect
 import multiprocessing
 import os
-import signal
-import time
+import random
 
 import h5py
 import keras
 import numpy as np
 import pytest
 from helpers import run_python, write
-from models import Recorder, classifier, every_worker
+from keras.src.trainers.data_adapters.py_dataset_adapter import (
+    OrderedEnqueuer,
+    PyDatasetAdapter,
+    PyDatasetEnqueuer,
+)
+from keras.src.trainers.epoch_iterator import EpochIterator
+from models import KERAS, Recorder, classifier, every_worker
 
 from keras_h5seq import H5Sequence
-from keras_h5seq.sequence import lifecycle
 
 pytestmark = pytest.mark.keras
 
@@ -99,23 +103,10 @@ def test_fit_shuffle_on_an_unshuffled_loader_warns(path):
     assert not np.array_equal(model.steps[0], np.arange(ROWS) // 4)
 
 
-class Failing(H5Sequence):
-    def preprocess(self, batch, rng, training):
-        if self.epoch == 1:
-            raise ValueError("no such luck")
-        return batch
-
-
-@every_worker
-def test_an_exception_in_a_worker_reaches_the_caller(path, workers):
-    with pytest.raises(Exception, match="no such luck"):
-        Recorder(ROWS).record(Failing(path, "x", "y", batch_size=4, **workers), epochs=2)
-
-
 @every_worker
 def test_a_file_truncated_in_mid_training_is_named(path, workers):
     cut = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: os.truncate(path, 100))
-    with pytest.raises(Exception, match="data.h5 has changed.*truncated"):
+    with pytest.raises(OSError, match="data.h5 has changed.*truncated"):
         Recorder(ROWS).record(H5Sequence(path, "x", "y", **workers), epochs=2, callbacks=[cut])
 
 
@@ -180,12 +171,7 @@ def test_an_interrupted_fit_repeats_its_epoch_and_frees_its_workers(path, worker
     assert (model.epochs[0] == 1).all()
     assert np.array_equal(model.steps[0], steps_of(loader, 1))
 
-    for _ in range(60):
-        gc.collect()
-        loader.close()
-        if not stranded & set(multiprocessing.active_children()):
-            break
-        time.sleep(0.1)
+    loader.close()
     assert not stranded & set(multiprocessing.active_children())
 
 
@@ -226,13 +212,118 @@ def test_a_forgotten_super_call_does_not_stop_the_shuffle(path):
     assert not np.array_equal(*model.steps)
 
 
-def test_an_unknown_keras_gets_a_plain_pydataset_and_a_warning(path, monkeypatch):
-    monkeypatch.setattr(lifecycle, "_current_call", lambda _: None)
-    model, loader = Recorder(ROWS), H5Sequence(path, "x", "y", batch_size=4)
+def rename_in_keras(monkeypatch, old, new):
+    """Rewrite the methods of Keras's adapter and iterators as a later release might."""
+    kinds = [PyDatasetAdapter, OrderedEnqueuer, PyDatasetEnqueuer, EpochIterator]
+    changed = 0
+    for kind in kinds + EpochIterator.__subclasses__():
+        for member in vars(kind).values():
+            function = inspect.unwrap(getattr(member, "fget", member))
+            if inspect.isfunction(function) and old in function.__code__.co_names:
+                names = tuple(new if name == old else name for name in function.__code__.co_names)
+                monkeypatch.setattr(function, "__code__", function.__code__.replace(co_names=names))
+                changed += 1
+    assert changed
+
+
+@pytest.mark.parametrize("name", ["py_dataset", "_num_batches", "_steps_seen", "shuffle"])
+def test_a_changed_keras_gets_a_plain_pydataset_and_a_warning(path, monkeypatch, name):
+    rename_in_keras(monkeypatch, name, "renamed")
+    monkeypatch.setattr(random, "renamed", random.shuffle, raising=False)
+    monkeypatch.setattr(random.Random, "renamed", random.Random.shuffle, raising=False)
+    model, loader = Recorder(ROWS), H5Sequence(path, "x", "y", batch_size=4, workers="auto")
     with pytest.warns(UserWarning, match=r"Pass loader.ordered\(\) to predict"):
         model.record(loader, epochs=2)
     assert np.array_equal(model.epochs, np.ones((2, ROWS)))
     assert not np.array_equal(*model.steps)
+    with pytest.warns(UserWarning, match="does not recognise"):
+        np.testing.assert_array_equal(model.predict(loader.ordered(), verbose=0), X)
+
+
+def test_nothing_depends_on_the_pool_of_keras(path, monkeypatch):
+    rename_in_keras(monkeypatch, "ready_queue", "renamed")
+    monkeypatch.setattr(OrderedEnqueuer, "__init__", None)
+    model, loader = Recorder(ROWS), H5Sequence(path, "x", -X, batch_size=4, workers=2)
+    assert model.evaluate(loader, verbose=0) == pytest.approx(np.mean(4 * X**2))
+    assert (loader.workers, loader.use_multiprocessing) == (2, False)
+
+
+class Wrapper(keras.utils.PyDataset):
+    def __init__(self, loader, **options):
+        super().__init__(**options)
+        self.loader = loader
+
+    def __len__(self):
+        return len(self.loader)
+
+    def __getitem__(self, index):
+        return self.loader[index]
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_predicting_through_a_wrapper_of_a_shuffled_loader_warns(path, workers):
+    model, loader = Recorder(ROWS), H5Sequence(path, "x", "y", batch_size=4)
+    model.record(Wrapper(loader))
+    with pytest.warns(UserWarning, match=r"predict\(\) is reading a shuffled.*ordered\(\)"):
+        model.predict(Wrapper(loader, workers=workers), verbose=0)
+    peek = keras.callbacks.LambdaCallback(on_predict_begin=lambda _: (len(loader), loader[0]))
+    predicted = model.predict(Wrapper(loader.ordered()), verbose=0, callbacks=[peek])
+    np.testing.assert_array_equal(predicted, X)
+
+
+@pytest.mark.skipif(KERAS < (3, 14), reason="adapt takes a whole PyDataset from Keras 3.14")
+def test_adapt_gets_the_ordered_view(path):
+    loader = OldStyle(path, 4)
+    loader.preprocess = lambda batch, rng, training: (batch[0] + 1000 * training, batch[1])
+    layer = keras.layers.Normalization()
+    layer.adapt(loader.resample(X[:, 0]))
+    np.testing.assert_allclose(keras.ops.convert_to_numpy(layer.mean), [[-X.mean()]], rtol=1e-5)
+    lookup = keras.layers.IntegerLookup()
+    lookup.adapt(H5Sequence(x=np.arange(ROWS), batch_size=8, steps_per_epoch=1))
+    assert lookup.vocabulary_size() == ROWS + 1
+    assert (loader.epoch, loader.calls) == (0, [])
+
+
+class Shifted(H5Sequence):
+    shift = 0
+
+    def on_epoch_begin(self):
+        self.begun = self.epoch
+
+    def preprocess(self, batch, rng, training):
+        assert getattr(self, "begun", self.epoch) == self.epoch
+        return (batch[0] * 0 + self.shift + 10 * self.epoch + batch[1][:1],) * 2
+
+
+@every_worker
+def test_changes_between_epochs_reach_the_workers(path, workers):
+    offsets = np.zeros((ROWS, 5000), "f4")[:, :1]
+    loader = Shifted(path, "x", offsets, batch_size=4, **workers)
+
+    def begin(epoch, logs):
+        loader.shift = epoch + 1
+        offsets[:] = 2 * epoch
+        if epoch == 2:
+            loader.epoch = 4
+
+    model = Recorder(ROWS)
+    model.record(loader, epochs=3, callbacks=[keras.callbacks.LambdaCallback(on_epoch_begin=begin)])
+    assert [np.flatnonzero(visits).tolist() for visits in model.epochs] == [[1], [14], [47]]
+
+
+@every_worker
+def test_a_new_batch_size_holds_from_the_next_epoch(path, workers):
+    model, loader = Recorder(ROWS), H5Sequence(path, "x", "y", batch_size=8, **workers)
+    sizes = iter([4, 29, 2])
+
+    def resize(batch, logs):
+        if batch == 1:
+            loader.batch_size = next(sizes)
+
+    callback = keras.callbacks.LambdaCallback(on_train_batch_begin=resize)
+    model.record(loader, validation_data=loader, epochs=3, callbacks=[callback])
+    assert np.array_equal(model.epochs, np.ones((3, ROWS)))
+    assert [steps.max() + 1 for steps in model.steps] == [8, 15, 2]
 
 
 def test_the_arguments_that_keras_refuses_or_keeps_to_itself(path):
@@ -244,7 +335,7 @@ def test_the_arguments_that_keras_refuses_or_keeps_to_itself(path):
 
 
 START_METHOD = """
-    import multiprocessing, sys
+    import multiprocessing, os, sys
     import h5py, hdf5plugin, keras, numpy as np
     from keras_h5seq import H5Sequence
     from models import assert_same_weights
@@ -260,20 +351,22 @@ START_METHOD = """
         **({"szip": {"compression": "szip"}} if "szip" in h5py.filters.encode else {}),
     }
 
-    class Noisy(H5Sequence):
-        def preprocess(self, batch, rng, training):
-            x, y = batch
-            assert keras.config.floatx() == "float16"
-            assert all(np.array_equal(x["plain"], each) for each in x.values())
-            return x["plain"] + rng.normal(size=x["plain"].shape), y
-
     def trained(**workers):
+        class Noisy(H5Sequence):  # as in a notebook, no other process can import it
+            def preprocess(self, batch, rng, training):
+                x, y = batch
+                assert keras.config.floatx() == "float16"
+                assert all(np.array_equal(x["plain"], each) for each in x.values())
+                if multiprocessing.parent_process():
+                    open(f"{os.getpid()}.pid", "w").close()
+                return x["plain"] + rng.normal(size=x["plain"].shape), y
+
         keras.utils.set_random_seed(0)
         model = keras.Sequential([keras.Input((64,)), keras.layers.Dense(1, dtype="float32")])
         model.compile("sgd", keras.losses.MeanAbsoluteError(dtype="float32"))
         loader = Noisy("data.h5", {name: name for name in FILTERS}, "y", batch_size=8, **workers)
         loader.epoch = 3
-        model.fit(loader, verbose=0)
+        model.fit(loader, validation_data=loader.subset(slice(9)), epochs=2, verbose=0)
         return model
 
     if __name__ == "__main__":
@@ -292,39 +385,5 @@ START_METHOD = """
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_every_start_method_and_filter_gives_the_same_training(tmp_path, temp_folder, method):
     assert run_python(tmp_path, START_METHOD, method).endswith("same\n")
+    assert len(list(tmp_path.glob("*.pid"))) == 2  # for both epochs, and for validation
     assert not list(temp_folder.glob("keras_h5seq*"))
-
-
-RESUMING = """
-    import os, signal, sys
-    import keras, numpy as np
-    from keras_h5seq import H5Sequence
-    from models import assert_same_weights, classifier
-
-    def trained(backup, kill_in=None):
-        model, loader = classifier(), H5Sequence("data.h5", "x", "y", batch_size=8)
-        epochs = []
-
-        def follow(epoch, logs):
-            loader.epoch = epoch
-            epochs.append(epoch)
-
-        def kill(batch, logs):
-            if (epochs[-1], batch) == (kill_in, 2):
-                os.kill(os.getpid(), signal.SIGKILL)
-
-        hooks = keras.callbacks.LambdaCallback(on_epoch_begin=follow, on_train_batch_begin=kill)
-        callbacks = [keras.callbacks.BackupAndRestore(backup), hooks]
-        model.fit(loader, epochs=4, callbacks=callbacks, verbose=0)
-        print(epochs)
-        return model
-
-    assert_same_weights(trained("backup", int(sys.argv[1])), trained("uninterrupted"))
-"""
-
-
-def test_backup_and_restore_after_a_kill(tmp_path):
-    rng = np.random.default_rng(0)
-    write(tmp_path / "data.h5", x=rng.random((50, 4)), y=rng.integers(3, size=50))
-    run_python(tmp_path, RESUMING, 2, status=-signal.SIGKILL)
-    assert run_python(tmp_path, RESUMING, -1).endswith("[2, 3]\n[0, 1, 2, 3]\n")

@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import pickle
 import shutil
 
 import h5py
@@ -53,10 +52,14 @@ def test_a_changed_file_raises_here_and_in_a_worker(tmp_path, layout, harm, coun
     array = H5Array(paths)
     rows = shuffled(len(array), 50)
     array[rows]
-    sent = pickle.dumps(array)
-    harm(paths[-1], LAYOUTS[layout])
-    for each in (array, pickle.loads(sent), array.windows(1)):
-        with pytest.raises(OSError, match=f"f{count - 1}.h5 (has changed|was deleted)"):
+    message = f"f{count - 1}.h5 (has changed|was deleted)"
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        pool.apply(array.__getitem__, (rows,))
+        harm(paths[-1], LAYOUTS[layout])
+        with pytest.raises(OSError, match=message):
+            pool.apply(array.__getitem__, (rows,))
+    for each in (array, array.windows(1)):
+        with pytest.raises(OSError, match=message):
             each[rows]
 
 

@@ -1,0 +1,70 @@
+"""The stretch of a plan that one loop goes through, and where a loop stands in it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import random
+
+from keras_h5seq.order.plan import Plan
+
+
+@dataclasses.dataclass(frozen=True)
+class Position:
+    """Epochs finished, and the batches of the next that have been handed out.
+
+    Attributes:
+        steps: Steps taken in the present epoch of `fit`, which `fit(steps_per_epoch=)` sets apart
+            from the loader's.
+    """
+
+    epoch: int
+    batches: int = 0
+    steps: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Share:
+    """This process's part of the data under `keras.distribution`, split over its `devices`."""
+
+    index: int = 0
+    count: int = 1
+    devices: int = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Span:
+    """`length` steps from `start`, running on into later epochs of `per_epoch` steps each.
+
+    Attributes:
+        is_permuted: Whether an epoch's batches come in a random order, as `fit(shuffle=True)` asks
+            of an unshuffled loader.
+    """
+
+    plan: Plan
+    start: Position
+    length: int
+    per_epoch: int
+    share: Share = Share()
+    is_permuted: bool = False
+
+    def place(self, step: int) -> tuple[int, int]:
+        """The epoch and the index of the batch for a step."""
+        epochs, step = divmod(self.start.batches // self.share.count + step, self.per_epoch)
+        epoch = self.start.epoch + epochs
+        if self.is_permuted:
+            step = _batch_order(self.per_epoch, epoch)[step]
+        return epoch, step * self.share.count + self.share.index
+
+    def after(self, steps: int) -> Position:
+        """Where `fit` stands after so many steps."""
+        epochs, step = divmod(self.start.batches // self.share.count + steps, self.per_epoch)
+        into_epoch = self.start.steps + steps if steps < self.length else 0
+        return Position(self.start.epoch + epochs, step * self.share.count, into_epoch)
+
+
+@functools.lru_cache(maxsize=2)
+def _batch_order(count: int, epoch: int) -> list[int]:
+    order = list(range(count))
+    random.Random(epoch + 1).shuffle(order)  # the order that Keras itself gives a new run
+    return order

@@ -1,0 +1,150 @@
+"""A `BackupAndRestore` that also knows the loader's place.
+
+A backup is one file: Keras's weights file, with a JSON record in an attribute. It replaces the one
+before by a rename, so a kill at any moment leaves weights and position that belong together.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import h5py
+import keras
+import numpy as np
+
+from keras_h5seq.sequence import lifecycle
+from keras_h5seq.sequence.core import Loader, core_of
+from keras_h5seq.sequence.feed import FitTally
+from keras_h5seq.storage import scratch
+from keras_h5seq.storage.opening import HDF5_ERRORS
+
+VERSION = 1
+_ATTRIBUTE = "keras_h5seq_backup"
+_LATEST, _PREVIOUS = "latest.weights.h5", "previous.weights.h5"
+_PARTIAL = ".part-"
+
+
+class Backup(keras.callbacks.BackupAndRestore):
+    def __init__(self, loader: Loader, backup_dir: str | os.PathLike[str], **options: Any) -> None:
+        if "://" in os.fspath(backup_dir):
+            raise ValueError(
+                "`backup_dir` must be a local or mounted folder, since a backup is put in place by "
+                "a rename, but got a URL."
+            )
+        super().__init__(os.fspath(backup_dir), **options)
+        self._loader, self._folder = loader, Path(backup_dir)
+        self._epoch = self._unsaved = 0
+        self._step = -1
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        if not self.model.built:
+            raise ValueError(
+                "backup() needs a model that is built before fit(). Start it with keras.Input, or "
+                "call it on a batch."
+            )
+        self._unsaved = 0
+        latest, previous = self._folder / _LATEST, self._folder / _PREVIOUS
+        if latest.exists():
+            try:
+                self._restore(latest)
+            except OSError:
+                if not previous.exists():
+                    raise
+                self._restore(previous)
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._epoch, self._step = epoch, -1
+        # Keras would start every later `fit` of this model at the restored epoch too.
+        lifecycle.begin_fit_at(self.model, None)
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        if self._step < 0 and not isinstance(core_of(self._loader).progress.tally, FitTally):
+            raise ValueError(
+                "backup() must be called on the very loader that fit() is given, not on one that "
+                "it was split from or that another dataset wraps."
+            )
+        self._unsaved, self._step = self._unsaved + batch - self._step, batch
+        if self.save_freq != "epoch" and self._unsaved >= self.save_freq:
+            self._save()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        # A save at the epoch's last step is repeated, to take in what callbacks have done since.
+        if self.save_freq == "epoch" or self._unsaved == 0:
+            self._save()
+
+    def on_train_end(self, logs: Any = None) -> None:
+        lifecycle.begin_fit_at(self.model, None)
+        if self.delete_checkpoint:  # another process of the same run may be at it too
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _save(self) -> None:
+        state, self._unsaved = self._loader.get_state(), 0
+        record = {
+            "version": VERSION,
+            "fit_epoch": self._epoch + (state["steps"] == 0),
+            "loader": state,
+            "seeds": [each.numpy().tolist() for each in _seeds(self.model)],
+        }
+        self._folder.mkdir(parents=True, exist_ok=True)
+        scratch.sweep(str(self._folder), _PARTIAL)
+        partial = self._folder / f"{scratch.new_name(_PARTIAL)}.weights.h5"
+        latest, spare = self._folder / _LATEST, self._folder / scratch.new_name(_PARTIAL)
+        try:
+            self.model.save_weights(str(partial))
+            with h5py.File(partial, "r+", locking=False) as file:
+                file.attrs[_ATTRIBUTE] = json.dumps(record)
+            with open(partial, "rb+") as stream:
+                os.fsync(stream.fileno())
+            if self.double_checkpoint and latest.exists():
+                shutil.copyfile(latest, spare)
+                os.replace(spare, self._folder / _PREVIOUS)
+            os.replace(partial, latest)
+        finally:
+            scratch.remove(str(partial), str(spare))
+
+    def _restore(self, path: Path) -> None:
+        model, record = self.model, _record_in(path)
+        if "loader" in record:
+            try:
+                self._loader.set_state(record["loader"])
+            except ValueError as error:
+                raise ValueError(
+                    f"The backup {path} does not fit this loader. {error} To start anew, delete it."
+                ) from None
+        else:
+            self._loader.epoch = record["fit_epoch"]
+        if model.optimizer is not None and not model.optimizer.built:
+            model.optimizer.build(model.trainable_variables)
+        model.load_weights(str(path))
+        for variable, value in zip(_seeds(model), record.get("seeds", ()), strict=False):
+            variable.assign(np.array(value, variable.dtype))
+        lifecycle.begin_fit_at(model, record["fit_epoch"])
+
+
+def _record_in(path: Path) -> dict[str, Any]:
+    try:
+        with h5py.File(path, "r", locking=False) as file:
+            text = file.attrs.get(_ATTRIBUTE)
+        if text is None:  # left by Keras's own callback, which knows only the epoch
+            epoch = json.loads(path.with_name("training_metadata.json").read_text())["epoch"]
+            return {"fit_epoch": epoch}
+        record: dict[str, Any] = json.loads(text)
+    except HDF5_ERRORS as error:
+        raise OSError(
+            f"The backup {path} cannot be read ({error}). Delete it to start anew."
+        ) from error
+    if record.get("version") != VERSION:
+        raise ValueError(
+            f"The backup {path} has version {record.get('version')!r:.20}, and this keras_h5seq "
+            f"reads version {VERSION}. Upgrade the package, or delete the backup to start anew."
+        )
+    return record
+
+
+def _seeds(model: Any) -> list[Any]:
+    """The random states of layers such as Dropout, which a weights file leaves out."""
+    return [each for each in model.non_trainable_variables if "seed_generator" in each.path]

@@ -1,0 +1,119 @@
+"""What a loader is made of, apart from its subclass. Other modules reach it through `core_of`."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import keras
+
+from keras_h5seq import arguments
+from keras_h5seq.order.plan import Plan
+from keras_h5seq.order.span import Position
+from keras_h5seq.sequence.sources import Sources
+from keras_h5seq.workers.crew import Crew
+from keras_h5seq.workers.job import Setting
+
+L = TypeVar("L", bound="Loader")
+
+
+@dataclasses.dataclass(frozen=True)
+class Progress:
+    """How far a loader has come.
+
+    Attributes:
+        position: Where the next `fit(steps_per_epoch=)` goes on from.
+        is_resumed: Whether any other loop starts there too, and not at the top of the epoch.
+        tally: Gives the plan and the position of the latest loop, as it goes.
+        passes: Plain loops that have gone through all of this epoch.
+    """
+
+    position: Position
+    is_resumed: bool = False
+    tally: Callable[[], tuple[Plan, Position]] | None = None
+    passes: int = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Progress, (self.position, self.is_resumed)
+
+    @property
+    def start(self) -> Position:
+        return self.position if self.is_resumed else Position(self.position.epoch)
+
+
+@dataclasses.dataclass(frozen=True)
+class Core:
+    """Replaced whole at each change, so that copies of a loader stay independent."""
+
+    sources: Sources
+    plan: Plan
+    crew: Crew
+    progress: Progress
+    is_training: bool = True
+
+    @property
+    def epoch(self) -> int:
+        return self.progress.position.epoch
+
+
+class _Unset:
+    def __get__(self, loader: object, owner: type) -> Any:
+        if loader is None:
+            return self
+        raise TypeError(f"{owner.__name__}.__init__ must call super().__init__(...) first.")
+
+
+_UNSET: Any = _Unset()
+
+
+class Loader(keras.utils.PyDataset):
+    """The base of `H5Sequence`, for the modules that it imports."""
+
+    # `__init__` sets both. Until it has, using one says what was forgotten.
+    _core: Core = _UNSET
+    _workers: Any = _UNSET
+
+
+def is_initialised(loader: Loader) -> bool:
+    return "_core" in vars(loader)
+
+
+def core_of(loader: Loader) -> Core:
+    return loader._core
+
+
+def change(loader: Loader, **changes: Any) -> None:
+    loader._core = dataclasses.replace(loader._core, **changes)
+
+
+def note_progress(loader: Loader, **changes: Any) -> None:
+    change(loader, progress=dataclasses.replace(loader._core.progress, **changes))
+
+
+def view_of(loader: L, plan: Plan, epoch: int | None = None, **changes: Any) -> L:
+    """A loader that shares all else with this one, at the top of an epoch."""
+    # Not `copy.copy`, which would lose whatever a subclass's `__getstate__` leaves out.
+    view = object.__new__(type(loader))
+    view.__dict__.update(vars(loader))
+    position = Position(loader._core.epoch if epoch is None else epoch)
+    change(view, plan=plan, progress=Progress(position), **changes)
+    return view
+
+
+def overrides(loader: Loader, method: str) -> bool:
+    """Whether a subclass, or the instance, has its own version of a method of `H5Sequence`."""
+    owner: str = getattr(type(loader), method).__module__ or ""
+    return not owner.startswith("keras_h5seq.") or method in vars(loader)
+
+
+def setting_of(loader: Loader) -> Setting:
+    """The workers that the loader asks for. Each of the three may have been set anew."""
+    count = loader._workers
+    if isinstance(count, str) and count != "auto":
+        raise ValueError(f"`workers` must be a number or 'auto', but got {count!r}.")
+    return Setting(
+        "auto" if isinstance(count, str) else arguments.integer("workers", count, 0),
+        bool(loader.use_multiprocessing),
+        arguments.integer("max_queue_size", loader.max_queue_size, 1),
+    )

@@ -1,0 +1,178 @@
+"""What one call of `fit`, `evaluate` or `predict` reads in place of the loader."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import keras
+
+from keras_h5seq import notify
+from keras_h5seq.order.plan import Plan
+from keras_h5seq.order.span import Position, Share, Span
+from keras_h5seq.sequence.core import Loader, Progress, change, core_of, note_progress, view_of
+from keras_h5seq.sequence.lifecycle import Call
+from keras_h5seq.sequence.serving import Steps, finish_epoch, prepare, read_ahead
+from keras_h5seq.workers.ahead import ReadAhead
+
+
+class FitTally:
+    """Where `fit` stands: by the steps that it has taken, as Keras reads ahead of those."""
+
+    def __init__(self, span: Span, call: Call) -> None:
+        self._span, self._call = span, call
+        self._final: int | None = None
+
+    def __call__(self) -> tuple[Plan, Position]:
+        steps = self._call.steps_taken() if self._final is None else self._final
+        return self._span.plan, self._span.after(min(steps, self._span.length))
+
+    def stop(self, error: BaseException) -> None:
+        self._final = self._call.steps_taken(error)
+
+
+class Feed(keras.utils.PyDataset):
+    """Serves a span of steps in each of Keras's epochs, and tells Keras that it needs no workers.
+
+    For training that is the loader itself, which is advanced once for each epoch really trained.
+    For all else it is the `ordered()` view, and the loader is left alone.
+    """
+
+    def __init__(self, loader: Loader, call: Call) -> None:
+        super().__init__()
+        self._loader, self._call, self._is_training = loader, call, call.kind == "fit"
+        # `fit` may take a batch to build the model. Then it resets, which fires `on_epoch_end`.
+        self._is_building = self._is_training
+        self._ahead: ReadAhead | None = None
+        self._tally: FitTally | None = None
+        self._error: Exception | None = None
+        self._steps = self._next_steps()
+        prepare(loader)
+        _warn_about_call(call, self._steps.span, core_of(loader).plan)
+        call.install(self, self._on_error)
+
+    @property
+    def num_batches(self) -> int:
+        # Between epochs Keras asks for the sake of its progress bar.
+        return self._steps.span.length if self._ahead else self._steps.span.per_epoch
+
+    def __getitem__(self, step: int) -> Any:
+        ahead = self._ahead
+        try:
+            return ahead.take(step) if ahead else self._steps(step)
+        except Exception as error:
+            self._error = error
+            raise
+
+    def on_epoch_begin(self) -> None:
+        if self._is_building:
+            return
+        loader, call = self._loader, self._call
+        if self._is_training:
+            if self._next_steps().span.length <= 0:  # resumed just after an epoch's last batch
+                finish_epoch(loader)
+            loader.on_epoch_begin()
+        prepare(loader)
+        self._steps, self._error = self._next_steps(), None
+        span = self._steps.span
+        is_final = self._is_training and (call.steps_per_epoch or 0) <= span.per_epoch
+        call.set_epoch_length(span.length, is_final=is_final)
+        if self._is_training:
+            self._tally = FitTally(span, call)
+            note_progress(loader, tally=self._tally)
+        self._ahead = read_ahead(self._steps)
+
+    def on_epoch_end(self) -> None:
+        self._is_building = False
+        if not self._stop_reading() or not self._is_training:
+            return
+        loader, span = self._loader, self._steps.span
+        end = span.after(span.length)
+        for _ in range(end.epoch - span.start.epoch):
+            finish_epoch(loader)
+        change(loader, progress=Progress(Position(loader.epoch, end.batches)))
+
+    def _stop_reading(self) -> bool:
+        ahead, self._ahead = self._ahead, None
+        if ahead:
+            ahead.close()
+        return ahead is not None
+
+    def _on_error(self, error: BaseException) -> None:
+        if self._stop_reading() and self._tally:
+            self._tally.stop(error)
+        ours, self._error = self._error, None
+        if ours is not None and type(error).__module__.startswith("tensorflow."):
+            raise ours from ours.__cause__  # TensorFlow keeps only its text
+
+    def _next_steps(self) -> Steps:
+        if self._is_training:
+            return Steps(self._loader, _training_span(self._loader, self._call), True)
+        view = _scoring_view(self._loader, self._call)
+        count = view.num_batches
+        return Steps(view, Span(core_of(view).plan, Position(view.epoch), count, count), True)
+
+
+def _training_span(loader: Loader, call: Call) -> Span:
+    core, share, count = core_of(loader), call.share, loader.num_batches
+    plan = core.plan
+    if plan.shards:  # the user has dealt the rows out already
+        share = Share(devices=share.devices)
+    last = plan.num_samples % plan.batch_size if not (plan.steps or plan.drop_remainder) else 0
+    if last and (share.count > 1 or last % share.devices):
+        count -= 1
+    per_epoch = count // share.count
+    if per_epoch == 0:
+        raise ValueError(
+            f"Each of {share.count} processes needs a full batch of {plan.batch_size:,}, but "
+            f"the loader has only {plan.num_samples:,} rows. Lower `batch_size`."
+        )
+    if call.steps_per_epoch and call.steps_per_epoch < per_epoch:
+        start, at_once = core.progress.position, call.steps_per_execution
+        wanted = -(-call.steps_per_epoch // at_once) * at_once
+        start = dataclasses.replace(start, steps=start.steps % wanted)
+        length = wanted - start.steps
+    else:
+        start = core.progress.start
+        length = per_epoch - start.batches // share.count
+    # Random batches are left in order: the short one comes last, as it does with arrays.
+    return Span(plan, start, length, per_epoch, share, call.wants_shuffle and not plan.is_random)
+
+
+def _scoring_view(loader: Loader, call: Call) -> Loader:
+    view: Loader = loader if core_of(loader).plan.is_ordered else loader.ordered()
+    plan, share = core_of(view).plan, call.share
+    if share.count == 1:
+        return view
+    rows, devices = len(plan.members), share.count * share.devices
+    if rows % devices and (rows < devices or call.kind == "predict"):
+        raise ValueError(
+            f"{rows:,} rows do not divide among {devices} devices. Call {call.kind}() on a subset "
+            "that does."
+        )
+    # Equal shares of every step, the short last one too. They replace any shard of the user's,
+    # whose `ordered()` would differ in length; metrics are global either way.
+    members, shards = plan.members[: rows - rows % devices], ((share.index, share.count),)
+    return view_of(view, plan.but(members=members, shards=shards, is_ordered=False))
+
+
+def _warn_about_call(call: Call, span: Span, plan: Plan) -> None:
+    if left_out := len(plan.members) - len(span.plan.members):
+        notify.warn(
+            f"{len(plan.members):,} rows do not divide among "
+            f"{call.share.count * call.share.devices} devices, so evaluation leaves out the last "
+            f"{left_out}."
+        )
+    if span.is_permuted:
+        notify.warn(
+            "fit(shuffle=True), the default, reorders whole batches of this unshuffled loader, "
+            "and their rows stay together. Pass shuffle=False to fit() for stored order, or "
+            "shuffle=True to the loader to train as arrays do."
+        )
+    steps = call.steps_per_epoch
+    if call.kind == "fit" and steps and steps < span.per_epoch:
+        notify.warn(
+            f"fit(steps_per_epoch={steps}) is less than a pass of {span.per_epoch:,} batches. "
+            "Every row still gets its turn, but `loader.epoch` will count passes. For it to count "
+            f"epochs, use H5Sequence(..., steps_per_epoch={steps}) instead."
+        )

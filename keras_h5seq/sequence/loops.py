@@ -1,0 +1,82 @@
+"""Loops of the user's own: `for batch in loader`, and `epochs()`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from keras_h5seq import notify
+from keras_h5seq.order.plan import Plan
+from keras_h5seq.order.span import Position, Span
+from keras_h5seq.sequence.core import Loader, core_of, note_progress, setting_of
+from keras_h5seq.sequence.serving import Steps, finish_epoch, prepare, read_ahead
+
+_SUSPECT_PASSES = 3
+
+
+class _Tally:
+    """Counts the batches that a loop over the rest of the present epoch has been handed."""
+
+    def __init__(self, loader: Loader) -> None:
+        core, count = core_of(loader), len(loader)
+        start = core.progress.start
+        self.span, self.handed = Span(core.plan, start, count - start.batches, count), 0
+
+    def __call__(self) -> tuple[Plan, Position]:
+        batches = self.span.start.batches + self.handed
+        return self.span.plan, Position(self.span.start.epoch, batches, batches)
+
+
+def one_pass(loader: Loader) -> Iterator[Any]:
+    tally = _Tally(loader)
+    note_progress(loader, tally=tally)
+
+    def note_pass() -> None:
+        core = core_of(loader)
+        if core.epoch != tally.span.start.epoch:
+            return
+        passes = core.progress.passes + (tally.span.start.batches == 0)
+        note_progress(loader, passes=passes, is_resumed=False)
+        if passes == _SUSPECT_PASSES and core.plan.is_random:
+            notify.warn(
+                "This is the third pass over a shuffled loader in one epoch, and nothing has "
+                "reshuffled it, so each pass had the same batches. Loop over loader.epochs(count), "
+                "or call loader.on_epoch_end() after each pass; for scoring, use loader.ordered()."
+            )
+
+    if not tally.span.length:
+        note_pass()
+    for batch in _batches(loader, tally):
+        if tally.handed == tally.span.length:
+            note_pass()
+        yield batch
+
+
+def epochs(loader: Loader, count: int) -> Iterator[Iterator[Any]]:
+    for _ in range(count):
+        loader.on_epoch_begin()
+        prepare(loader)
+        tally = _Tally(loader)
+        note_progress(loader, tally=tally)
+        # Closed by whichever comes first: the end of the batches, or a call for the next epoch.
+        ending = contextlib.ExitStack()
+        ending.callback(finish_epoch, loader)
+        yield _then(_batches(loader, tally), ending.close)
+        ending.close()
+
+
+def _then(batches: Iterator[Any], finish: Callable[[], None]) -> Iterator[Any]:
+    yield from batches
+    finish()
+
+
+def _batches(loader: Loader, tally: _Tally) -> Iterator[Any]:
+    setting = setting_of(loader)
+    if setting.is_processes and not setting.is_alone:
+        prepare(loader)
+    with contextlib.closing(read_ahead(Steps(loader, tally.span))) as ahead:
+        for step in range(tally.span.length):
+            batch = ahead.take(step)
+            tally.handed = step + 1
+            yield batch

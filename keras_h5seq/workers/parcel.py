@@ -1,0 +1,79 @@
+"""Sending a job to a process that lasts, without sending its large parts in every epoch."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import io
+import pickle
+from collections.abc import Hashable
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+_LARGE = 2**20
+
+# In a worker, the pieces that it has been given.
+received: dict[Hashable, Any] = {}
+
+
+@dataclasses.dataclass(frozen=True)
+class Parcel:
+    """A pickle that refers to `pieces` by key. A worker needs each piece only once.
+
+    A piece is a large array, keyed by its content, or a frozen dataclass that names itself in a
+    field called `piece_key`.
+    """
+
+    body: bytes
+    pieces: dict[Hashable, Any]
+
+
+def pack(job: object) -> Parcel:
+    """Raises whatever pickling raises."""
+    try:
+        return _packed(job, cloudpickle.Pickler)
+    except Exception:
+        # cloudpickle copies the globals that a script's class uses, and one may be a lock or an
+        # open file. By name, the class is found again when the worker imports the script.
+        return _packed(job, _ByName)
+
+
+class _ByName(pickle.Pickler):
+    def reducer_override(self, item: Any) -> Any:
+        return NotImplemented
+
+
+def _packed(job: object, base: Any) -> Parcel:
+    pieces: dict[Hashable, Any] = {}
+
+    class Pickler(base):
+        def reducer_override(self, item: Any) -> Any:
+            key = _key_of(item)
+            if key is None:
+                return super().reducer_override(item)
+            pieces[key] = item
+            return _piece, (key,)
+
+    stream = io.BytesIO()
+    Pickler(stream, protocol=5).dump(job)
+    return Parcel(stream.getvalue(), pieces)
+
+
+def _key_of(item: Any) -> Hashable | None:
+    if "piece_key" in getattr(type(item), "__dataclass_fields__", ()):
+        return str(item.piece_key)
+    if type(item) not in (np.ndarray, np.memmap) or item.nbytes < _LARGE or item.dtype.hasobject:
+        return None
+    if isinstance(item, np.memmap) and item.mode == "r":  # it cannot change, and may be huge
+        return id(item), item.filename, item.ctypes.data, item.shape, item.strides
+    digest = hashlib.sha256()
+    step = max(1, 16 * _LARGE * len(item) // item.nbytes)
+    for start in range(0, len(item), step):
+        digest.update(np.ascontiguousarray(item[start : start + step]).view(np.uint8).data)
+    return digest.digest(), item.shape, str(item.dtype)
+
+
+def _piece(key: Hashable) -> Any:
+    return received[key]

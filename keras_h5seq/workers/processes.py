@@ -1,0 +1,242 @@
+"""Worker processes that last from epoch to epoch, and are replaced when they die.
+
+The pool has no thread of its own: whoever waits for a batch collects the answers.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import itertools
+import multiprocessing
+import multiprocessing.connection
+import threading
+import weakref
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+from keras_h5seq import notify
+from keras_h5seq.workers import child
+from keras_h5seq.workers.failures import Failure
+from keras_h5seq.workers.job import Job
+from keras_h5seq.workers.parcel import Parcel
+from keras_h5seq.workers.slots import Slots
+from keras_h5seq.workers.worker import Order, Task, Worker
+
+_POLL_SECONDS = 0.05
+# Training, validation and a callback's `predict` take turns, and each keeps its pieces.
+_RECENT_JOBS = 4
+
+
+class ProcessesFailed(RuntimeError):
+    """Processes cannot do this job at all, where threads could."""
+
+
+class ForkDeadlock(ProcessesFailed):
+    pass
+
+
+class Pool:
+    def __init__(self, method: str) -> None:
+        self._context = multiprocessing.get_context(method)
+        self._lock = threading.RLock()
+        self._workers: list[Worker] = []
+        self._orders: weakref.WeakSet[Order] = weakref.WeakSet()
+        self._closed: collections.deque[Order] = collections.deque()
+        self._recent: collections.deque[set[Hashable]] = collections.deque(maxlen=_RECENT_JOBS)
+        self._unassigned: collections.deque[Task] = collections.deque()
+        self._slots, self._ids = Slots(), itertools.count()
+        self._warnings: list[str] = []
+
+    def accept(self, job: Job, parcel: Parcel | None, count: int) -> Order:
+        with self._exclusively():
+            order = Order(next(self._ids), job, parcel, count)
+            self._orders.add(order)
+            if parcel is None:  # only a new fork can have it
+                self._dismiss_all()
+            else:
+                self._recent.append(set(parcel.pieces))
+            self._hire(count)
+        return order
+
+    def forget(self, order: Order) -> None:
+        """It takes no lock, since the garbage collector may call it in mid-message."""
+        self._closed.append(order)
+
+    def submit(self, order: Order, number: int) -> Task:
+        task = Task(order, number)
+        with self._exclusively():
+            self._unassigned.append(task)
+            self._assign()
+        return task
+
+    def result(self, task: Task, most_lent: int) -> Any:
+        while task.reply is None:
+            self._collect()
+        while self._warnings:
+            notify.warn(self._warnings.pop(0))
+        if isinstance(task.reply, Exception):
+            raise task.reply
+        if isinstance(task.reply, Failure):
+            raise task.reply.rebuilt()
+        slot, task.slot = task.slot, None
+        body, spans = task.reply
+        return self._slots.collect(body, spans, slot, most_lent)
+
+    def cancel(self, task: Task) -> None:
+        task.is_cancelled = True
+        if task.reply is not None:
+            self._free_slot(task)
+
+    def close(self) -> None:
+        """End the processes. A loop that is still under way starts others."""
+        with self._lock:
+            self._dismiss_all()
+            self._slots = Slots()
+
+    @contextlib.contextmanager
+    def _exclusively(self) -> Iterator[None]:
+        with self._lock:
+            try:
+                yield
+            except BaseException:  # Ctrl-C may have cut a message in two
+                self._dismiss_all()
+                raise
+
+    def _hire(self, count: int) -> None:
+        while len(self._workers) < count:
+            self._workers.append(Worker(self._context, list(self._orders)))
+
+    def _assign(self) -> None:
+        while self._closed:
+            order = self._closed.popleft()
+            self._orders.discard(order)
+            for worker in self._workers:
+                worker.drop(order)
+        while self._unassigned:
+            task = self._unassigned[0]
+            if not task.is_cancelled:
+                self._hire(task.order.count)
+                task.slot = self._slots.acquire()
+                worker = min(self._workers[: task.order.count], key=lambda each: len(each.tasks))
+                parcel = task.order.parcel
+                in_use = set(parcel.pieces if parcel else ()).union(*self._recent)
+                worker.give(self._unassigned.popleft(), in_use)
+            else:
+                self._unassigned.popleft()
+
+    def _collect(self) -> None:
+        with self._exclusively():
+            self._assign()
+            busy = {worker.connection: worker for worker in self._workers if worker.tasks}
+        try:
+            ready = multiprocessing.connection.wait(busy, _POLL_SECONDS)
+        except (OSError, ValueError):  # another thread has closed one
+            return
+        with self._exclusively():
+            for connection, worker in busy.items():
+                if worker not in self._workers:
+                    continue
+                if connection in ready:
+                    self._receive(worker)
+                elif not ready or (worker.watch and worker.watch.is_due):
+                    self._look_at(worker)
+
+    def _receive(self, worker: Worker) -> None:
+        try:
+            while worker.connection.poll():
+                reply = worker.connection.recv()
+                if worker.watch:
+                    worker.watch.reset()
+                if reply == child.READY:
+                    worker.is_ready = True
+                    continue
+                task = worker.tasks.popleft()
+                task.reply = reply
+                if task.is_cancelled or not isinstance(reply, tuple):
+                    self._free_slot(task)
+        except (EOFError, OSError):
+            self._bury(worker)
+
+    def _look_at(self, worker: Worker) -> None:
+        if not worker.process.is_alive():  # a process that it started may hold its pipe open
+            self._receive(worker)
+            if worker in self._workers:
+                self._bury(worker)
+        elif worker.watch and (backend := worker.watch.stuck_in(worker.process.pid)):
+            self._dismiss_all()
+            while self._unassigned:
+                self._unassigned.pop().reply = ForkDeadlock(
+                    f"A forked worker hangs inside {backend}, whose threads do not survive a fork: "
+                    "`preprocess` uses keras.ops, a Keras layer or the backend itself."
+                )
+
+    def _bury(self, worker: Worker) -> None:
+        cause = worker.cause_of_death()
+        task = next(iter(worker.tasks), None)
+        self._dismiss(worker)
+        if task is None or task.is_cancelled:
+            return
+        task.deaths += 1
+        if task.deaths > 1:
+            self._unassigned.remove(task)
+            task.reply = _death_error(task, cause, worker.is_ready)
+        elif cause != "SIGINT" and (worker.is_ready or cause.startswith("SIG")):
+            # Ctrl-C reaches the workers too, and ends them by design.
+            self._warnings.append(
+                f"A worker process died ({cause}) and was replaced; no batch is lost. If the "
+                "system killed it for memory, lower `workers` or `max_queue_size`."
+            )
+
+    def _dismiss(self, worker: Worker) -> None:
+        worker.stop()
+        self._workers.remove(worker)
+        for task in worker.tasks:
+            self._free_slot(task)
+        self._unassigned += worker.tasks
+
+    def _dismiss_all(self) -> None:
+        for worker in list(self._workers):
+            self._dismiss(worker)
+
+    def _free_slot(self, task: Task) -> None:
+        if slot := vars(task).pop("slot", None):  # in one step, as two threads may be at it
+            self._slots.release(slot)
+
+
+def _death_error(task: Task, cause: str, had_started: bool) -> RuntimeError:
+    if not had_started:
+        return ProcessesFailed(
+            f"Worker processes die as they start ({cause}). Unless they are forked, they import "
+            'the main script, so start training under `if __name__ == "__main__":`, or use threads.'
+        )
+    return RuntimeError(
+        f"A worker process died twice ({cause}) while making "
+        f"{task.order.job.describe(task.number)}. Read that batch as loader[index] to find a "
+        "crash in native code; if the system killed it for memory, lower `batch_size`, `workers` "
+        "or `max_queue_size`."
+    )
+
+
+class Processes:
+    """A pool at the service of one job."""
+
+    def __init__(self, pool: Pool, order: Order, depth: int) -> None:
+        self._pool, self._order, self._depth = pool, order, depth
+
+    def submit(self, number: int) -> _Ticket:
+        return _Ticket(self._pool, self._pool.submit(self._order, number), self._depth)
+
+    def close(self) -> None:
+        self._pool.forget(self._order)
+
+
+class _Ticket:
+    def __init__(self, pool: Pool, task: Task, depth: int) -> None:
+        self._pool, self._task, self._depth = pool, task, depth
+
+    def result(self) -> Any:
+        return self._pool.result(self._task, most_lent=self._depth + 1)
+
+    def cancel(self) -> None:
+        self._pool.cancel(self._task)

@@ -1,0 +1,242 @@
+"""`epochs()`, `get_state()`, `set_state()` and `backup()`."""
+
+import json
+import os
+import signal
+
+import h5py
+import keras
+import numpy as np
+import pytest
+from helpers import run_python, write
+from models import WORKERS, assert_same_weights, classifier, every_worker
+
+from keras_h5seq import H5Sequence
+
+RNG = np.random.default_rng(0)
+X, Y = RNG.normal(size=(50, 4)).astype("f4"), RNG.integers(3, size=50)
+IDS = np.arange(50)
+
+
+def rows_in(loader, epoch):
+    loader.epoch = epoch
+    return [loader.rows(index).tolist() for index in range(len(loader))]
+
+
+def lists(batches):
+    return [batch[0].tolist() for batch in batches]
+
+
+class Hooked(H5Sequence):
+    def on_epoch_begin(self):
+        self.calls = (*getattr(self, "calls", ()), self.epoch)
+
+    def preprocess(self, batch, rng, training):
+        return batch[0], np.full(len(batch[0]), os.getpid())
+
+
+@every_worker
+def test_epochs_reshuffles_and_fires_the_hooks(workers):
+    with Hooked(x=IDS, batch_size=8, **workers) as loader:
+        epochs = [list(batches) for batches in loader.epochs(2)]
+        for batches in loader.epochs(2):
+            next(batches)
+        assert (loader.epoch, loader.calls) == (4, (0, 1, 2, 3))
+        pids = {batch[1][0] for batch in [*epochs[0], *epochs[1], *loader]}
+        assert (os.getpid() in pids, len(pids)) == (False, 2) or workers != WORKERS["processes"]
+    assert [lists(each) for each in epochs] == [rows_in(loader, 0), rows_in(loader, 1)]
+
+
+def test_a_third_plain_pass_warns_once():
+    loader = H5Sequence(x=IDS, batch_size=8)
+    for each in (loader, loader, *[loader.ordered()] * 3):
+        next(iter(each))
+        list(each)
+    with pytest.warns(UserWarning, match=r"nothing has reshuffled it.*epochs\(count\)"):
+        list(loader)
+    assert lists(loader) == rows_in(loader, 0)
+
+
+@every_worker
+@pytest.mark.parametrize("taken", [0, 3, 7])
+def test_a_state_counts_what_was_handed_out(workers, taken):
+    with H5Sequence(x=IDS, batch_size=8, **workers) as loader:
+        loader.epoch = 2
+        batches = next(loader.epochs(1))
+        before = lists(next(batches) for _ in range(taken))
+        state = json.loads(json.dumps(loader.get_state()))
+    assert (state["epoch"], state["batches"]) == (2, taken)
+    resumed = H5Sequence(x=IDS, batch_size=8, workers=3)
+    resumed.set_state(state)
+    assert resumed.get_state() == state
+    rest, following = (lists(each) for each in resumed.epochs(2))
+    assert [before + rest, following] == [rows_in(loader, 2), rows_in(loader, 3)]
+    resumed.set_state(state)
+    assert (lists(resumed), lists(resumed)) == (rest, before + rest)
+
+
+VERSION_1 = {
+    **{"version": 1, "epoch": 2, "batches": 5, "steps": 5, "seed": 0, "num_samples": 50},
+    **{"batch_size": 8, "shuffle": True, "drop_remainder": False, "steps_per_epoch": None},
+    **{"block_size": 1, "shards": [], "resampled": False, "buckets": None},
+}
+
+
+def test_a_stored_state_opens():
+    loader = H5Sequence(x=IDS, batch_size=8)
+    loader.set_state(VERSION_1)
+    assert lists(loader) == rows_in(loader, 2)[5:]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"seed": 1}, "saved with seed=1, but the loader has seed=0"),
+        ({"num_samples": 49}, "num_samples=49"),
+        ({"batch_size": 4}, "batch_size=4"),
+        ({"shards": [2]}, "shards"),
+        ({"version": 2}, "version 2.*upgrade"),
+        ({"batches": 8}, "8 batches into an epoch of 7"),
+        ({"epoch": -1}, "`epoch` must be at least 0"),
+    ],
+)
+def test_a_state_of_another_loader_is_refused(change, message):
+    with pytest.raises(ValueError, match=message):
+        H5Sequence(x=IDS, batch_size=8).set_state({**VERSION_1, **change})
+
+
+class Crash(keras.callbacks.Callback):
+    """Stops `fit` at a step of the whole run, and notes the steps that were taken."""
+
+    def __init__(self, at=None):
+        self.at, self.taken = at, []
+
+    def on_train_batch_begin(self, batch, logs=None):
+        step = int(self.model.optimizer.iterations.numpy())
+        if step == self.at:
+            raise KeyboardInterrupt
+        self.taken.append(step)
+
+
+@pytest.mark.keras
+def test_a_state_taken_in_fit_counts_steps_and_not_what_keras_read_ahead():
+    whole, model, seen = classifier(), classifier(), []
+    whole.fit(H5Sequence(x=X, y=Y, batch_size=8), epochs=3, verbose=0)
+    loader = H5Sequence(x=X, y=Y, batch_size=8, workers=2)
+
+    def note(batch, logs):
+        seen.append(loader.get_state()["epoch"] * 7 + loader.get_state()["batches"])
+
+    watch = keras.callbacks.LambdaCallback(on_train_batch_begin=note, on_train_batch_end=note)
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(loader, epochs=3, callbacks=[Crash(10), watch], verbose=0)
+    assert seen == [step + done for step in range(10) for done in (0, 1)]
+    loader.set_state(loader.get_state())
+    model.fit(loader, initial_epoch=1, epochs=3, verbose=0)
+    assert_same_weights(model, whole)
+
+
+def with_dropout():
+    keras.utils.set_random_seed(1)
+    layers = [keras.Input((4,)), keras.layers.Dropout(0.3), keras.layers.Dense(3, "softmax")]
+    model = keras.Sequential(layers)
+    model.compile("adam", "sparse_categorical_crossentropy")
+    return model
+
+
+@pytest.mark.keras
+@pytest.mark.filterwarnings(r"ignore:fit\(")
+@pytest.mark.parametrize(
+    ("view", "options", "fit", "save_freq"),
+    [
+        (lambda loader: loader, {}, {}, 1),
+        (lambda loader: loader, {}, {}, "epoch"),
+        (lambda loader: loader.shard(1, 2), {"batch_size": 4}, {}, 3),
+        (lambda loader: loader.resample("balanced"), {"steps_per_epoch": 7}, {}, 2),
+        (lambda loader: loader, {"batch_size": 5}, {"steps_per_epoch": 7}, 2),
+        (lambda loader: loader, {"shuffle": False}, {}, 2),
+    ],
+)
+def test_backup_repeats_only_the_steps_since_its_save(tmp_path, view, options, fit, save_freq):
+    def run(crash, workers="alone"):
+        model = with_dropout()
+        with view(H5Sequence(x=X, y=Y, **{"batch_size": 8, **options}, **WORKERS[workers])) as data:
+            backup = data.backup(tmp_path / "backup", save_freq=save_freq)
+            assert isinstance(backup, keras.callbacks.BackupAndRestore)
+            model.fit(data, epochs=3, callbacks=[backup, crash], verbose=0, **fit)
+        return model
+
+    whole, every, saved = run(Crash()), 7 if save_freq == "epoch" else save_freq, 0
+    for at, workers in ((11, "processes"), (14, "alone")):
+        with pytest.raises(KeyboardInterrupt):
+            run(crash := Crash(at), workers)
+        assert crash.taken == list(range(saved, at))
+        saved = at // every * every
+    assert_same_weights(run(crash := Crash(), "threads"), whole)
+    assert crash.taken == list(range(saved, 21))
+    assert not (tmp_path / "backup").exists()
+
+
+KILLED = """
+    import os, signal, sys
+    import keras
+    from keras_h5seq import H5Sequence
+    from models import assert_same_weights, classifier
+
+    def trained(backup, kill_at=None, **workers):
+        model, steps = classifier(), []
+        loader = H5Sequence("data.h5", "x", "y", batch_size=8, **workers)
+        save = model.save_weights
+
+        def dying(path):
+            save(path)
+            if int(model.optimizer.iterations.numpy()) == kill_at:
+                os.truncate(path, 999)
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        model.save_weights = dying
+        count = keras.callbacks.LambdaCallback(on_train_batch_end=lambda n, logs: steps.append(n))
+        callbacks = [loader.backup(backup, save_freq=2), count]
+        model.fit(loader, epochs=4, callbacks=callbacks, verbose=0)
+        print(len(steps))
+        return model
+
+    options = {"workers": int(sys.argv[2]), "use_multiprocessing": True}
+    assert_same_weights(trained("backup", int(sys.argv[1]), **options), trained("other"))
+"""
+
+
+@pytest.mark.keras
+def test_two_kills_in_mid_save(tmp_path):
+    write(tmp_path / "data.h5", x=X, y=Y)
+    for step, workers in ((10, 2), (18, 0)):
+        run_python(tmp_path, KILLED, step, workers, status=-signal.SIGKILL)
+        assert len(os.listdir(tmp_path / "backup")) == 2  # the last good one, and the torn one
+    assert run_python(tmp_path, KILLED, -1, 1).endswith("12\n28\n")
+
+
+@pytest.mark.keras
+def test_backups_that_are_damaged_foreign_or_from_keras(tmp_path):
+    def run(crash, make, seed=0):
+        model, loader = classifier(), H5Sequence(x=X, y=Y, batch_size=8, seed=seed)
+        model.fit(loader, epochs=3, callbacks=[make(loader), crash], verbose=0)
+        return model
+
+    def ours(loader):
+        return loader.backup(tmp_path, save_freq=2, double_checkpoint=True)
+
+    whole = run(Crash(), lambda _: Crash())
+    with pytest.raises(KeyboardInterrupt):
+        run(Crash(9), lambda _: keras.callbacks.BackupAndRestore(str(tmp_path)))
+    with pytest.raises(KeyboardInterrupt):
+        run(Crash(12), ours)
+    with h5py.File(tmp_path / "latest.weights.h5") as file:
+        record = json.loads(file.attrs["keras_h5seq_backup"])
+    assert (record["version"], record["fit_epoch"], record["loader"]["batches"]) == (1, 1, 4)
+    with pytest.raises(ValueError, match="latest.weights.h5 does not fit.*seed=0"):
+        run(Crash(), ours, seed=1)
+    with pytest.raises(ValueError, match="the very loader"):
+        run(Crash(), lambda loader: loader.subset(slice(9)).backup(tmp_path / "other"))
+    os.truncate(tmp_path / "latest.weights.h5", 500)
+    assert_same_weights(run(crash := Crash(), ours), whole)
+    assert crash.taken[0] == 9

@@ -1,0 +1,194 @@
+"""Real `fit` on workers that die, fail, hang or run short of shared memory."""
+
+import multiprocessing
+import os
+import re
+import signal
+import time
+import traceback
+
+import h5py
+import keras
+import numpy as np
+import pytest
+from helpers import run_python, write
+from models import WORKERS, assert_same_weights, classifier, every_worker
+
+from keras_h5seq import H5Sequence
+from keras_h5seq.workers import forks
+from keras_h5seq.workers.slots import Slots
+
+pytestmark = pytest.mark.keras
+
+RNG = np.random.default_rng(0)
+# A batch of 8 rows is large enough to go through shared memory.
+X, Y = RNG.normal(size=(240, 1024)).astype("f4"), RNG.integers(3, size=240)
+PROCESSES = {"batch_size": 8, **WORKERS["processes"]}
+
+
+@pytest.fixture
+def path(tmp_path):
+    return write(tmp_path / "data.h5", x=X, y=Y)
+
+
+@pytest.fixture(scope="module")
+def from_arrays():
+    model, loader = classifier(1024), H5Sequence(x=X, y=Y, batch_size=8)
+    for loader.epoch in range(2):
+        rows = np.concatenate([loader.rows(index) for index in range(len(loader))])
+        model.fit(X[rows], Y[rows], batch_size=8, shuffle=False, verbose=0)
+    return model
+
+
+def trained(loader, **options):
+    model = classifier(1024)
+    with loader:
+        model.fit(loader, epochs=2, verbose=0, **options)
+    return model
+
+
+def test_a_freed_slot_is_used_by_no_one(path, from_arrays, monkeypatch):
+    release, spoilt = Slots.release, []
+
+    def spoiling(self, slot):
+        spoilt.append(os.pwrite(slot.descriptor, b"\xff" * os.fstat(slot.descriptor).st_size, 0))
+        release(self, slot)
+
+    monkeypatch.setattr(Slots, "release", spoiling)
+    loader = H5Sequence(path, "x", "y", max_queue_size=3, **PROCESSES)
+    rows, kept = [loader.rows(index) for index in range(30)], list(loader)
+    assert not kept[0][0].flags.owndata
+    del kept[1:3], rows[1:3]
+    model = trained(loader)
+    assert_same_weights(model, from_arrays)
+    expected = model.predict(X, batch_size=8, verbose=0)
+    np.testing.assert_array_equal(model.predict(loader, verbose=0), expected)
+    np.testing.assert_array_equal([x for x, _ in kept], X[rows])
+    assert sum(size >= X[:8].nbytes for size in spoilt) > 60
+
+
+class Deadly(H5Sequence):
+    """Batch 5 of epoch 1 kills its worker, until `mark` exists."""
+
+    mark = None
+
+    def __getitem__(self, index):
+        if (self.epoch, index) == (1, 5) and not (self.mark and self.mark.exists()):
+            if self.mark:
+                self.mark.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().__getitem__(index)
+
+
+def test_a_killed_worker_is_replaced_with_one_warning(path, from_arrays):
+    loader = Deadly(path, "x", "y", **PROCESSES)
+    loader.mark = path.with_name("mark")
+    with pytest.warns(UserWarning, match=r"died \(SIGKILL\) and was replaced") as said:
+        assert_same_weights(trained(loader), from_arrays)
+    assert sum("died" in str(each.message) for each in said) == 1
+
+
+def rows_due(loader, epoch, index):
+    view = loader.subset(slice(None))
+    view.epoch = epoch
+    return str(view.rows(index).tolist())
+
+
+@pytest.mark.filterwarnings("ignore:A worker process died")
+def test_a_batch_that_kills_again_raises(path):
+    loader = Deadly(path, "x", "y", **PROCESSES)
+    rows = re.escape(rows_due(loader, 1, 5))
+    with pytest.raises(RuntimeError, match=rf"twice \(SIGKILL\).*batch 5 of epoch 1: rows {rows}"):
+        trained(loader)
+
+
+class Unlucky(Exception):
+    def __init__(self, *, luck):  # which plain unpickling cannot call
+        super().__init__(f"luck is {luck}")
+        self.luck = luck
+
+
+class Failing(H5Sequence):
+    def preprocess(self, batch, rng, training):
+        if self.epoch == 1:
+            raise Unlucky(luck=0)
+        return batch
+
+
+@every_worker
+def test_an_exception_keeps_its_type_and_traceback_and_gains_its_rows(path, workers):
+    loader = Failing(path, "x", "y", batch_size=8, **workers)
+    with pytest.raises(Unlucky, match="luck is 0") as caught:
+        trained(loader)
+    shown = "".join(traceback.format_exception(caught.value))
+    assert caught.value.luck == 0
+    assert "raise Unlucky(luck=0)" in shown
+    assert f"rows {rows_due(loader, 1, 0)} of 'x' in {path}" in shown
+
+
+BACKEND_IN_PREPROCESS = """
+    import multiprocessing, warnings
+    import keras, numpy as np
+    from keras_h5seq import H5Sequence
+    from keras_h5seq.workers import forks
+    from models import assert_same_weights, classifier
+
+    class Flipped(H5Sequence):
+        def preprocess(self, batch, rng, training):
+            flip = keras.layers.RandomFlip(seed=int(rng.integers(1, 99)))
+            x = flip(keras.ops.reshape(batch[0], (-1, 32, 32, 1)))
+            return keras.ops.convert_to_numpy(keras.ops.tanh(x)).reshape(-1, 1024), batch[1]
+
+    forks._STILL_SECONDS = 1
+    multiprocessing.set_start_method("fork")
+    models = classifier(1024), classifier(1024)
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        for model, workers in zip(models, (0, 2)):
+            loader = Flipped("data.h5", "x", "y", workers=workers, use_multiprocessing=True)
+            model.fit(loader, epochs=2, verbose=0)
+    assert_same_weights(*models)
+    print("trained", *(each.message for each in said if each.category is UserWarning))
+"""
+
+
+def test_the_backend_in_a_forked_worker_does_not_hang(tmp_path, path):
+    output = run_python(tmp_path, BACKEND_IN_PREPROCESS)
+    assert "trained" in output
+    if keras.config.backend() == "jax":
+        assert output.count("hangs inside jax") == 1
+
+
+class Slow(H5Sequence):
+    def __getitem__(self, index):
+        if (self.epoch, index) == (1, 3):
+            time.sleep(1.5)
+        return super().__getitem__(index)
+
+
+def test_a_slow_batch_is_waited_for(path, from_arrays, monkeypatch):
+    monkeypatch.setattr(forks, "_STILL_SECONDS", 0.1)
+    assert_same_weights(trained(Slow(path, "x", "y", **PROCESSES)), from_arrays)
+
+
+def test_without_room_in_shared_memory_batches_go_through_pipes(path, from_arrays, monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "pwrite", full)  # forks inherit this
+    monkeypatch.setattr(multiprocessing, "get_start_method", lambda **_: "fork")
+    assert_same_weights(trained(H5Sequence(path, "x", "y", **PROCESSES)), from_arrays)
+
+
+def test_auto_trains_as_arrays_do(path, from_arrays):
+    loader = H5Sequence(path, "x", "y", batch_size=8, workers="auto")
+    assert_same_weights(trained(loader, validation_data=loader), from_arrays)
+    assert loader.workers == "auto"
+
+
+def test_lasting_workers_keep_no_file_locked(tmp_path, path):
+    loader = H5Sequence(path, "x", "y", **PROCESSES)
+    with h5py.File(tmp_path / "log.h5", "w"):
+        classifier(1024).fit(loader, verbose=0)
+    with loader, h5py.File(tmp_path / "log.h5", "a"):
+        assert len(multiprocessing.active_children()) >= 2
