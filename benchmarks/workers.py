@@ -9,6 +9,9 @@ import warnings
 from importlib.util import find_spec
 from pathlib import Path
 
+if __name__ == "__main__" and find_spec("torch"):
+    import torch  # noqa: F401  Loaded after TensorFlow, it crashes in its own workers.
+
 import h5py
 import keras
 import numpy as np

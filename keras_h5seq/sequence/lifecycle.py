@@ -41,9 +41,10 @@ _ITERATOR_NAMES = {
 class Call:
     """One call of Keras, as its feed needs it. `kind` is "fit", "evaluate" or "predict"."""
 
-    def __init__(self, kind: str, adapter: Any, iterator: Any) -> None:
+    def __init__(self, kind: str, model: Any, adapter: Any, iterator: Any) -> None:
         # Weak, so that the feed goes, and stops reading ahead, as soon as the call is over.
         self._adapter, self._iterator = weakref.ref(adapter), weakref.ref(iterator)
+        self._model = weakref.ref(model)
         self.kind, self.wants_shuffle = kind, adapter.shuffle is True
         self.steps_per_epoch: int | None = iterator.steps_per_epoch
         self.steps_per_execution: int = iterator.steps_per_execution
@@ -78,13 +79,11 @@ class Call:
                 iterator.steps_per_epoch = None
 
     def steps_taken(self, error: BaseException | None = None) -> int:
-        """In this epoch, and not counting one that `error` cut short or that is yet to run."""
-        if error is None:
-            is_pending = _is_under("on_train_batch_begin", _stack())
-        else:
-            frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-            is_pending = not _is_under("on_train_batch_end", frames)
-        return max(0, self._steps_begun() - is_pending * self.steps_per_execution)
+        """In this epoch. The latest counts only if it is known to have run to its end."""
+        frames = (f for f, _ in traceback.walk_tb(error.__traceback__)) if error else _stack()
+        has_stopped = getattr(self._model(), "stop_training", False)
+        is_done = has_stopped or _is_under("on_train_batch_end", frames)
+        return max(0, self._steps_begun() - (not is_done) * self.steps_per_execution)
 
     def _steps_begun(self) -> int:
         if iterator := self._iterator():
@@ -112,7 +111,7 @@ def current_call(loader: Loader) -> Call | None:
                 return None
             # `fit` makes a second iterator, for validation, once it has the first.
             kind = "evaluate" if "epoch_iterator" in frame.f_locals else code.co_name
-            return Call(kind, adapter, iterator)
+            return Call(kind, owner, adapter, iterator)
     return None
 
 

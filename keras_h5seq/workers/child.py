@@ -39,6 +39,7 @@ def serve(
     if stack_pipe is not None:
         gc.freeze()  # a backend's garbage waits, when collected, for threads that were not forked
         forks.let_go_of_locks()
+        forks.keep_torch_to_one_thread()
         forks.show_stack_on_request(stack_pipe)
     machine.keep_freed_memory()
     parcel.received.update(pieces)

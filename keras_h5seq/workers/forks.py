@@ -14,7 +14,9 @@ import weakref
 from pathlib import Path
 
 _STILL_SECONDS = 3
-_BACKEND_FRAME = re.compile(r'File "[^"]*-packages/(jax|jaxlib|tensorflow|torch)/')
+_BACKEND_FRAME = re.compile(
+    r'File "[^"]*-packages/(?:keras/src/backend/)?(jax|jaxlib|tensorflow|torch)/'
+)
 
 
 def let_go_of_locks() -> None:
@@ -26,6 +28,12 @@ def let_go_of_locks() -> None:
                     unlocked = os.open(f"/proc/self/fd/{name}", os.O_RDONLY)
                     os.dup2(unlocked, int(name))
                     os.close(unlocked)
+
+
+def keep_torch_to_one_thread() -> None:
+    """With more, it waits for its parent's threads, in native code that no stack of ours shows."""
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
 
 
 def show_stack_on_request(descriptor: int) -> None:

@@ -216,12 +216,17 @@ def rename_in_keras(monkeypatch, old, new):
     """Rewrite the methods of Keras's adapter and iterators as a later release might."""
     kinds = [PyDatasetAdapter, OrderedEnqueuer, PyDatasetEnqueuer, EpochIterator]
     changed = 0
+
+    def renamed(code):
+        names = tuple(new if name == old else name for name in code.co_names)
+        constants = tuple(renamed(c) if inspect.iscode(c) else c for c in code.co_consts)
+        return code.replace(co_names=names, co_consts=constants)
+
     for kind in kinds + EpochIterator.__subclasses__():
         for member in vars(kind).values():
             function = inspect.unwrap(getattr(member, "fget", member))
             if inspect.isfunction(function) and old in function.__code__.co_names:
-                names = tuple(new if name == old else name for name in function.__code__.co_names)
-                monkeypatch.setattr(function, "__code__", function.__code__.replace(co_names=names))
+                monkeypatch.setattr(function, "__code__", renamed(function.__code__))
                 changed += 1
     assert changed
 

@@ -138,7 +138,11 @@ def test_a_state_taken_in_fit_counts_steps_and_not_what_keras_read_ahead():
 
 def with_dropout():
     keras.utils.set_random_seed(1)
-    layers = [keras.Input((4,)), keras.layers.Dropout(0.3), keras.layers.Dense(3, "softmax")]
+    layers = [
+        keras.Input((4,)),
+        keras.layers.Dropout(0.3, seed=2),
+        keras.layers.Dense(3, "softmax"),
+    ]
     model = keras.Sequential(layers)
     model.compile("adam", "sparse_categorical_crossentropy")
     return model
