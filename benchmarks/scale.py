@@ -19,7 +19,7 @@ from benchmarks.reading import write
 from benchmarks.timing import evict, seconds
 from benchmarks.training import tiny_model
 from keras_h5seq import H5Sequence, write_h5
-from keras_h5seq.tools import cli
+from keras_h5seq.cli import main as cli
 
 WIDTH = 768
 

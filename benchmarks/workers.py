@@ -9,9 +9,6 @@ import warnings
 from importlib.util import find_spec
 from pathlib import Path
 
-if __name__ == "__main__" and find_spec("torch"):
-    import torch  # noqa: F401  Loaded after TensorFlow, it crashes in its own workers.
-
 import h5py
 import keras
 import numpy as np
@@ -27,6 +24,8 @@ FIXED = {
     "2 threads": {"workers": 2},
     "2 processes": {"workers": 2, "use_multiprocessing": True},
 }
+# Forked beside TensorFlow, the workers of a DataLoader crash.
+LASTING = {"num_workers": 2, "persistent_workers": True, "multiprocessing_context": "spawn"}
 DATALOADER = "DataLoader, 2 workers"
 
 
@@ -118,9 +117,7 @@ def measure(folder, scale):
         from torch.utils.data import DataLoader
 
         samples = Samples(path, len(x))
-        light[DATALOADER] = [
-            DataLoader(samples, BATCH, True, num_workers=2, persistent_workers=True)
-        ]
+        light[DATALOADER] = [DataLoader(samples, BATCH, True, **LASTING)]
     yield "images", rates_of(light, x, **turns)
     turns = turns or {"rounds": 2, "epochs": 3}
     yield "Python-heavy preprocess", rates_of(loaders(Heavy, path), x, **turns)

@@ -1,6 +1,6 @@
 import sys
 
-from keras_h5seq.tools.cli import main
+from keras_h5seq.cli.main import main
 
 if __name__ == "__main__":
     sys.exit(main())

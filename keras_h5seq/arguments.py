@@ -8,6 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+# Sums and small products of such numbers still fit in 64 bits.
+_LARGEST = 2**60
+
 
 def is_integer(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
@@ -18,7 +21,19 @@ def integer(name: str, value: Any, minimum: int | None = None) -> int:
         raise TypeError(f"`{name}` must be an integer, but got {value!r}.")
     if minimum is not None and value < minimum:
         raise ValueError(f"`{name}` must be at least {minimum}, but got {value}.")
+    if abs(value) > _LARGEST and name != "seed":  # NumPy's generators take seeds of any size
+        raise ValueError(f"`{name}` must be at most {_LARGEST:,}, but got {value}.")
     return int(value)
+
+
+def sizes(name: str, value: Any, count: int | None = None) -> tuple[int, ...]:
+    """Positive integers, `count` of them if that is given. One alone stands for all."""
+    listed = list(value) if isinstance(value, tuple | list | np.ndarray) else [value] * (count or 1)
+    if not listed or len(listed) != (count or len(listed)):
+        raise ValueError(
+            f"`{name}` must hold {count or 'one or more'} integers, but got {value!r}."
+        )
+    return tuple(integer(name, each, 1) for each in listed)
 
 
 def flag(name: str, value: object) -> bool:
@@ -36,12 +51,27 @@ def optional_flag(name: str, value: object) -> bool | None:
 def one_per_row(name: str, values: Any, count: int, row: str = "row") -> NDArray[Any]:
     """`values` as a 1-D array of length `count`; a single column counts as 1-D."""
     array = np.asarray(values)
-    if array.shape not in ((count,), (count, 1)):
+    if array.shape[:1] != (count,) or array.size != count:
         raise ValueError(
             f"`{name}` must hold one value for each {row}, {count:,} in all, "
             f"but has shape {array.shape}."
         )
     return array.reshape(count)
+
+
+def codes_of(name: str, values: Any, count: int) -> NDArray[np.int64]:
+    """One value for each row, as its place among the distinct values in sorted order."""
+    array = one_per_row(name, values, count)
+    if array.dtype == object:
+        for row, value in enumerate(array):
+            if value is None or (isinstance(value, float) and value != value):
+                raise ValueError(
+                    f"`{name}` needs a value for each row, but row {row:,} has {value}."
+                )
+    try:
+        return np.unique(array, return_inverse=True)[1].astype(np.int64)
+    except TypeError as error:
+        raise TypeError(f"`{name}` must be all numbers or all text: {error}.") from None
 
 
 def row_numbers(index: Any, count: int) -> range | NDArray[np.int64]:
@@ -60,14 +90,16 @@ def row_numbers(index: Any, count: int) -> range | NDArray[np.int64]:
         return np.flatnonzero(rows).astype(np.int64, copy=False)
     if rows.size == 0:
         return rows.astype(np.int64)
-    if rows.dtype.kind not in "iu":
+    if rows.dtype.kind not in "iu" and not (
+        rows.dtype == object and all(map(is_integer, rows.flat))
+    ):
         raise IndexError(
             f"Rows are picked by an integer, slice, mask or list of integers, not {index!r:.80}."
         )
     low, high = int(rows.min()), int(rows.max())
     if low < -count or high >= count:
-        raise IndexError(
-            f"Row {high if high >= count else low} is out of range for {count:,} rows."
-        )
+        bad, at = (high, rows.argmax()) if high >= count else (low, rows.argmin())
+        where = f" (number {at:,} of those asked for)" * (rows.size > 1)
+        raise IndexError(f"Row {bad}{where} is out of range for {count:,} rows.")
     rows = rows.astype(np.int64, copy=False)
     return rows % count if low < 0 else rows

@@ -96,24 +96,30 @@ def handle_budget() -> int:
 def free_space(folder: str) -> float:
     """The bytes that can be written in `folder`, minding that a tmpfs spends memory."""
     free: float = shutil.disk_usage(folder).free
-    if _is_in_memory(folder):
-        free = min(free, memory_limit(), _available_memory())
-    return free
+    return min(free, free_memory()) if file_system_of(folder) in ("tmpfs", "ramfs") else free
 
 
-def _is_in_memory(folder: str) -> bool:
+def free_memory() -> float:
+    """The memory that could be used now, the system's cache included."""
+    return min(memory_limit(), _available_memory())
+
+
+def file_system_of(folder: str) -> str:
+    """Its kind, such as 'ext4'; empty where the system does not say."""
+    place = os.path.join(os.path.realpath(folder), "")
+    above = [(point, kind) for point, kind in _mounts() if place.startswith(point)]
+    return max(reversed(above), key=lambda mount: len(mount[0]), default=("", ""))[1]
+
+
+def _mounts() -> list[tuple[str, str]]:
     try:
         mounts = [line.split()[1:3] for line in Path("/proc/mounts").read_text().splitlines()]
     except OSError:
-        return False
-    place = Path(folder).resolve()
-    above = [(point, kind) for point, kind in mounts if place.is_relative_to(point)]
-    above.sort(key=lambda mount: len(mount[0]))
-    return bool(above) and above[-1][1] in ("tmpfs", "ramfs")
+        return []
+    return [(os.path.join(point.replace("\\040", " "), ""), kind) for point, kind in mounts]
 
 
 def _available_memory() -> float:
-    for line in Path("/proc/meminfo").read_text().splitlines():
-        if line.startswith("MemAvailable:"):
-            return int(line.split()[1]) * 1024
+    with contextlib.suppress(OSError, IndexError):
+        return int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]) * 1024
     return math.inf

@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from keras_h5seq import H5Sequence, write_h5
+from keras_h5seq import H5Array, H5Sequence, write_h5
+from keras_h5seq.diagnosis.contract import assert_loader_contract
 from keras_h5seq.sequence import nests
-from keras_h5seq.sequence.sources import in_memory
-from keras_h5seq.tools.contract import assert_loader_contract
+from keras_h5seq.sequence.in_memory import in_memory
 
 __all__ = ["assert_loader_contract", "assert_matches_arrays", "make_loader"]
 
@@ -30,7 +30,8 @@ def make_loader(
 ) -> H5Sequence:
     """Write `x` and `y` to a new file in `directory`; return `cls(file, x, y, **options)` on it.
 
-    Each may be an array, or a tuple, list or dict of arrays.
+    Each may be an array, or a tuple, list or dict of arrays. A list of samples that differ in
+    length, or an object array of them, reaches `preprocess` ragged, or is padded if there is none.
     """
     arrays: dict[str, Any] = {}
 
@@ -41,10 +42,17 @@ def make_loader(
 
     # A list of strings is data here, where the loader would take it for names.
     keys = [
-        stored(part, name) if _is_text(part) else nests.built(stored, part, name)
+        stored(part, name)
+        if _is_text(part) or _is_ragged(part)
+        else nests.built(stored, part, name)
         for name, part in ([("x", x)] if y is None else [("x", x), ("y", y)])
     ]
-    return cls(write_h5(Path(directory, f"{uuid.uuid4().hex}.h5"), arrays), *keys, **options)
+    path = write_h5(Path(directory, f"{uuid.uuid4().hex}.h5"), arrays)
+    if cls.preprocess is H5Sequence.preprocess and cls.__getitem__ is H5Sequence.__getitem__:
+        keys = nests.mapped(
+            lambda key: H5Array(path, key).pad() if _is_ragged(arrays[key]) else key, keys
+        )
+    return cls(path, *keys, **options)
 
 
 def assert_matches_arrays(loader: H5Sequence, x: Any, y: Any = None) -> None:
@@ -70,6 +78,18 @@ def assert_matches_arrays(loader: H5Sequence, x: Any, y: Any = None) -> None:
 
 def _is_text(values: Any) -> bool:
     return isinstance(values, list) and bool(values) and isinstance(values[0], str | bytes)
+
+
+def _is_ragged(values: Any) -> bool:
+    """Several inputs would all have the same length."""
+    if not isinstance(values, list) and not (
+        isinstance(values, np.ndarray) and values.dtype == object
+    ):
+        return False
+    are_samples = all(
+        isinstance(each, list | tuple | np.ndarray) and np.ndim(each) for each in values
+    )
+    return are_samples and (len({len(each) for each in values}) > 1 or not isinstance(values, list))
 
 
 def _assert_rows_match(name: str, actual: Any, expected: Any, start: int) -> None:

@@ -7,9 +7,14 @@ import textwrap
 from pathlib import Path
 
 import h5py
+import hdf5plugin
 import numpy as np
 
+from keras_h5seq.array.h5array import lazy_of
+
 ROOT = Path(__file__).parent.parent
+# A filter that has no direct reader.
+THROUGH_H5PY = dict(hdf5plugin.BZip2())
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 
@@ -31,7 +36,8 @@ def shuffled(count, size=None):
 
 
 def reader_of(array):
-    return type(array._store.contents.reader).__name__
+    reader = lazy_of(array).contents.reader
+    return type(getattr(reader, "source", reader)).__name__
 
 
 def assert_same(actual, expected):

@@ -10,7 +10,7 @@ import pytest
 from helpers import assert_same
 
 from keras_h5seq import H5Array
-from keras_h5seq.tools.cli import main
+from keras_h5seq.cli.main import main
 
 FOLDER = os.environ.get("H5SEQ_CORPUS")
 FILES = (

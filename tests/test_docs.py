@@ -16,8 +16,8 @@ import pytest
 from helpers import LOOPBACK, ROOT, run_python, write
 
 from keras_h5seq import H5Sequence, write_h5
+from keras_h5seq.cli.main import main
 from keras_h5seq.testing import assert_matches_arrays
-from keras_h5seq.tools.cli import main
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.random((40, 4)), RNG.integers(2, size=40)

@@ -1,1 +1,1 @@
-"""Row numbers to values, across files."""
+"""`H5Array`, and one file for each lazy transformation."""

@@ -3,33 +3,67 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
+from typing import Any, Literal
 
-from keras_h5seq.storage.reader import Rows
+import numpy as np
+
+from keras_h5seq.io.file import File
+from keras_h5seq.readers.dataset import label_of
+from keras_h5seq.rows import Rows, run_of
+
+# Who put several files, or several keys, in their order: the user, or a glob. Or there is but one.
+Choice = Literal["listed", "matched", "single"]
 
 
 @dataclasses.dataclass(frozen=True)
 class Catalog:
-    """Dataset `d` is `keys[d]` in `paths[owners[d]]`, and holds rows `bounds[d]:bounds[d + 1]`.
+    """Dataset `d` is `keys[d]` in `files[owners[d]]`, and holds rows `bounds[d]:bounds[d + 1]`.
 
     Attributes:
-        is_matched: Whether a glob or a folder, not the user, chose the datasets and their order.
+        picks: If the array takes those rows in another order, the one behind each of its own.
     """
 
-    paths: list[str]
+    files: list[File]
     keys: list[str]
     owners: Rows
     bounds: Rows
-    is_matched: bool
+    file_choice: Choice
+    key_choice: Choice
+    picks: Rows | None = None
 
-    def dataset_of(self, rows: Rows | int) -> Rows:
-        numbers: Rows = self.bounds.searchsorted(rows, side="right") - 1
-        return numbers
+    def dataset_of(self, rows: Any) -> Rows:
+        return run_of(self.bounds, rows if self.picks is None else self.picks[rows])
+
+    def datasets_in_use(self) -> Rows:
+        if self.picks is None:
+            return np.flatnonzero(np.diff(self.bounds))
+        return np.unique(self.dataset_of(slice(None)))
+
+    def cuts(self) -> Rows:
+        """The bounds of each run of rows from one dataset."""
+        if self.picks is None:
+            return self.bounds
+        changes = np.flatnonzero(np.diff(self.dataset_of(slice(None)))) + 1
+        return np.concatenate([[0], changes, [len(self.picks)]])
+
+    def renumbered(self, count_before: Callable[[Rows], Rows]) -> Catalog:
+        """For an array in the same order that has `count_before(r)` rows ahead of row `r`."""
+        cuts = self.cuts()
+        if self.picks is None:
+            return dataclasses.replace(self, bounds=count_before(cuts))
+        datasets = self.dataset_of(cuts[:-1])
+        keys, bounds = [self.keys[each] for each in datasets.tolist()], count_before(cuts)
+        return Catalog(self.files, keys, self.owners[datasets], bounds, "listed", "listed")
+
+    def taken(self, rows: Rows) -> Catalog:
+        return dataclasses.replace(self, picks=rows if self.picks is None else self.picks[rows])
 
     def name(self, dataset: int) -> str:
-        return f"{self.keys[dataset]!r} in {self.paths[self.owners[dataset]]}"
+        return label_of(self.keys[dataset], self.files[self.owners[dataset]].path)
 
     def locate(self, row: int) -> str:
-        dataset = int(self.dataset_of(row))
+        dataset, row = int(self.dataset_of(row)), row if self.picks is None else self.picks[row]
         return f"row {row - self.bounds[dataset]:,} of {self.name(dataset)}"
 
     @property

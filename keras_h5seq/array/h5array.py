@@ -2,24 +2,33 @@
 
 from __future__ import annotations
 
-import copy
-import functools
-import math
 import operator
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from keras_h5seq import arguments, machine
-from keras_h5seq.array.catalog import Catalog
-from keras_h5seq.array.paths import Files
+from keras_h5seq.array import labels
+from keras_h5seq.array.encode import encoded
+from keras_h5seq.array.foreign import InMemory, lazy_from
+from keras_h5seq.array.images import Images
+from keras_h5seq.array.lazy import Lazy
+from keras_h5seq.array.pad import Padded
+from keras_h5seq.array.patches import Patches
 from keras_h5seq.array.request import CacheOption, make_request
+from keras_h5seq.array.segments import Segments
 from keras_h5seq.array.select import is_basic
-from keras_h5seq.array.store import Store
-from keras_h5seq.array.windows import Windows, make_windows
-from keras_h5seq.storage.reader import BLOCK_BYTES, Array, Rows, as_rows
+from keras_h5seq.array.stitch import Stitched
+from keras_h5seq.array.store import open_stores
+from keras_h5seq.array.take import taken
+from keras_h5seq.array.windows import Windows
+from keras_h5seq.index.paths import Files
+from keras_h5seq.readers.sparse import Held
+from keras_h5seq.rows import BLOCK_BYTES, Array, Rows, as_rows
+
+Sizes = int | Sequence[int]
 
 
 class H5Array:
@@ -36,19 +45,22 @@ class H5Array:
     ```
 
     Args:
-        files: A path, folder, glob or list. Globs and folders sort naturally, `2` before `10`.
+        files: A path, URL, folder, glob or list. Globs and folders sort naturally, `2` before `10`.
         key: A dataset name, a list of names or a glob over names. It may be left out if the file
             holds one dataset or pandas frame.
         stack: Whether each dataset is one sample, as with `np.stack`. Otherwise datasets are
             joined as with `np.concatenate`.
         axis: The axis that counts samples. It comes out first.
         select: Each sample becomes `sample[select]`.
-        fields: Columns of a compound dataset or a pandas frame: one label, or a list.
+        fields: Columns of a compound dataset, a pandas frame or a group: one label, or a list.
         unpack: Whether to apply netCDF's `scale_factor`, `add_offset`, `_FillValue` and
             `_Unsigned`. None gives stored values, with a warning if they are packed.
+        ragged: Whether samples may differ in shape. The array then has shape `(n,)`, and each
+            row is a NumPy array.
         cache: Where to keep a decoded copy of data that is costly to shuffle: `"auto"` for a
             temporary file, a folder to keep it between runs, or False for nowhere.
         locking: Passed to `h5py.File`. False suits file systems without locks.
+        storage_options: Passed to fsspec, for URLs.
 
     Options apply in this order: `fields`, `unpack`, `axis`, join or stack, `select`.
     """
@@ -63,21 +75,36 @@ class H5Array:
         select: Any = None,
         fields: Any = None,
         unpack: bool | None = None,
+        ragged: bool = False,
         cache: CacheOption = "auto",
         locking: bool | None = None,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        request = make_request(files, key, stack, axis, select, fields, unpack, cache, locking)
-        self._store = Store(request)
-        self._windows: Windows | None = None
+        request = make_request(
+            files, key, stack=stack, axis=axis, select=select, fields=fields, unpack=unpack,
+            ragged=ragged, cache=cache, locking=locking, storage_options=storage_options,
+        )  # fmt: skip
+        self._lazy: Lazy = open_stores([request])[0]
 
     @property
     def shape(self) -> tuple[int, ...]:
-        shape = self._store.contents.reader.shape
-        return shape if self._windows is None else (*self._windows.shape, *shape[1:])
+        return self._lazy.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self._store.dtype
+        return self._lazy.dtype
+
+    @property
+    def shapes(self) -> Rows:
+        """The shape of each sample, as an `(n, ndim)` array."""
+        return np.array(self._lazy.shapes())
+
+    @property
+    def classes(self) -> Array:
+        """The label that each number stands for, on the result of `encode`."""
+        if self._lazy.classes is None:
+            raise AttributeError("Only the result of encode() has `classes`.")
+        return self._lazy.classes.copy()
 
     @property
     def ndim(self) -> int:
@@ -87,7 +114,7 @@ class H5Array:
         return self.shape[0]
 
     def __repr__(self) -> str:
-        return f"<H5Array {self.shape} {self.dtype}: {self._catalog.label}>"
+        return f"<H5Array {self.shape} {self.dtype}: {self._lazy.label}>"
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, tuple):
@@ -97,26 +124,79 @@ class H5Array:
         rows = arguments.row_numbers(slice(None) if index is ... else index, len(self))
         if isinstance(rows, np.ndarray) and rows.ndim != 1:
             return self[rows.ravel()].reshape((*rows.shape, *self.shape[1:]))
-        nbytes = len(rows) * self._row_bytes
+        nbytes = len(rows) * self._lazy.row_bytes
         if nbytes > BLOCK_BYTES:
-            what = f"Reading {len(rows):,} rows of {self._catalog.label}"
+            what = f"Reading {len(rows):,} rows of {self._lazy.label}"
             machine.require_memory(nbytes, what, "Read fewer at a time, or use an H5Sequence.")
         if 0 < len(rows) <= self._rows_at_once or (len(rows) and not isinstance(rows, range)):
-            return self._read(as_rows(rows), set())
+            return self._lazy.read(as_rows(rows))
         values = np.empty((len(rows), *self.shape[1:]), self.dtype)
         for start in range(0, len(rows), self._rows_at_once):
             piece = slice(start, start + self._rows_at_once)
-            values[piece] = self._read(as_rows(rows[piece]), set())
+            values[piece] = self._lazy.read(as_rows(rows[piece]))
         return values
 
     def __iter__(self) -> Iterator[Any]:
-        for start in range(0, len(self), self._rows_at_once):
-            yield from self[start : start + self._rows_at_once]
+        start, step = 0, self._rows_at_once if self._lazy.element is None else 1
+        while start < len(self):
+            yield from (block := self[start : start + step])
+            start += step
+            if self._lazy.element is not None:  # how large they are shows only as they come
+                size = max(1, *(sample.nbytes for sample in block))
+                step = max(1, min(2 * step, BLOCK_BYTES // size, 256))
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ValueError("An H5Array cannot become a NumPy array without a copy.")
         return np.asarray(self[:], dtype)
+
+    # Labels
+
+    def attr(self, name: str) -> H5Array:
+        """For each row, that attribute of its dataset, or else of the nearest group above."""
+        return array_of(labels.attribute(self._lazy, name))
+
+    def names(self, pattern: str | None = None) -> H5Array:
+        """For each row, `"<file>:/<dataset>"`, or the first group of a regular expression in it."""
+        return array_of(labels.names(self._lazy, pattern))
+
+    def encode(self, classes: Sequence[Any] | None = None) -> H5Array:
+        """Each label's position in `classes`, by default the distinct labels in sorted order."""
+        return array_of(encoded(self._lazy, classes))
+
+    # Samples of differing shape
+
+    def pad(self, shape: int | Sequence[int | None] | None = None, *, value: float = 0) -> H5Array:
+        """A dense array, padded at the end of each axis to the largest sample.
+
+        With a `shape`, or an integer for the first axis, samples are padded and cut to that.
+        """
+        return array_of(Padded(self._lazy, shape, value))
+
+    def mask(self) -> H5Array:
+        """On a padded array: booleans over the axes that vary, True on real values."""
+        return array_of(self._lazy.mask())
+
+    def segments(self, offsets: ArrayLike | H5Array) -> H5Array:
+        """Ragged rows `self[offsets[i]:offsets[i + 1]]`."""
+        return array_of(Segments(self._lazy, offsets))
+
+    def images(
+        self, size: Sizes | None = None, *, color_mode: Literal["grayscale", "rgb", "rgba"] = "rgb"
+    ) -> H5Array:
+        """JPEG, PNG or WebP bytes as `uint8` of shape (height, width, channels).
+
+        They are resized, bilinearly, to a `size` of (height, width); without one they are ragged.
+        """
+        return array_of(Images(self._lazy, size, color_mode))
+
+    def take(self, rows: ArrayLike | H5Array, **numpy: Any) -> Any:
+        """A lazy `self[rows]`. `rows` may have more axes, for pairs and triplets."""
+        if numpy:  # `np.take(array, ...)` comes here, and expects what NumPy would give
+            return np.asarray(self).take(np.asarray(rows), **numpy)
+        return array_of(taken(self._lazy, rows))
+
+    # Pieces of samples
 
     def windows(
         self,
@@ -124,9 +204,11 @@ class H5Array:
         *,
         stride: int = 1,
         steps: int | slice | None = None,
-        groups: ArrayLike | None = None,
+        groups: ArrayLike | H5Array | None = None,
+        across: bool = False,
+        pad: tuple[int, int] = (0, 0),
     ) -> H5Array:
-        """A lazy array of sliding windows, which never cross a file, a dataset or a group.
+        """Sliding windows over the rows.
 
         ```python
         series = H5Array("series.h5")
@@ -137,19 +219,35 @@ class H5Array:
             length: Time steps in a window.
             stride: Time steps from one window to the next.
             steps: The step or steps to take from each window; all by default.
-            groups: One value for each time step. A window ends where it changes.
+            groups: One value for each time step. No window crosses a change in it.
+            across: Whether windows may cross from one file or dataset to the next.
+            pad: How many times to repeat each series' first step, and its last.
         """
-        if self._windows is not None:
+        if isinstance(self._lazy, Windows):
             raise ValueError(
                 f"{self!r} holds windows already. Call `windows` on the array they came from."
             )
-        windowed = copy.copy(self)
-        windowed._windows = make_windows(self._catalog, length, stride, steps, groups)
-        return windowed
+        return array_of(Windows(self._lazy, length, stride, steps, groups, across, pad))
+
+    def patches(self, size: Sizes, *, stride: Sizes | None = None) -> H5Array:
+        """Boxes over the leading axes of each sample, by sample and then in C order.
+
+        `stride` defaults to `size`. A last box on each axis is moved in to end at the edge.
+        """
+        return array_of(Patches(self._lazy, size, stride))
+
+    def stitch(self, values: ArrayLike | H5Array) -> H5Array:
+        """On patches: each whole sample again, from values for each patch, overlaps averaged."""
+        if not isinstance(self._lazy, Patches):
+            raise ValueError(f"{self!r} holds no patches. Call stitch() on what patches() gave.")
+        lazy = values._lazy if isinstance(values, H5Array) else lazy_from(values)
+        return array_of(Stitched(self._lazy, lazy or InMemory(Held(np.asarray(values)))))
+
+    # Resources
 
     def close(self) -> None:
         """Free handles and the temporary copy. The next read opens them again."""
-        self._store.close()
+        self._lazy.close()
 
     def __enter__(self) -> H5Array:
         return self
@@ -158,32 +256,9 @@ class H5Array:
         self.close()
 
     @property
-    def _catalog(self) -> Catalog:
-        catalog = self._store.contents.catalog
-        return catalog if self._windows is None else self._windows.renumbered(catalog)
-
-    @property
-    def _row_bytes(self) -> int:
-        return math.prod(self.shape[1:]) * self.dtype.itemsize
-
-    @property
     def _rows_at_once(self) -> int:
         """Long slices go in pieces, so that their row numbers take little memory."""
-        return max(1, 4 * BLOCK_BYTES // max(64, self._row_bytes))
-
-    def _read(self, rows: Rows, seen: set[str]) -> Array:
-        """Rows known to be in range. Arrays read at the same rows may share `seen`."""
-        windows = self._windows
-        if windows is None:
-            return self._store.read(rows, None, seen)
-        read = functools.partial(self._store.read, seen=seen, kind=f"windows {id(windows)}")
-        starts, steps = windows.starts(rows), windows.steps
-        if isinstance(steps, int):
-            return read(starts + steps, None)
-        if steps.step == 1:
-            return read(starts + steps.start, len(steps))
-        values = read((starts[:, None] + as_rows(steps)).ravel(), None)
-        return values.reshape(len(rows), *self.shape[1:])
+        return max(1, 4 * BLOCK_BYTES // max(64, self._lazy.row_bytes))
 
     def _get_inside(self, index: tuple[Any, ...]) -> Any:
         if not index or index[0] is ...:
@@ -196,3 +271,13 @@ class H5Array:
             )
         values = np.asarray(self[rows])
         return values[(*[slice(None)] * (values.ndim - self.ndim + 1), *inside)]
+
+
+def array_of(lazy: Lazy) -> H5Array:
+    array = object.__new__(H5Array)
+    array._lazy = lazy
+    return array
+
+
+def lazy_of(array: H5Array) -> Lazy:
+    return array._lazy

@@ -1,64 +1,155 @@
-"""Checking that two arrays of equal length also pair up dataset by dataset."""
+"""Checking that two arrays also pair up dataset by dataset, and patch by patch."""
 
 from __future__ import annotations
 
+import collections
 import itertools
 import os
 import re
 from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from keras_h5seq.array.catalog import Catalog
+from keras_h5seq.array.lazy import Lazy
+from keras_h5seq.array.patches import Patches
+
+_WORDS = re.compile(r"\d+|[^\W\d_]+")
+
+
+class Mark(NamedTuple):
+    """What sets a name apart from the others: 'img_07' and 'label_7' both give 7.
+
+    Attributes:
+        numbers: The number that follows each word, as 'day' is followed by 2.
+        varying: The words whose numbers are among those that set it apart.
+    """
+
+    words: tuple[str, ...]
+    numbers: dict[str, str]
+    varying: frozenset[str]
 
 
 def require_paired(names: tuple[str, str], first: Catalog, second: Catalog) -> None:
     """Raise if row `i` of one array would belong to another sample than row `i` of the other.
 
-    Lists of different files or keys are the user's own pairing, and are taken on trust.
+    Two lists, of files or of keys, are the user's own pairing, and are taken on trust.
     """
     if len(first.keys) == 1 or len(second.keys) == 1:
         return
-    are_matched = first.is_matched and second.is_matched
-    if not are_matched and not (
-        first.paths == second.paths and len(first.keys) == len(second.keys)
-    ):
+    picks: list[Any] = [first.picks, second.picks]
+    if not np.array_equal(*picks):  # `take` has stated a pairing of its own
         return
+    is_same_files = [f.key for f in first.files] == [f.key for f in second.files]
+    choices = [(each.file_choice, each.key_choice) for each in (first, second)]
+    is_matched = "matched" in choices[0] + choices[1]
+    if not is_matched and not (is_same_files and len(first.keys) == len(second.keys)):
+        return
+    if is_same_files and _lie_together(first, second):
+        return
+    is_stated = [a == b == "listed" for a, b in zip(*choices, strict=True)]
     sides = []
     for catalog in (first, second):
+        paths = [
+            os.path.splitext(catalog.files[owner].path)[0] for owner in catalog.owners.tolist()
+        ]
+        parts = [
+            each
+            for each, stated in zip((paths, catalog.keys), is_stated, strict=True)
+            if is_matched and not stated
+        ]
+        marks = marks_of(map("/".join, zip(*parts, strict=True)) if parts else [""] * len(paths))
         counts = np.diff(catalog.bounds).tolist()
-        paths = [os.path.splitext(catalog.paths[owner])[0] for owner in catalog.owners.tolist()]
-        full_names = map("/".join, zip(paths, catalog.keys, strict=True))
-        marks = marks_of(full_names) if are_matched else [frozenset()] * len(counts)
         sides.append([(d, marks[d], count) for d, count in enumerate(counts) if count])
-    for one, other in itertools.zip_longest(*sides):
-        if one[1:] != other[1:]:  # equal totals mean that this comes before either runs out
+    spellings = collections.Counter(map(frozenset, {mark.words for _, mark, _ in sides[0]}))
+    for one, other in zip(*sides, strict=False):  # equal totals: a fault shows before either ends
+        if one[2] != other[2] or not _agree(one[1], other[1], spellings):
             raise ValueError(
                 f"`{names[0]}` and `{names[1]}` must pair up file by file and group by group, but "
                 f"{first.name(one[0])} ({one[2]:,} rows) would be paired with "
                 f"{second.name(other[0])} ({other[2]:,} rows). The totals agree, yet rows would "
                 "not. Look for a missing or extra file or group; if this pairing is right, pass "
-                "lists of files or names in place of the globs."
+                "lists of files or names for both, in place of globs and iterators."
             )
 
 
-def marks_of(names: Iterable[str]) -> list[frozenset[str]]:
-    """What sets each name apart from the others: 'img_07' and 'label_7' both give 7."""
-    marks = [_words(name) for name in names]
-    # Words are compared by position, so that the 1 of 'run1/part1' still counts.
-    shared = set.intersection(*(_placed(words) for words in marks))
-    return [
-        frozenset(
-            word
-            for at, word in enumerate(words)
-            if (at, word) not in shared and (at - len(words), word) not in shared
+def require_same_patches(names: tuple[str, str], first: Lazy, second: Lazy) -> None:
+    """Samples must be of one size, or in the ratio of their patches, as in super-resolution."""
+    pairs = itertools.product(first.overlaps(), second.overlaps())
+    for (one, picks), (other, other_picks) in pairs:
+        if not (
+            isinstance(one, Patches) and isinstance(other, Patches) and picks is other_picks is None
+        ):
+            continue
+        count, rank = (
+            min(one.base.shape[0], other.base.shape[0]),
+            min(len(one.size), len(other.size)),
         )
-        for words in marks
-    ]
+        samples = np.arange(count if max(len(one.grids), len(other.grids)) > 1 else 1)
+        shapes = one.shape_of(samples)[:, :rank], other.shape_of(samples)[:, :rank]
+        is_odd = shapes[0] * other.size[:rank] != shapes[1] * one.size[:rank]
+        # A margin that both the patch and the sample have, as for valid convolutions, is sound too.
+        is_odd &= (shapes[0] - one.size[:rank] != shapes[1] - other.size[:rank]) | np.not_equal(
+            one.stride[:rank], other.stride[:rank]
+        )
+        strides = (
+            np.multiply(one.stride[:rank], shapes[1] - other.size[:rank]),
+            np.multiply(other.stride[:rank], shapes[0] - one.size[:rank]),
+        )
+        is_odd |= strides[0] != strides[1]
+        if is_odd.any():
+            at = int(is_odd.any(axis=1).argmax())
+            sizes = [tuple(each[at].tolist()) for each in shapes]
+            raise ValueError(
+                f"The patches of `{names[0]}` and `{names[1]}` must lie on one another, but "
+                f"{one.base.locate(at)} has size {sizes[0]}, with patches of {one.size} every "
+                f"{one.stride}, and {other.base.locate(at)} has size {sizes[1]}, with patches of "
+                f"{other.size} every {other.stride}. Make them alike, with `select` or pad()."
+            )
 
 
-def _words(name: str) -> list[str]:
-    return [w.lstrip("0") or "0" for w in re.findall(r"\d+|[^\W\d_]+", name.casefold())]
+def marks_of(names: Iterable[str]) -> list[Mark]:
+    split = [[w.lstrip("0") or "0" for w in _WORDS.findall(name.casefold())] for name in names]
+    # Words are compared by position, so that the 1 of 'run1/part1' still counts.
+    shared = set.intersection(*map(_placed, split))
+    marks = []
+    for words in split:
+        apart = [at for at, w in enumerate(words) if not {(at, w), (at - len(words), w)} & shared]
+        pairs = [
+            (at, word, words[at])
+            for at, word in enumerate(words[:-1], 1)
+            if words[at].isdigit() and not word.isdigit()
+        ]
+        varying = frozenset(word for at, word, _ in pairs if at in apart)
+        marks.append(Mark(tuple(words[at] for at in apart), {w: n for _, w, n in pairs}, varying))
+    return marks
+
+
+def _agree(one: Mark, other: Mark, spellings: collections.Counter[frozenset[str]]) -> bool:
+    shared = (one.varying | other.varying) & one.numbers.keys() & other.numbers.keys()
+    if set(one.words) != set(other.words) or any(
+        one.numbers[w] != other.numbers[w] for w in shared
+    ):
+        return False
+    # The same numbers in another order will do only if their words say which is which, or if no
+    # other name has them.
+    is_in_order = list(dict.fromkeys(one.words)) == list(dict.fromkeys(other.words))
+    is_labelled = sum(map(str.isdigit, one.words)) <= len(shared) + 1 and bool(shared)
+    return is_in_order or is_labelled or spellings[frozenset(one.words)] == 1
+
+
+def _lie_together(first: Catalog, second: Catalog) -> bool:
+    """The usual case, told quickly: datasets of fixed names, side by side in the same groups."""
+    if not (
+        np.array_equal(first.bounds, second.bounds) and np.array_equal(first.owners, second.owners)
+    ):
+        return False
+    if first.keys == second.keys:
+        return True
+    sides = [[key.rpartition("/") for key in each.keys] for each in (first, second)]
+    is_fixed = all(len({name for _, _, name in side}) == 1 for side in sides)
+    return is_fixed and all(one[0] == other[0] for one, other in zip(*sides, strict=True))
 
 
 def _placed(words: list[str]) -> set[tuple[int, str]]:

@@ -11,7 +11,8 @@ from typing import Any, Literal
 import numpy as np
 
 from keras_h5seq import arguments
-from keras_h5seq.array.paths import find_files
+from keras_h5seq.index.paths import find_files
+from keras_h5seq.io.remote.urls import Url, is_url
 
 CacheOption = Literal["auto", False] | str | os.PathLike[str]
 
@@ -36,6 +37,7 @@ class Request:
     select: Any
     fields: Hashable | list[Hashable]
     unpack: bool | None
+    ragged: bool
     cache: str | Literal[False]
     locking: bool | None
 
@@ -45,24 +47,27 @@ class Request:
         others = len(self.paths) - 1
         return self.paths[0] + (f" and {others:,} more file{'s' * (others > 1)}" if others else "")
 
-    def repack_command(self, key: str) -> str:
+    def repack_command(self) -> str:
         listed = shlex.join(self.paths[:3]) + " ..." * (len(self.paths) > 3)
         files = shlex.quote(self.typed) if self.typed else listed
         options = " --stack" * self.stack + f" --axis={self.axis}" * bool(self.axis)
-        keys = f" --keys {shlex.quote(key)}" if options else ""
+        keys = f" --keys {shlex.quote(self.keys[0])}" if options and self.keys else ""
         return f"keras-h5seq repack {files} -o repacked.h5{keys}{options}"
 
 
 def make_request(
     files: Any,
-    key: Any,
-    stack: Any,
-    axis: Any,
-    select: Any,
-    fields: Any,
-    unpack: Any,
-    cache: Any,
-    locking: Any,
+    key: Any = None,
+    *,
+    stack: Any = False,
+    axis: Any = 0,
+    select: Any = None,
+    fields: Any = None,
+    unpack: Any = None,
+    ragged: Any = False,
+    cache: Any = "auto",
+    locking: Any = None,
+    storage_options: Any = None,
 ) -> Request:
     stack, axis = arguments.flag("stack", stack), arguments.integer("axis", axis)
     if stack and axis != 0:
@@ -70,17 +75,19 @@ def make_request(
             f"stack=True makes each dataset one sample, so no axis counts samples, but got "
             f"axis={axis}. Leave out one of the two."
         )
-    paths, is_matched = find_files(files)
+    paths, is_matched = find_files(files, storage_options)
+    typed = os.path.expanduser(files) if isinstance(files, str | os.PathLike) else ""
     return Request(
         paths=paths,
-        typed=os.path.expanduser(files) if isinstance(files, str | os.PathLike) else "",
+        typed=str(Url.of(typed, None)) if is_url(typed) else typed,
         is_matched=is_matched,
-        keys=_keys(key),
+        keys=keys_of(key),
         stack=stack,
         axis=axis,
         select=select,
         fields=_fields(fields),
         unpack=arguments.optional_flag("unpack", unpack),
+        ragged=arguments.flag("ragged", ragged),
         cache=cache_option(cache),
         locking=arguments.optional_flag("locking", locking),
     )
@@ -101,7 +108,7 @@ def cache_option(cache: Any) -> str | Literal[False]:
     return folder
 
 
-def _keys(key: Any) -> tuple[str, ...] | None:
+def keys_of(key: Any) -> tuple[str, ...] | None:
     if key is None:
         return None
     keys = tuple(key) if isinstance(key, Iterable) and not isinstance(key, str) else (key,)

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from keras_h5seq.order.streams import Stream, generator
+from keras_h5seq.rows import Rows
 
-Rows = NDArray[np.int64]
 Permutation = Callable[[Rows], Rows]
 
 MOST_STORED = 2**22

@@ -4,32 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
+import os
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from keras_h5seq.order.permutation import Recent, Rows
+from keras_h5seq.order.buckets import Buckets, Cut
+from keras_h5seq.order.members import Members, listed, take
+from keras_h5seq.order.permutation import Recent
 from keras_h5seq.order.streams import Stream, generator
-
-# Row numbers. A range costs no memory, however long.
-Members = range | Rows
-
-
-def pick(members: Members, positions: Members) -> Members:
-    if isinstance(positions, range):
-        # A range that counts down to 0 stops at -1, which a slice would read as the end.
-        stop = positions.stop if positions.stop >= 0 else None
-        return members[positions.start : stop : positions.step] if positions else range(0)
-    return _take(members, positions)
-
-
-def _take(members: Members, positions: Rows) -> Rows:
-    if not isinstance(members, range):
-        return members[positions]
-    if members.start == 0 and members.step == 1:
-        return positions
-    return members.start + positions * members.step
+from keras_h5seq.rows import Array, Rows
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -52,6 +38,8 @@ class Plan:
         steps: Batches in an epoch, cut from an endless chain of passes; None for one pass.
         shards: Each (index, count) that was applied, in turn.
         is_ordered: Whether this is `ordered()`, whose shards are a fixed partition.
+        bucketing: The size of each row of the sources, and how many buckets are wanted.
+        name: Equal for copies of this plan in other processes, and for no other.
     """
 
     members: Members
@@ -64,10 +52,12 @@ class Plan:
     shards: tuple[tuple[int, int], ...] = ()
     draw: Draw | None = None
     is_ordered: bool = False
+    bucketing: tuple[Array, int] | None = None
+    name: bytes = dataclasses.field(default_factory=lambda: os.urandom(12))
     recent: Recent = dataclasses.field(default_factory=Recent, repr=False)
 
     def but(self, **changes: Any) -> Plan:
-        return dataclasses.replace(self, recent=Recent(), **changes)
+        return dataclasses.replace(self, recent=Recent(), name=os.urandom(12), **changes)
 
     def ordered(self, drop_remainder: bool = False) -> Plan:
         return self.but(
@@ -76,14 +66,27 @@ class Plan:
             steps=None,
             block_size=1,
             draw=None,
+            bucketing=None,
             is_ordered=True,
         )
 
     def resampled(self, weights: NDArray[np.float64]) -> Plan:
+        """`weights` are for all members, or for the partition."""
         cumulative = np.cumsum(weights / weights.max())
-        return self.but(
-            draw=Draw(self.partition.start, cumulative / cumulative[-1]), is_ordered=False
-        )
+        start = 0 if len(weights) == len(self.members) else self.partition.start
+        return self.but(draw=Draw(start, cumulative / cumulative[-1]), is_ordered=False)
+
+    @functools.cached_property
+    def buckets(self) -> Buckets | None:
+        if self.bucketing is None:
+            return None
+        sizes, count = self.bucketing
+        return Buckets.of(sizes[listed(self.members, "bucket()")], count)
+
+    def bucket_of(self, row: int) -> int:
+        """The bucket of a member."""
+        assert self.bucketing and self.buckets  # noqa: PT018
+        return int(self.buckets.edges.searchsorted(self.bucketing[0][row]))
 
     @property
     def is_random(self) -> bool:
@@ -109,11 +112,17 @@ class Plan:
     def __len__(self) -> int:
         if self.steps is not None:
             return self.steps
+        if self.buckets and self.draw is None:
+            return self.buckets.count(self._cut)
         full, rest = divmod(self.num_samples, self.batch_size)
         return full + (rest > 0 and not self.drop_remainder)
 
     def rows(self, epoch: int, index: int) -> Rows:
         """The rows of batch `index`, which is in `range(len(self))`."""
+        if self.buckets and self.draw is None:
+            count, seed = self.buckets.count(self._cut), self.seed if self.shuffle else None
+            place = divmod(epoch * self.steps + index, count) if self.steps else (epoch, index)
+            return take(self.members, self.buckets.positions(self._cut, seed, *place))
         if self.steps is None:
             start = index * self.batch_size
             stop = min(start + self.batch_size, self.num_samples)
@@ -121,7 +130,12 @@ class Plan:
             start = (epoch * self.steps + index) * self.batch_size
             stop = start + self.batch_size
         positions = np.arange(start, stop, dtype=np.int64)
-        if self.draw is not None:
+        if self.draw is not None and self.buckets:
+            # Shards that draw from all rows take the same bucket, so that their batches are alike.
+            shared = generator(self.seed, Stream.BUCKETS, epoch, index)
+            own = self._rng(Stream.DRAW, epoch, index)
+            positions = self.buckets.drawn(self._all_chances, shared, own, stop - start)
+        elif self.draw is not None:
             positions = self.draw.positions(self._rng(Stream.DRAW, epoch, index), stop - start)
         elif self.is_ordered:
             positions += self.partition.start
@@ -131,10 +145,28 @@ class Plan:
             passes, positions = np.divmod(self._unsharded(positions), len(self.members))
             for number in range(passes[0], passes[-1] + 1):
                 positions[passes == number] = self._shuffled(number, positions[passes == number])
-        return _take(self.members, positions)
+        return take(self.members, positions)
 
     def preprocess_rng(self, epoch: int, index: int) -> np.random.Generator:
         return self._rng(Stream.PREPROCESS, epoch, index)
+
+    @property
+    def has_batches(self) -> bool:
+        is_cut = self.buckets is None or self.draw is not None or self.buckets.count(self._cut) > 0
+        return self.num_samples > 0 and len(self) > 0 and is_cut
+
+    @functools.cached_property
+    def _cut(self) -> Cut:
+        shard = functools.reduce(lambda number, pair: number * pair[1] + pair[0], self.shards, 0)
+        return Cut(
+            self.batch_size, self.drop_remainder, shard, math.prod(n for _, n in self.shards)
+        )
+
+    @functools.cached_property
+    def _all_chances(self) -> Array:
+        assert self.draw is not None
+        after = len(self.members) - self.draw.start - len(self.draw.cumulative)
+        return np.pad(self.draw.cumulative, (self.draw.start, after), constant_values=(0, 1))
 
     def _rng(self, stream: Stream, epoch: int, index: int) -> np.random.Generator:
         return generator(

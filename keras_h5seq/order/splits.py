@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ from numpy.typing import NDArray
 
 Mask = NDArray[np.bool_]
 Codes = NDArray[np.integer[Any]]
+
+_TIE, _FEW_CLASSES = 1e-9, 4096
 
 
 def training_count(size: int, fraction: float) -> int:
@@ -37,30 +40,52 @@ def by_row(classes: Codes, fraction: float, rng: np.random.Generator | None) -> 
 
 
 def by_group(
-    groups: NDArray[Any], classes: Codes | None, fraction: float, rng: np.random.Generator | None
+    groups: Codes,
+    classes: Codes | None,
+    fraction: float,
+    rng: np.random.Generator | None,
+    weights: Codes | None = None,
 ) -> Mask:
-    """Whole groups, the last or random ones, that come nearest the fraction (of each class)."""
-    _, firsts, codes, sizes = np.unique(
-        groups, return_index=True, return_inverse=True, return_counts=True
-    )
+    """Whole groups, the last or random ones, that come nearest the fraction (of each class).
+
+    With `weights`, each entry stands for so many rows.
+    """
+    firsts, sizes = np.unique(groups, return_index=True)[1], np.bincount(groups, weights)
     if len(sizes) < 2:
         raise ValueError("A split by `groups` needs at least two, but all rows are in one group.")
     order = firsts.argsort()[::-1] if rng is None else rng.permutation(len(sizes))
     chosen = np.zeros(len(sizes), bool)
     if classes is None:
-        misses = np.abs(sizes[order].cumsum()[:-1] - fraction * len(groups))
+        misses = np.abs(sizes[order].cumsum()[:-1] - fraction * sizes.sum())
         chosen[order[: misses.argmin() + 1]] = True
-        return chosen[codes]
+        return chosen[groups]
 
-    totals = np.bincount(classes)
-    members = np.split(classes[codes.argsort(kind="stable")], sizes.cumsum()[:-1])
-    lacking = np.full(len(totals), fraction)
-    for group in order:
-        after = lacking - np.bincount(members[group], minlength=len(totals)) / totals
-        if (after**2).sum() < (lacking**2).sum():
-            chosen[group], lacking = True, after
+    shares, lacking = class_shares(groups, classes, weights), np.full(classes.max() + 1, fraction)
+    for group in order.tolist():
+        own, share = shares(group)
+        gain = share @ (2 * lacking[own] - share)
+        if abs(gain) < _TIE and len(lacking) <= _FEW_CLASSES:
+            # Rounding settles a tie, and users' splits depend on its doing so in just this way.
+            after = lacking.copy()
+            after[own] -= share
+            gain = (lacking**2).sum() - (after**2).sum()
+        if gain > 0:
+            chosen[group] = True
+            lacking[own] -= share
     if chosen.all():
         chosen[order[-1]] = False
     elif not chosen.any():
         chosen[order[0]] = True
-    return chosen[codes]
+    return chosen[groups]
+
+
+def class_shares(
+    groups: Codes, classes: Codes, weights: Codes | None
+) -> Callable[[int], tuple[Codes, NDArray[Any]]]:
+    """From a group to the classes in it, and the fraction of each that it holds."""
+    totals = np.bincount(classes, weights)
+    pairs, places = np.unique(groups * len(totals) + classes, return_inverse=True)
+    owners, own = np.divmod(pairs, len(totals))
+    shares = np.bincount(places, weights) / totals[own]
+    cuts = owners.searchsorted(np.arange(owners[-1] + 2)).tolist()
+    return lambda group: (own[(run := slice(cuts[group], cuts[group + 1]))], shares[run])

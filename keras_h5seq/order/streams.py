@@ -12,6 +12,7 @@ class Stream(enum.IntEnum):
     DRAW = 2
     PREPROCESS = 3
     SPLIT = 4
+    BUCKETS = 5
 
 
 def generator(seed: int, stream: Stream, *key: int) -> np.random.Generator:

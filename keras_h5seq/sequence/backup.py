@@ -16,11 +16,11 @@ import h5py
 import keras
 import numpy as np
 
+from keras_h5seq.io import scratch
+from keras_h5seq.io.opening import HDF5_ERRORS
 from keras_h5seq.sequence import lifecycle
 from keras_h5seq.sequence.core import Loader, core_of
 from keras_h5seq.sequence.feed import FitTally
-from keras_h5seq.storage import scratch
-from keras_h5seq.storage.opening import HDF5_ERRORS
 
 VERSION = 1
 _ATTRIBUTE = "keras_h5seq_backup"

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from keras_h5seq.array.foreign import is_sparse
 from keras_h5seq.sequence import nests
 
 Batch = tuple[Any, ...]
@@ -22,7 +23,7 @@ def checked(result: Any, parts: int, num_rows: int) -> Batch:
             "`preprocess` must return (x,), (x, y) or (x, y, sample_weight), but returned "
             f"{result!r:.80}."
         )
-    batch: Batch = nests.mapped(lambda leaf: leaf if _is_sparse(leaf) else np.asarray(leaf), result)
+    batch: Batch = nests.mapped(lambda leaf: leaf if is_sparse(leaf) else np.asarray(leaf), result)
     for name, leaf in nests.batch_leaves(batch):
         if leaf.shape[:1] != (num_rows,):
             raise ValueError(
@@ -63,7 +64,10 @@ def require_numbers(batch: Any, label_of: Callable[[str], str]) -> None:
             remedy = "Pick columns with H5Array(..., fields=[...])."
         elif leaf.dtype.kind in "OSUT":
             cause = "strings or variable-length rows (an object array)"
-            remedy = "Turn them into numbers in a subclass's `preprocess`: decode, look up or pad."
+            remedy = (
+                "Call pad() on a ragged H5Array, encode() on labels or images() on pictures, or "
+                "turn them into numbers in a subclass's `preprocess`."
+            )
         elif leaf.dtype.name.startswith(("bfloat", "float")):  # from ml_dtypes
             continue
         else:
@@ -72,7 +76,3 @@ def require_numbers(batch: Any, label_of: Callable[[str], str]) -> None:
         raise TypeError(
             f"Keras cannot take `{name}`, from {label_of(name)}: it holds {cause}. {remedy}"
         )
-
-
-def _is_sparse(leaf: Any) -> bool:
-    return type(leaf).__module__.startswith("scipy.sparse")

@@ -7,11 +7,13 @@ from typing import Any
 
 import keras
 
-from keras_h5seq import notify
+from keras_h5seq import machine, notify
+from keras_h5seq.order.members import pick
 from keras_h5seq.order.plan import Plan
 from keras_h5seq.order.span import Position, Share, Span
 from keras_h5seq.sequence.core import Loader, Progress, change, core_of, note_progress, view_of
 from keras_h5seq.sequence.lifecycle import Call
+from keras_h5seq.sequence.probes import bucket_samples
 from keras_h5seq.sequence.serving import Steps, finish_epoch, prepare, read_ahead
 from keras_h5seq.workers.ahead import ReadAhead
 
@@ -45,6 +47,7 @@ class Feed(keras.utils.PyDataset):
         self._is_building = self._is_training
         self._ahead: ReadAhead | None = None
         self._tally: FitTally | None = None
+        self._shapes_to_show: list[Any] = []
         self._error: Exception | None = None
         self._steps = self._next_steps()
         prepare(loader)
@@ -54,12 +57,15 @@ class Feed(keras.utils.PyDataset):
     @property
     def num_batches(self) -> int:
         # Between epochs Keras asks for the sake of its progress bar.
-        return self._steps.span.length if self._ahead else self._steps.span.per_epoch
+        span = self._steps.span
+        if self._is_building and span.plan.buckets:
+            return max(2, span.per_epoch)
+        return span.length if self._ahead else span.per_epoch
 
     def __getitem__(self, step: int) -> Any:
         ahead = self._ahead
         try:
-            return ahead.take(step) if ahead else self._steps(step)
+            return ahead.take(step) if ahead else self._probe(step)
         except Exception as error:
             self._error = error
             raise
@@ -83,7 +89,7 @@ class Feed(keras.utils.PyDataset):
         self._ahead = read_ahead(self._steps)
 
     def on_epoch_end(self) -> None:
-        self._is_building = False
+        self._is_building, self._shapes_to_show = False, []
         if not self._stop_reading() or not self._is_training:
             return
         loader, span = self._loader, self._steps.span
@@ -91,6 +97,14 @@ class Feed(keras.utils.PyDataset):
         for _ in range(end.epoch - span.start.epoch):
             finish_epoch(loader)
         change(loader, progress=Progress(Position(loader.epoch, end.batches)))
+
+    def _probe(self, step: int) -> Any:
+        """Outside of an epoch, Keras reads only to learn the shapes."""
+        plan = self._steps.span.plan
+        if plan.buckets is None or not self._is_building:
+            return self._steps(step)
+        self._shapes_to_show = self._shapes_to_show or bucket_samples(self._steps)
+        return self._shapes_to_show[step % len(self._shapes_to_show)]
 
     def _stop_reading(self) -> bool:
         ahead, self._ahead = self._ahead, None
@@ -118,10 +132,20 @@ def _training_span(loader: Loader, call: Call) -> Span:
     plan = core.plan
     if plan.shards:  # the user has dealt the rows out already
         share = Share(devices=share.devices)
+    if plan.buckets and (share.count > 1 or (share.devices > 1 and not plan.drop_remainder)):
+        raise ValueError(
+            "Under keras.distribution, all devices need batches of one shape. Give a bucketed "
+            "loader drop_remainder=True and, with several processes, a shard() each."
+        )
     last = plan.num_samples % plan.batch_size if not (plan.steps or plan.drop_remainder) else 0
     if last and (share.count > 1 or last % share.devices):
         count -= 1
     per_epoch = count // share.count
+    machine.require_memory(
+        40 * min(per_epoch, call.steps_per_epoch or per_epoch),
+        f"The list that Keras makes of an epoch's {per_epoch:,} batch numbers",
+        "Set the loader's `steps_per_epoch`.",
+    )
     if per_epoch == 0:
         raise ValueError(
             f"Each of {share.count} processes needs a full batch of {plan.batch_size:,}, but "
@@ -152,7 +176,10 @@ def _scoring_view(loader: Loader, call: Call) -> Loader:
         )
     # Equal shares of every step, the short last one too. They replace any shard of the user's,
     # whose `ordered()` would differ in length; metrics are global either way.
-    members, shards = plan.members[: rows - rows % devices], ((share.index, share.count),)
+    members, shards = (
+        pick(plan.members, range(rows - rows % devices)),
+        ((share.index, share.count),),
+    )
     return view_of(view, plan.but(members=members, shards=shards, is_ordered=False))
 
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal, TypeVar
 
 import keras
@@ -12,10 +11,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from keras_h5seq import arguments, machine, notify
-from keras_h5seq.array.paths import Files
+from keras_h5seq.array.pad import Padded, require_room
 from keras_h5seq.array.request import CacheOption
-from keras_h5seq.order.plan import Members, Plan, pick
+from keras_h5seq.index.paths import Files
+from keras_h5seq.order.members import Members, listed, pick
+from keras_h5seq.order.plan import Plan
 from keras_h5seq.order.span import Position
+from keras_h5seq.rows import Array, Rows
 from keras_h5seq.sequence import batches, labels, lifecycle, loops, passes
 from keras_h5seq.sequence.backup import Backup
 from keras_h5seq.sequence.batches import Batch
@@ -32,9 +34,8 @@ from keras_h5seq.sequence.core import (
 from keras_h5seq.sequence.feed import Feed
 from keras_h5seq.sequence.moments import Axis
 from keras_h5seq.sequence.sources import Sources
-from keras_h5seq.sequence.splitting import split_members
+from keras_h5seq.sequence.splitting import Rules, fold_members, split_members
 from keras_h5seq.sequence.state import progress_from, state_of
-from keras_h5seq.storage.reader import Array, Rows
 from keras_h5seq.workers.crew import Crew
 
 Self = TypeVar("Self", bound="H5Sequence")
@@ -61,7 +62,7 @@ class H5Sequence(Loader):
     ```
 
     Args:
-        files: A path, folder, glob or list, in which dataset names are looked up.
+        files: A path, URL, folder, glob or list, in which dataset names are looked up.
         x: The inputs: a dataset name, `H5Array`, `h5py.Dataset` or in-memory array, or a tuple,
             list or dict of those. It may be left out if the file holds one dataset.
         y: The targets, in the same forms.
@@ -75,6 +76,7 @@ class H5Sequence(Loader):
         stack: As for `H5Array`, for the arrays built from names.
         cache: Likewise.
         locking: Likewise.
+        storage_options: Likewise.
         workers: How many threads or processes make batches, or "auto" to choose by timing.
         use_multiprocessing: Whether a given number of workers are processes.
         max_queue_size: How many batches they make ahead.
@@ -99,6 +101,7 @@ class H5Sequence(Loader):
         workers: int | Literal["auto"] = 1,
         use_multiprocessing: bool = False,
         max_queue_size: int = 10,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         is_processes = arguments.flag("use_multiprocessing", use_multiprocessing)
         super().__init__(workers, is_processes, max_queue_size)
@@ -114,7 +117,13 @@ class H5Sequence(Loader):
             steps=steps_per_epoch,
             block_size=arguments.integer("block_size", block_size, 1),
         )
-        sources = Sources(files, (x, y, sample_weight), stack, cache, locking)
+        options = {
+            "stack": stack,
+            "cache": cache,
+            "locking": locking,
+            "storage_options": storage_options,
+        }
+        sources = Sources(files, (x, y, sample_weight), **options)
         plan = _checked(plan.but(members=range(sources.num_rows)), sources)
         self._core = Core(sources, plan, Crew(), Progress(Position(0)))
         if shuffle and block_size > 1 and batch_size < _FEWEST_RUNS * block_size:
@@ -131,7 +140,7 @@ class H5Sequence(Loader):
             return H5Sequence.__getitem__(view, index)
         core, index = self._core, self._batch_number(index)
         rows = core.plan.rows(core.epoch, index)
-        batch: Batch = core.sources.read(rows)
+        batch: Batch = core.sources.batch(core.plan, core.epoch, index, rows)
         is_numeric = core.sources.is_numeric
         if overrides(self, "preprocess"):  # making the generator costs as much as a small batch
             rng = core.plan.preprocess_rng(core.epoch, index)
@@ -156,8 +165,13 @@ class H5Sequence(Loader):
         """
         return batch
 
-    def rows(self, index: int) -> Rows:
-        """The row numbers, in the sources, that make batch `index` in the current epoch."""
+    def rows(self, index: int | None = None) -> Rows:
+        """The row numbers, in the sources, that make batch `index` in the current epoch.
+
+        With no index, all the rows of this view, in the order of `ordered()`.
+        """
+        if index is None:
+            return listed(pick(self._plan.members, self._plan.partition), "rows()").copy()
         return self._plan.rows(self.epoch, self._batch_number(index))
 
     def __len__(self) -> int:
@@ -269,30 +283,48 @@ class H5Sequence(Loader):
         validation_split: float,
         *,
         shuffle: bool = False,
-        stratify: bool = False,
+        stratify: bool | ArrayLike = False,
         groups: ArrayLike | Literal["file", "dataset"] | None = None,
     ) -> tuple[Self, Self]:
         """`(train, validation)` views; by default, the rows Keras's `validation_split` picks.
 
-        The second is `ordered()`. Training windows that overlap validation windows are dropped.
+        The second is `ordered()`. All patches of a sample stay on one side, and training windows
+        that overlap validation windows are dropped.
 
         Args:
             validation_split: The fraction of rows to hold out.
             shuffle: Whether to hold out random rows, chosen by `seed`, in place of the last.
-            stratify: Whether to hold out that fraction of each class.
+            stratify: Whether to hold out that fraction of each class of `y`; or a label for each
+                row, to go by in its place.
             groups: Keeps groups whole: one value for each row, `"file"` or `"dataset"`.
         """
-        self._require_fixed_rows("split")
-        classes = functools.partial(self._classes, "stratify=True")
-        train, validation = split_members(
-            self._sources,
-            self._plan,
-            validation_split,
-            arguments.flag("shuffle", shuffle),
-            classes if arguments.flag("stratify", stratify) else None,
-            groups,
+        rules = self._rules("split", shuffle, stratify, groups)
+        return self._pair(*split_members(self._sources, self._plan, validation_split, rules))
+
+    def folds(
+        self: Self,
+        count: int,
+        *,
+        shuffle: bool = False,
+        stratify: bool | ArrayLike = False,
+        groups: ArrayLike | Literal["file", "dataset"] | None = None,
+    ) -> list[tuple[Self, Self]]:
+        """`count` pairs as `split` gives one. Each row is in exactly one validation view."""
+        count, rules = (
+            arguments.integer("count", count, 2),
+            self._rules("folds", shuffle, stratify, groups),
         )
-        return self._of(train), self.ordered()._of(validation)
+        return [self._pair(*each) for each in fold_members(self._sources, self._plan, count, rules)]
+
+    def bucket(self: Self, count: int = 8) -> Self:
+        """A view whose training batches hold rows of like size, padded only as those need.
+
+        Sizes are those of the first padded source of `x`. The model meets at most `count` paddings.
+        """
+        bucketing = self._sources.sizes_to_bucket(), arguments.integer("count", count, 1)
+        if self._plan.is_ordered:  # predictions must stay in row order
+            return self._view(self._plan)
+        return self._view(self._plan.but(bucketing=bucketing))
 
     def resample(self: Self, weights: ArrayLike | Literal["balanced"]) -> Self:
         """A view that trains on rows drawn with replacement: classes alike, or by row weights."""
@@ -301,9 +333,12 @@ class H5Sequence(Loader):
                 raise ValueError(
                     f"`weights` must be 'balanced' or one per row, but got {weights!r}."
                 )
-            _, of_class, codes = labels.balanced_weights(self._classes("resample('balanced')"))
+            # A shard's own part of the rows may lack classes, so every shard draws from all.
+            whole = self._view(self._plan.but(shards=()))
+            _, of_class, codes = labels.balanced_weights(whole._classes("resample('balanced')"))
             weights = of_class[codes]
-        count = len(self._plan.partition)
+        is_for_all = np.shape(weights)[:1] == (len(self._plan.members),)
+        count = len(self._plan.members if is_for_all else self._plan.partition)
         chances = arguments.one_per_row("weights", weights, count).astype(np.float64)
         if not (np.isfinite(chances).all() and chances.min() >= 0 and chances.max() > 0):
             raise ValueError(
@@ -410,6 +445,31 @@ class H5Sequence(Loader):
     def _of(self: Self, members: Members) -> Self:
         return self._view(self._plan.but(members=members))
 
+    def _pair(self: Self, train: Members, validation: Members) -> tuple[Self, Self]:
+        return self._of(train), self.ordered()._of(validation)
+
+    def _rules(self, method: str, shuffle: Any, stratify: Any, groups: Any) -> Rules:
+        self._require_fixed_rows(method)
+
+        def classes(positions: Rows | None) -> Array:
+            if is_flag:
+                return (self if positions is None else self.subset(positions))._classes(
+                    "stratify=True"
+                )
+            if np.shape(stratify)[:1] != (self.num_samples,):
+                arguments.one_per_row("stratify", stratify, self.num_samples)
+            given = np.asarray(stratify if positions is None else stratify[positions])
+            return labels.classes_of(given, "`stratify`") if given.size > len(given) else given
+
+        is_flag = isinstance(stratify, bool | np.bool_)
+        if not is_flag and np.ndim(stratify) == 0:
+            raise TypeError(
+                f"`stratify` must be True or False, or a label for each row, but got {stratify!r}."
+            )
+        return Rules(
+            arguments.flag("shuffle", shuffle), classes if not is_flag or stratify else None, groups
+        )
+
     def _require_fixed_rows(self, method: str) -> None:
         if self._plan.shards or self._plan.draw:
             raise ValueError(
@@ -422,17 +482,20 @@ class H5Sequence(Loader):
 
 
 def _checked(plan: Plan, sources: Sources) -> Plan:
-    if plan.num_samples == 0 or len(plan) == 0:
+    if not plan.has_batches:
         raise ValueError(
             f"A loader needs at least one batch, but this one has {plan.num_samples or 'no'} "
             f"rows of {sources.label('x')}, at batch_size={plan.batch_size} with "
             f"drop_remainder={plan.drop_remainder}. Pick more rows, or keep the short batch."
         )
     largest = plan.batch_size if plan.steps else min(plan.batch_size, plan.num_samples)
+    for _, source in sources.named:
+        if isinstance(source, Padded):
+            require_room(source, largest)
     machine.require_memory(
         largest * sources.row_bytes,
         f"A batch of {largest:,} rows of {sources.label('x')}",
-        "Lower `batch_size`, or read part of each sample with H5Array(..., select=...).",
+        "Lower `batch_size`, or read part of each sample with `select` or patches().",
     )
     return plan
 

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from keras_h5seq.storage.reader import Array
+from keras_h5seq.rows import Array
 
 
 def classes_of(y: Any, purpose: str) -> Array:
     """One class for each row, from integer, column or one-hot labels."""
     if not isinstance(y, np.ndarray):
         raise ValueError(f"{purpose} needs a single `y`, but this loader has several outputs.")
-    if y.ndim == 2 and y.shape[1] == 1:
-        y = y[:, 0]
+    wide = [size for size in y.shape[1:] if size != 1]
+    y = y.reshape(len(y), *wide) if len(wide) < 2 else y  # as Caffe's (n, 1, 1, 1) are
     if y.ndim == 1 and (y.dtype.kind != "f" or (np.isfinite(y).all() and (y == y.round()).all())):
         whole: Array = y.astype(np.int64) if y.dtype.kind in "fb" else y
         return whole

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from keras_h5seq import arguments
-from keras_h5seq.storage.reader import Array
+from keras_h5seq.rows import Array
 
 Axis = int | Sequence[int] | None
 
@@ -43,6 +43,7 @@ class Moments:
                 f"first, but got {axis!r}. Pass None for one value over all features."
             )
         self._reduced = tuple(k for k in range(len(shape)) if not {k, k - len(shape)} & set(kept))
+        self.kept = [k for k in range(len(shape)) if k not in self._reduced]
         self._count = 0
         self._mean = self._squares = np.zeros(())
         self._lows: list[Array] = []
@@ -50,6 +51,8 @@ class Moments:
 
     def add(self, values: Array) -> None:
         count = math.prod(values.shape[k] for k in self._reduced)
+        if not count:
+            return
         centred = values.astype(np.float64)
         mean = centred.mean(axis=self._reduced, keepdims=True)
         centred -= mean

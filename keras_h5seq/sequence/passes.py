@@ -8,21 +8,19 @@ from typing import Any
 import numpy as np
 
 from keras_h5seq import machine, notify
+from keras_h5seq.array.lazy import Lazy
 from keras_h5seq.order.plan import Plan
+from keras_h5seq.rows import BLOCK_BYTES, Rows
 from keras_h5seq.sequence import nests
 from keras_h5seq.sequence.moments import Axis, Moments
 from keras_h5seq.sequence.sources import Sources
-from keras_h5seq.storage.reader import BLOCK_BYTES
 
 
 def blocks_of(sources: Sources, part: int, plan: Plan) -> Iterator[Any]:
     """One of `x`, `y` and `sample_weight` as stored, in `ordered()` order, many rows at a time."""
     stored = [source for _, source in nests.leaves(sources.parts[part], "")]
-    # Reckoned at 8 bytes a number, since `stats` works in float64.
-    row_bytes = 8 * max(1, sum(int(np.prod(source.shape[1:])) for source in stored))
-    blocks = plan.ordered().but(batch_size=max(1, 2 * BLOCK_BYTES // row_bytes))
-    for index in range(len(blocks)):
-        yield sources.read(blocks.rows(0, index), part)
+    for rows in _blocks(plan, sum(int(np.prod(source.shape[1:])) for source in stored)):
+        yield sources.read(rows, part)
 
 
 def collected(pieces: Iterable[Any], num_rows: int) -> Any:
@@ -52,12 +50,47 @@ def collected(pieces: Iterable[Any], num_rows: int) -> Any:
 
 
 def stats_of(sources: Sources, plan: Plan, axis: Axis) -> Any:
-    x = sources.parts[0]
-    moments = [Moments(name, s.shape, s.dtype, axis) for name, s in nests.leaves(x, "x")]
-    with notify.progress("Computing statistics", len(plan.partition)) as advance:
-        for block in blocks_of(sources, 0, plan):
-            for each, (_, values) in zip(moments, nests.leaves(block, "x"), strict=True):
-                each.add(values)
-            advance(len(values))
-    results = (each.result() for each in moments)
-    return nests.mapped(lambda _: next(results), x)
+    x, results = sources.parts[0], []
+    for name, source in nests.leaves(x, "x"):
+        source = (source.unpadded() or source) if isinstance(source, Lazy) else source
+        is_ragged = isinstance(source, Lazy) and source.element is not None
+        shape, dtype = (
+            (_shape_of(source), source.element) if is_ragged else (source.shape, source.dtype)
+        )
+        # With the usual axis=-1, samples that are only as long as they happen to be are one
+        # feature.
+        assert dtype is not None
+        moments = Moments(
+            name,
+            tuple(size or 1 for size in shape),
+            dtype,
+            None if axis == -1 and shape[-1] is None else axis,
+        )
+        if any(shape[kept] is None for kept in moments.kept):
+            raise ValueError(
+                f"`axis` must name axes that all samples of `{name}` have alike, but got {axis!r}."
+            )
+        size = source.shapes().prod(axis=1).max() if is_ragged else np.prod(shape[1:])
+        with notify.progress("Computing statistics", len(plan.partition)) as advance:
+            for rows in _blocks(plan, int(size)):
+                block = source.read(rows) if isinstance(source, Lazy) else source[rows]
+                for values in (sample[None] for sample in block) if is_ragged else [block]:
+                    moments.add(values)
+                advance(len(rows))
+        results.append(moments.result())
+    return nests.mapped(lambda _: results.pop(0), x)
+
+
+def _shape_of(source: Lazy) -> tuple[Any, ...]:
+    """The shape of a ragged source, with None where its samples differ."""
+    shapes = source.shapes()
+    return (
+        len(shapes),
+        *(int(sizes[0]) if (sizes == sizes[0]).all() else None for sizes in shapes.T),
+    )
+
+
+def _blocks(plan: Plan, numbers_a_row: int) -> Iterator[Rows]:
+    # Reckoned at 8 bytes a number, since `stats` works in float64.
+    blocks = plan.ordered().but(batch_size=max(1, 2 * BLOCK_BYTES // (8 * max(1, numbers_a_row))))
+    return (blocks.rows(0, index) for index in range(len(blocks)))

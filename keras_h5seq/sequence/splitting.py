@@ -1,7 +1,9 @@
-"""Dividing a view's rows between training and validation, so that no time step is in both."""
+"""Dividing a view's rows between training and validation, so that no value is in both."""
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 import numbers
 from collections.abc import Callable
 from typing import Any
@@ -9,84 +11,145 @@ from typing import Any
 import numpy as np
 
 from keras_h5seq import arguments
-from keras_h5seq.array.windows import Windows
-from keras_h5seq.order import splits
-from keras_h5seq.order.plan import Members, Plan, pick
+from keras_h5seq.array.patches import Patches
+from keras_h5seq.order import folds, splits
+from keras_h5seq.order.members import Members, Stretches, listed, pick, stretches_of, without
+from keras_h5seq.order.plan import Plan
 from keras_h5seq.order.streams import Stream, generator
+from keras_h5seq.rows import Array, Rows, bounds_of, spanned
+from keras_h5seq.sequence.overlaps import apart
 from keras_h5seq.sequence.sources import Sources
-from keras_h5seq.storage.reader import Array, Rows, as_rows
+
+Pair = tuple[Members, Members]
+
+# More patches than this are dealt out by sample, with no look at each.
+_MOST_LISTED_PATCHES = 2**22
 
 
-def split_members(
-    sources: Sources,
-    plan: Plan,
-    fraction: Any,
-    shuffle: bool,
-    classes: Callable[[], Array] | None,
-    groups: Any,
-) -> tuple[Members, Members]:
+@dataclasses.dataclass(frozen=True)
+class Rules:
+    """`classes` gives one label for each of some positions in the view, or for all."""
+
+    shuffle: bool
+    classes: Callable[[Rows | None], Array] | None
+    groups: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class _Units:
+    """What is dealt out: rows, or with `weights`, stretches of so many patches of one sample."""
+
+    rows: Rows
+    classes: Rows | None
+    groups: Rows | None
+    weights: Rows | None = None
+
+    def pair(self, is_held: Array) -> Pair:
+        if self.weights is None:
+            return self.rows[~is_held], self.rows[is_held]
+        return Stretches(self.rows[~is_held], self.weights[~is_held]), Stretches(
+            self.rows[is_held], self.weights[is_held]
+        )
+
+
+def split_members(sources: Sources, plan: Plan, fraction: Any, rules: Rules) -> Pair:
     """The training rows and the validation rows, each in the view's order."""
     if not isinstance(fraction, numbers.Real) or not 0 < float(fraction) < 1:
         raise ValueError(f"`validation_split` must lie between 0 and 1, but got {fraction!r}.")
     fraction, members = float(fraction), plan.members
     cut = splits.training_count(len(members), fraction)
-    if groups is None and cut in (0, len(members)):
+    if rules.groups is None and cut in (0, len(members)):
         raise ValueError(
             f"validation_split={fraction} leaves one side of {len(members):,} rows empty. "
             "Use another fraction, or more data."
         )
-    train, validation = members[:cut], members[cut:]
-    if shuffle or classes or groups is not None:
-        rng = generator(plan.seed, Stream.SPLIT) if shuffle else None
-        codes = np.unique(classes(), return_inverse=True)[1] if classes else None
-        rows = as_rows(members)
-        if groups is not None:
-            mask = splits.by_group(_group_values(sources, rows, groups), codes, fraction, rng)
-        else:
-            mask = splits.by_row(
-                np.zeros(len(rows), int) if codes is None else codes, fraction, rng
-            )
-        train, validation = rows[~mask], rows[mask]
-
-    for windows in sources.windows:
-        apart = _apart(train, validation, windows)
-        if shuffle and groups is None and len(apart) < len(train):
-            raise ValueError(
-                "A shuffled split of overlapping windows would leak: validation windows would "
-                "share time steps with training windows. Pass shuffle=False to hold out the end, "
-                "or `groups` ('file', 'dataset' or one value a window) to hold out whole series."
-            )
-        if len(apart) == 0:
-            raise ValueError(
-                f"Every training window of {windows.length:,} steps overlaps a validation window. "
-                "Use shorter windows or a smaller `validation_split`, or split by `groups`."
-            )
-        train = apart
-    return train, validation
-
-
-def _group_values(sources: Sources, rows: Rows, groups: Any) -> Array:
-    if not isinstance(groups, str):
-        return arguments.one_per_row("groups", groups, len(rows))
-    if groups not in ("file", "dataset") or not sources.catalogs:
-        raise ValueError(
-            "`groups` must be one value for each row or, for data in files, 'file' or 'dataset', "
-            f"but got {groups!r}."
+    units, rng = _units(sources, members, rules), _generator(plan, rules)
+    if units is None:
+        pair = pick(members, range(cut)), pick(members, range(cut, len(members)))
+    elif units.groups is None:
+        pair = units.pair(splits.by_row(_or_zeros(units), fraction, rng))
+    else:
+        pair = units.pair(
+            splits.by_group(units.groups, units.classes, fraction, rng, units.weights)
         )
-    catalog = max(sources.catalogs, key=lambda each: len(each.keys))
-    datasets = catalog.dataset_of(rows)
-    return datasets if groups == "dataset" else catalog.owners[datasets]
+    return apart(sources, *pair, is_scattered=rules.shuffle and rules.groups is None)
 
 
-def _apart(train: Members, validation: Members, windows: Windows) -> Members:
-    """The training windows that share no time step with a validation window."""
-    if isinstance(train, range) and isinstance(validation, range):
-        # Only those next to the seam can, so a billion windows need no array.
-        seam = train[max(0, len(train) - windows.reach) :]
-        return train[: len(train) - len(seam) + len(_apart(as_rows(seam), validation[:1], windows))]
-    starts = windows.starts(as_rows(train))
-    held = np.sort(windows.starts(as_rows(validation)))
-    overlapping = held.searchsorted(starts + windows.length) - held.searchsorted(
-        starts - windows.length, side="right"
-    )
-    return pick(train, np.flatnonzero(overlapping == 0))
+def fold_members(sources: Sources, plan: Plan, count: int, rules: Rules) -> list[Pair]:
+    members = plan.members
+    if count > len(members):
+        raise ValueError(f"{count:,} folds need as many rows, but there are only {len(members):,}.")
+    units, rng = _units(sources, members, rules), _generator(plan, rules)
+    if units is None:
+        size, extra = divmod(len(members), count)
+        cuts = itertools.pairwise(fold * size + min(fold, extra) for fold in range(count + 1))
+        pairs = [(without(members, range(*cut)), pick(members, range(*cut))) for cut in cuts]
+    else:
+        if units.groups is None:
+            dealt = folds.by_row(_or_zeros(units), count, rng)
+        else:
+            dealt = folds.by_group(units.groups, units.classes, count, rng, units.weights)
+        pairs = [units.pair(dealt == fold) for fold in range(count)]
+    return [
+        apart(sources, *pair, is_scattered=rules.shuffle and rules.groups is None) for pair in pairs
+    ]
+
+
+def _generator(plan: Plan, rules: Rules) -> np.random.Generator | None:
+    return generator(plan.seed, Stream.SPLIT) if rules.shuffle else None
+
+
+def _or_zeros(units: _Units) -> Rows:
+    return np.zeros(len(units.rows), np.int64) if units.classes is None else units.classes
+
+
+def _units(sources: Sources, members: Members, rules: Rules) -> _Units | None:
+    """None if a cut in the view's order is all it takes."""
+    patches, picks = next((e for e in sources.overlaps if isinstance(e[0], Patches)), (None, None))
+    stretches = stretches_of(members) if picks is None else None
+    weights = positions = samples = None
+    if (
+        patches
+        and stretches
+        and len(members) > _MOST_LISTED_PATCHES
+        and isinstance(rules.groups, str | None)
+    ):
+        rows, weights = _by_sample(patches, stretches)
+        positions, samples = bounds_of(weights)[:-1], patches.under(rows)
+    elif patches:
+        rows = listed(members, "A split")
+        samples = patches.under(rows if picks is None else picks[rows])
+    if samples is not None and samples.min() == samples.max():  # one sample is split by position
+        weights = positions = samples = None
+    if samples is None:
+        if not (rules.shuffle or rules.classes or rules.groups is not None):
+            return None
+        rows = listed(members, "A split")
+    groups = None if rules.groups is None else _group_codes(sources, rows, rules.groups)
+    if samples is not None and groups is None:
+        groups = np.unique(samples, return_inverse=True)[1]
+    classes = rules.classes and arguments.codes_of("stratify", rules.classes(positions), len(rows))
+    return _Units(rows, classes, groups, weights)
+
+
+def _by_sample(patches: Patches, stretches: Stretches) -> tuple[Rows, Rows]:
+    """The stretches, cut wherever a new sample begins."""
+    stops = stretches.starts + stretches.lengths
+    firsts = patches.under(stretches.starts)
+    counts = patches.under(stops - 1) - firsts + 1
+    samples = spanned(firsts, counts)
+    starts = np.maximum(np.repeat(stretches.starts, counts), patches.first_of(samples))
+    return starts, np.minimum(np.repeat(stops, counts), patches.first_of(samples + 1)) - starts
+
+
+def _group_codes(sources: Sources, rows: Rows, groups: Any) -> Rows:
+    if isinstance(groups, str):
+        if groups not in ("file", "dataset") or not sources.catalogs:
+            raise ValueError(
+                "`groups` must be one value for each row or, for data in files, 'file' or "
+                f"'dataset', but got {groups!r}."
+            )
+        catalog = max(sources.catalogs, key=lambda each: len(each.keys))
+        datasets = catalog.dataset_of(rows)
+        groups = datasets if groups == "dataset" else catalog.owners[datasets]
+    return arguments.codes_of("groups", groups, len(rows))

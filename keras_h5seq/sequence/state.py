@@ -60,4 +60,5 @@ def _what_fixes_the_order(plan: Plan) -> dict[str, Any]:
         # Not which shard, so that one process may save the state for all.
         "shards": [count for _, count in plan.shards],
         "resampled": plan.draw is not None,
+        "buckets": plan.bucketing and plan.bucketing[1],
     }

@@ -57,6 +57,10 @@ def _timed(crew: Crew, job: Job, depth: int, made: dict[int, Any]) -> tuple[Sett
     if is_waiting:
         return Setting(count, False, depth), f"{reason}, mostly waiting"
 
+    if (
+        _suits_processes(crew, job, each) and start_method(job) == "fork"
+    ):  # they cost next to nothing
+        return Setting(count, True, depth), reason
     numbers, began = range(len(times), len(times) + len(times) // 2 * 2), time.perf_counter()
     made.update(zip(numbers, crew.executor(2).map(job, numbers), strict=True))
     speed_up = each * len(numbers) / (time.perf_counter() - began)

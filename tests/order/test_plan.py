@@ -4,7 +4,8 @@ import numpy as np
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from keras_h5seq.order.plan import Plan, pick
+from keras_h5seq.order.members import pick
+from keras_h5seq.order.plan import Plan
 
 
 def epoch_of(plan, epoch=0):

@@ -232,6 +232,7 @@ def test_globs_that_match_different_files(tmp_path):
         H5Sequence(x=x, y=H5Array(tmp_path / "z*"))
     with pytest.raises(ValueError, match=r"x_01.h5 \(3 rows\) .*w1.h5 \(5 rows\).*lists of files"):
         H5Sequence(x=x, y=H5Array(tmp_path / "w*"))
+    x = H5Array([tmp_path / "x_01.h5", tmp_path / "x_02.h5"])
     assert H5Sequence(x=x, y=H5Array([tmp_path / "z1.h5", tmp_path / "z3.h5"])).num_samples == 8
 
 

@@ -9,7 +9,7 @@ import h5py
 import keras
 import numpy as np
 import pytest
-from helpers import run_python, write
+from helpers import THROUGH_H5PY, run_python, write
 from keras.src.trainers.data_adapters.py_dataset_adapter import (
     OrderedEnqueuer,
     PyDatasetAdapter,
@@ -112,7 +112,7 @@ def test_a_file_truncated_in_mid_training_is_named(path, workers):
 
 @every_worker
 def test_checkpoints_and_early_stopping_with_the_file_held_open(tmp_path, workers):
-    options = {"compression": "lzf", "chunks": (1, 1)}  # read through h5py, as checkpoints are
+    options = {**THROUGH_H5PY, "chunks": (1, 1)}  # as checkpoints are read
     path = write(tmp_path / "data.h5", options, x=np.zeros((40, 1)), y=np.zeros((40, 1), int))
     callbacks = [
         keras.callbacks.ModelCheckpoint(
@@ -132,7 +132,7 @@ def test_checkpoints_and_early_stopping_with_the_file_held_open(tmp_path, worker
 @every_worker
 def test_a_callback_that_writes_to_the_training_file(tmp_path, workers):
     with h5py.File(tmp_path / "data.h5", "w", libver="latest") as file:
-        file.create_dataset("x", data=X, compression="lzf", chunks=(1, 1))
+        file.create_dataset("x", data=X, chunks=(1, 1), **THROUGH_H5PY)
         file["y"] = X
 
         def note(epoch, logs):

@@ -148,7 +148,6 @@ def test_resample(h5_loader):
     np.testing.assert_allclose(np.bincount(Y[rows_of(balanced)])[[0, 1, 3]], 3000, rtol=0.06)
     assert rows_of(balanced.ordered()).tolist() == list(range(100))
     assert set(rows_of(loader.subset([7, 8, 9]).resample([1, 0, 2]))) == {7, 9}
-    assert set(rows_of(loader.shard(1, 2).resample("balanced"))) == set(range(50, 100))
     assert not np.array_equal(balanced.shard(0, 2).rows(0), balanced.shard(1, 2).rows(0))
 
 

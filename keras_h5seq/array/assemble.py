@@ -1,0 +1,195 @@
+"""From a manifest to the one reader that serves an array."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import pickle
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from keras_h5seq import notify
+from keras_h5seq.array.bulk import Found, in_bulk
+from keras_h5seq.array.catalog import Catalog, Choice
+from keras_h5seq.array.request import Request
+from keras_h5seq.array.select import selected
+from keras_h5seq.formats.choose import part_of
+from keras_h5seq.formats.joining import joined
+from keras_h5seq.formats.part import Options, Part
+from keras_h5seq.index.listing import listing
+from keras_h5seq.index.manifest import Manifest, open_files
+from keras_h5seq.index.questions import Question
+from keras_h5seq.io.guard import Guard, Zone
+from keras_h5seq.io.opening import HDF5_ERRORS, damaged, was_raised_by_h5py
+from keras_h5seq.io.places import digest_of
+from keras_h5seq.readers.cache import Cache, is_costly
+from keras_h5seq.readers.keeping import Keeping
+from keras_h5seq.readers.reader import Reader
+from keras_h5seq.readers.row_copy import RowCopy
+from keras_h5seq.rows import bounds_of
+
+
+@dataclasses.dataclass(frozen=True)
+class Contents:
+    """`forms` stands for the shapes of all the datasets, if they may differ."""
+
+    reader: Reader
+    catalog: Catalog
+    guard: Guard
+    keeping: Keeping
+    forms: str
+    is_remote: bool
+    piece_key: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
+
+
+def manifest_for(requests: Sequence[Request]) -> Manifest:
+    first = requests[0]
+    manifest = Manifest(open_files(first.paths, first.locking, first.cache), first.cache)
+    questions = list({q.text: q for request in requests for q in _questions(request)}.values())
+    manifest.ask_all(lambda _: questions)
+    return manifest
+
+
+def assemble(request: Request, manifest: Manifest) -> Contents:
+    found, keeping = _find(request, manifest), _keeping(request, manifest)
+    zones: list[Zone]
+    if bulk := in_bulk(found, request):
+        (reader, counts), kept = bulk, found
+        totals = np.bincount(found.owners, counts, len(found.files)).astype(np.int64).tolist()
+        zones = [(count, (file,)) for count, file in zip(totals, found.files, strict=True) if count]
+    else:
+        options = Options(
+            request.stack, request.axis, request.fields, request.unpack, request.ragged, keeping
+        )
+        kept, parts = _parts(found, manifest, options)
+        if not parts:
+            wanted = f"{request.keys[0]!r} in " if request.keys else ""
+            raise ValueError(
+                f"{wanted}{request.place} has no rows. Check that the data was written."
+            )
+        counts = np.array([sum(each.shape[0] for each in part.readers) for part in parts])
+        reader, zones = _joined(kept, parts, request)
+    catalog = Catalog(
+        found.files, kept.keys, kept.owners, bounds_of(counts), *_choices(request, found)
+    )
+    if request.select is not None and bulk:
+        reader = selected(reader, request.select, catalog.label)
+    guard = Guard(zones)
+    for file in guard.files:
+        file.drop_handles()
+    if is_costly(reader):
+        reader = Cache(reader, keeping, guard.files, catalog.label)
+    elif reader.is_encoded and reader.row_bytes and not reader.dtype.hasobject:
+        reader = RowCopy(reader, keeping.place(guard.files), catalog.label)
+    is_remote = any(file.is_remote for file in guard.files)
+    return Contents(
+        reader, catalog, guard, keeping, digest_of(kept.forms) if request.ragged else "", is_remote
+    )
+
+
+def _questions(request: Request) -> list[Question]:
+    if request.keys is not None:
+        return [Question.of(listing, key) for key in request.keys]
+    fields = request.fields if isinstance(request.fields, list | tuple) else [request.fields]
+    return [Question.of(listing, None, [name for name in fields if isinstance(name, str)])]
+
+
+def _find(request: Request, manifest: Manifest) -> Found:
+    questions, sizes, is_glob = _questions(request), [], True
+    keys, forms, places = list[str](), list[str](), list[Any]()
+    for file in manifest.files:
+        answers, before = manifest.answers[file], len(keys)
+        for question in questions:
+            if question.text not in answers:
+                with manifest.of(file) as scanned:
+                    for each in questions:
+                        scanned.ask(each)
+            was_matched, names, own_forms, own_places = answers[question.text]
+            if not names and (request.stack or len(manifest.files) == 1):
+                wanted = f" {request.keys[0]!r}" if request.keys else ""
+                raise (KeyError if wanted else ValueError)(
+                    f"{file.path} has no dataset{wanted}: it holds no datasets at all. Write it "
+                    "again, or leave it out."
+                )
+            is_glob &= was_matched or not names
+            keys += names
+            forms += own_forms
+            places += own_places
+        sizes.append(len(keys) - before)
+    owners = np.repeat(np.arange(len(sizes)), sizes)
+    return Found(manifest.files, owners, keys, forms, places, is_glob)
+
+
+def _parts(found: Found, manifest: Manifest, options: Options) -> tuple[Found, list[Part]]:
+    """Those that have rows, and what each gives."""
+    numbers, parts, columns = [], [], None
+    with notify.progress("Preparing datasets", len(found.keys)) as advance:
+        for owner, run in itertools.groupby(range(len(found.keys)), found.owners.item):
+            with manifest.of(found.files[owner]) as file:
+                for number in run:
+                    try:
+                        part = part_of(found.record(number), file, options, columns)
+                    except HDF5_ERRORS as error:
+                        if was_raised_by_h5py(error):
+                            raise damaged(found.label(number), error) from error
+                        raise
+                    readers = [each for each in part.readers if each.shape[0]]
+                    if readers:
+                        numbers.append(number)
+                        parts.append(dataclasses.replace(part, readers=readers))
+                        columns = columns or part.columns
+                    advance(1)
+    if packed := [n for n, part in zip(numbers, parts, strict=True) if part.is_packed]:
+        notify.warn(
+            f"{found.label(packed[0])} is packed (it has scale_factor, add_offset or _Unsigned), "
+            "and is read as stored. Pass H5Array(..., unpack=True) for the real values, or "
+            "unpack=False to keep the stored ones without this warning."
+        )
+    return found.only(numbers), parts
+
+
+def _joined(found: Found, parts: list[Part], request: Request) -> tuple[Reader, list[Zone]]:
+    places = [(n, k) for n, part in enumerate(parts) for k in range(len(part.readers))]
+    readers = [parts[n].readers[k] for n, k in places]
+    zones: list[Zone] = [
+        (reader.shape[0], (found.files[found.owners[n]], *reader.files))
+        for (n, _), reader in zip(places, readers, strict=True)
+    ]
+
+    def name(number: int) -> str:
+        n, k = places[number]
+        row = sum(each.shape[0] for each in parts[n].readers[:k])
+        return f"row {row:,} of " * (len(parts[n].readers) > 1) + found.label(n)
+
+    select = request.select
+    if select is not None and (request.ragged or len({each.shape[1:] for each in readers}) > 1):
+        readers = [selected(r, select, name(n), request.ragged) for n, r in enumerate(readers)]
+        select = None
+    reader = joined(readers, name, ragged=request.ragged, stack=request.stack)
+    return reader if select is None else selected(reader, select, name(0)), zones
+
+
+def _choices(request: Request, found: Found) -> tuple[Choice, Choice]:
+    files: Choice = "matched" if request.is_matched else "listed"
+    keys: Choice = "listed" if len(request.keys or ()) > 1 else "single"
+    return files if len(found.files) > 1 else "single", "matched" if found.is_matched else keys
+
+
+def _keeping(request: Request, manifest: Manifest) -> Keeping:
+    what = ""
+    if request.cache and request.cache != "auto":
+        # Pickled because the repr of a long index array leaves out its middle.
+        select = pickle.dumps(request.select, protocol=4)
+        options = (
+            request.stack,
+            request.axis,
+            select,
+            request.fields,
+            bool(request.unpack),
+            request.ragged,
+        )
+        what = digest_of(([file.key for file in manifest.files], request.keys, options))
+    return Keeping(request.cache, what, request.repack_command())

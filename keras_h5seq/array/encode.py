@@ -1,0 +1,117 @@
+"""Labels as their positions in a list of classes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from keras_h5seq import machine, notify
+from keras_h5seq.array.labels import PerDataset
+from keras_h5seq.array.lazy import Lazy, View
+from keras_h5seq.io.places import digest_of
+from keras_h5seq.names import listing
+from keras_h5seq.rows import Array, Coming, Rows, as_rows
+
+
+class _Codes(View):
+    def __init__(self, base: Lazy, codes: Array, classes: Array) -> None:
+        super().__init__(base, digest_of(classes.tolist()))
+        self._codes, self._files, self.dtype = codes, base.present_files(), np.dtype(np.int64)
+
+    def read(self, rows: Rows) -> Array:
+        self.base.verify(rows)
+        if self.present_files() is self._files:
+            return self._codes[rows].astype(np.int64)
+        assert self.classes is not None  # the program itself has written to the file since
+        numbering = _Numbering(self.classes.tolist(), is_fixed=True)
+        return numbering(self.base.read(rows), self.locate, rows)
+
+    def expect(self, coming: Coming) -> None:
+        """Its values are in memory."""
+
+    def prepare(self, share: float) -> None:
+        self.base.prepare(0)
+
+
+class _Numbering:
+    """Numbers labels in the order of `known`; unless fixed, it adds others as it meets them."""
+
+    def __init__(self, known: list[Any], *, is_fixed: bool) -> None:
+        self.numbers, self._is_fixed = {_plain(each): n for n, each in enumerate(known)}, is_fixed
+        if len(self.numbers) != len(known):
+            raise ValueError(f"`classes` must all differ, but got {listing(known)}.")
+
+    def __call__(self, labels: Array, locate: Callable[[int], str], rows: range | Rows) -> Array:
+        if labels.dtype == object:
+            seen: dict[Any, int] = {}
+            places = np.array([seen.setdefault(each, len(seen)) for each in labels.flat], np.int64)
+            distinct = list(seen)
+        else:
+            unique, places = np.unique(labels.ravel(), return_inverse=True)
+            distinct = unique.tolist()
+        numbers = np.empty(len(distinct), np.int64)
+        for place, label in enumerate(map(_plain, distinct)):
+            is_missing = label is None or label != label
+            if is_missing or (self._is_fixed and label not in self.numbers):
+                where = locate(int(rows[(places == place).argmax() * len(labels) // labels.size]))
+                fault = (
+                    "missing"
+                    if is_missing
+                    else f"not in `classes`, which are {listing(list(self.numbers))}"
+                )
+                raise ValueError(
+                    f"The label {label!r:.80} in {where} is {fault}. Add or mend it, or leave "
+                    "those rows out with take()."
+                )
+            numbers[place] = self.numbers.setdefault(label, len(self.numbers))
+        return numbers[places].reshape(labels.shape)
+
+
+def encoded(base: Lazy, classes: Any) -> Lazy:
+    if base.element is not None or base.dtype.kind not in "biufOSU":
+        raise TypeError(
+            f"encode() needs numbers or text, but {base.label} holds {base.dtype} rows."
+        )
+    if isinstance(classes, str | bytes | set | frozenset):
+        raise TypeError(f"`classes` must be a list of labels, in order, but got {classes!r:.80}.")
+    numbering = _Numbering([] if classes is None else list(classes), is_fixed=classes is not None)
+    if isinstance(base, PerDataset):
+        codes = numbering(base.values, base.catalog.name, base.used)
+    else:
+        codes = _read_all(base, numbering)
+    found = list(numbering.numbers)
+    if classes is None:
+        try:
+            order = sorted(range(len(found)), key=found.__getitem__)
+        except TypeError:
+            raise TypeError(
+                f"The labels of {base.label} mix text and numbers. Pass `classes`."
+            ) from None
+        codes, found = np.argsort(order).astype(codes.dtype)[codes], [found[n] for n in order]
+    listed = np.array(found, object if any(isinstance(each, str) for each in found) else None)
+    result: Lazy
+    if isinstance(base, PerDataset):
+        result = PerDataset(base, base.used, codes, digest_of(found))
+    else:
+        result = _Codes(base, codes.astype(np.min_scalar_type(len(found))), listed)
+    result.classes = listed
+    return result
+
+
+def _read_all(base: Lazy, numbering: _Numbering) -> Array:
+    needed = 8 * int(np.prod(base.shape, dtype=float))
+    machine.require_memory(needed, f"Encoding {base.label}", "Encode it before cutting it up.")
+    codes = np.empty(base.shape, np.int32)
+    with notify.progress("Reading labels", base.shape[0]) as advance:
+        for block in base.blocks():
+            labels = base.read(as_rows(block))
+            codes[block.start : block.stop] = numbering(labels, base.locate, block)
+            advance(len(block))
+    return codes
+
+
+def _plain(label: Any) -> Any:
+    label = label.item() if isinstance(label, np.generic) else label
+    return label.decode(errors="surrogateescape") if isinstance(label, bytes) else label

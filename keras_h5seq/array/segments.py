@@ -1,0 +1,61 @@
+"""Ragged rows cut from a flat array at offsets."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from keras_h5seq.array.lazy import Lazy, View
+from keras_h5seq.formats.sparse import require_ascending
+from keras_h5seq.io.places import digest_of
+from keras_h5seq.rows import Array, Coming, Rows, objects, spanned
+
+
+class Segments(View):
+    def __init__(self, base: Lazy, offsets: Any) -> None:
+        offsets = np.asarray(offsets)
+        if offsets.ndim != 1 or len(offsets) < 2 or offsets.dtype.kind not in "iu":
+            raise ValueError(
+                "`offsets` must be integers: where each row starts, and then where the last ends. "
+                f"But for {base.label} it is {offsets.dtype} of shape {offsets.shape}."
+            )
+        if base.element is not None:
+            raise TypeError(f"segments() cuts a dense array, but {base.label} is ragged already.")
+        self._offsets = offsets = offsets.astype(np.int64)
+        require_ascending(offsets, base.shape[0], f"The offsets into {base.label}")
+        super().__init__(base, digest_of(offsets.tobytes()))
+        self.shape, self.dtype = (len(offsets) - 1,), np.dtype(object)
+        self.element, self.rank = base.dtype, len(base.shape)
+        self.catalog = base.catalog and base.catalog.renumbered(self._count_before)
+
+    def shapes(self) -> Rows:
+        rest = np.tile(np.array(self.base.shape[1:], np.int64), (self.shape[0], 1))
+        return np.column_stack([np.diff(self._offsets), rest])
+
+    def read(self, rows: Rows) -> Array:
+        starts, lengths = self._spans(rows)
+        return objects(np.split(self.base.read_spans(starts, lengths), lengths.cumsum()[:-1]))
+
+    def under(self, rows: Rows) -> Rows:
+        return spanned(*self._spans(rows))
+
+    def expect(self, coming: Coming) -> None:
+        covered = int(self._offsets[-1] - self._offsets[0])
+        each = -(-covered // self.shape[0])
+        self.base.expect(
+            coming.through(
+                self.under, each, covered / self.base.shape[0], each * self.base.row_bytes
+            )
+        )
+
+    def overlaps(self) -> list[tuple[Any, Rows | None]]:
+        return []
+
+    def _spans(self, rows: Rows) -> tuple[Rows, Rows]:
+        return self._offsets[rows], self._offsets[rows + 1] - self._offsets[rows]
+
+    def _count_before(self, rows: Rows) -> Rows:
+        return np.where(
+            rows == self.base.shape[0], self.shape[0], self._offsets[:-1].searchsorted(rows)
+        )

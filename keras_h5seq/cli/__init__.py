@@ -1,0 +1,1 @@
+"""The `keras-h5seq` command."""

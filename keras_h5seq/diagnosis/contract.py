@@ -1,0 +1,202 @@
+"""The rules that a subclass must keep for training to be right with any workers."""
+
+from __future__ import annotations
+
+import dataclasses
+import io
+import pickle
+import random
+from typing import Any
+
+import numpy as np
+
+from keras_h5seq import H5Array, H5Sequence
+from keras_h5seq.array.lazy import Lazy
+from keras_h5seq.order.plan import Plan
+from keras_h5seq.rows import Rows
+from keras_h5seq.sequence import nests
+from keras_h5seq.sequence.core import Core, change, core_of, is_initialised
+
+_BATCHES_TRIED = 24
+_EPOCHS_TRIED = 2
+
+
+def assert_loader_contract(loader: H5Sequence) -> None:
+    """Assert that a loader, usually of your own subclass, trains the same under any workers.
+
+    It reads up to 24 batches, twice each, in two epochs and in the `ordered()` view, on a copy.
+    It fails for global randomness, state changed by reading, attributes that cannot be pickled,
+    inputs and targets of unequal length, shapes or dtypes that drift, and a forgotten `super()`.
+    """
+    __tracebackhide__ = True
+    name = type(loader).__name__
+    _require(is_initialised(loader), f"{name}.__init__ must call super().__init__(...).")
+    twin = _as_a_worker_gets_it(loader)
+    states = random.getstate(), np.random.get_state()
+    try:
+        forms: dict[str, tuple[Any, ...]] = {}
+        for _ in range(_EPOCHS_TRIED):
+            epoch = twin.epoch
+            twin.on_epoch_begin()
+            _check_epoch(twin, forms)
+            twin.on_epoch_end()
+            _require(
+                twin.epoch == epoch + 1,
+                f"{name}.on_epoch_end must call super().on_epoch_end() once, which reshuffles the "
+                f"rows, but the epoch went from {epoch} to {twin.epoch}.",
+            )
+        _check_epoch(twin.ordered(), {})
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+
+
+def _require(condition: bool, message: str) -> None:
+    __tracebackhide__ = True
+    if not condition:
+        raise AssertionError(message)
+
+
+def _pickled(value: Any, kept: list[Any]) -> bytes:
+    """Arrays on disk and loader classes, which a test may define locally, go into `kept`."""
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, item: Any) -> int | None:
+            if isinstance(item, H5Array | Lazy) or (
+                isinstance(item, type) and H5Sequence in item.__mro__
+            ):
+                kept.append(item)
+                return len(kept) - 1
+            return None
+
+    stream = io.BytesIO()
+    Pickler(stream).dump(value)
+    return stream.getvalue()
+
+
+def _as_a_worker_gets_it(loader: H5Sequence) -> H5Sequence:
+    __tracebackhide__ = True
+    kept: list[Any] = []
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, number: int) -> Any:
+            return kept[number]
+
+    try:
+        twin: H5Sequence = Unpickler(io.BytesIO(_pickled(loader, kept))).load()
+    except Exception as error:  # pickling raises whatever the object at fault chooses
+        culprits = [f"self.{name}" for name, state in _attributes(loader).items() if state is None]
+        raise AssertionError(
+            f"Worker processes need to pickle the loader, but {', '.join(culprits) or 'it'} cannot "
+            f"be pickled: {error}. Keep paths, H5Arrays and module-level functions in attributes, "
+            "not open files, locks or lambdas."
+        ) from error
+    return twin
+
+
+def _attributes(loader: H5Sequence) -> dict[str, Any]:
+    """Each attribute that pickling would send, as bytes; None for one that cannot be sent."""
+    state = loader.__getstate__() if hasattr(loader, "__getstate__") else None
+    found: dict[str, Any] = {}
+    for name, value in (state if isinstance(state, dict) else vars(loader)).items():
+        try:
+            found[name] = _summary(value) if isinstance(value, Core) else _pickled(value, [])
+        except Exception:
+            found[name] = None
+    return found
+
+
+def _summary(core: Core) -> tuple[int, ...]:
+    return id(core.sources), core.epoch, core.plan.batch_size
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _WatchedPlan(Plan):
+    asked: list[int] = dataclasses.field(default_factory=list)
+
+    def rows(self, epoch: int, index: int) -> Rows:
+        self.asked.append(index)
+        return super().rows(epoch, index)
+
+
+def _check_epoch(loader: H5Sequence, forms: dict[str, tuple[Any, ...]]) -> None:
+    __tracebackhide__ = True
+    count = len(loader)
+    indices = np.unique(np.linspace(0, count - 1, _BATCHES_TRIED).astype(int)).tolist()
+    first = {index: _read(loader, index) for index in indices}
+    for index in reversed(indices):
+        again = _read(loader, index)
+        _require(
+            again.keys() == first[index].keys()
+            and all(_is_same(leaf, first[index][name]) for name, leaf in again.items()),
+            f"Batch {index} differs when read again, so it is not deterministic. Take all "
+            "randomness from the `rng` argument of `preprocess`, and keep no state.",
+        )
+    for index, batch in first.items():
+        lengths = {name: len(leaf) if leaf.ndim else None for name, leaf in batch.items()}
+        _require(
+            len(set(lengths.values())) == 1,
+            f"Inputs and targets must be of equal length, but in batch {index} they have {lengths} "
+            "rows.",
+        )
+        is_bucketed = core_of(loader).plan.buckets is not None  # whose sizes Keras is told of
+        form = {
+            name: (leaf.ndim if is_bucketed else leaf.shape[1:], str(leaf.dtype))
+            for name, leaf in batch.items()
+        }
+        if not forms:
+            forms.update(form)
+        _require(
+            form == forms,
+            f"Shapes and dtypes must not drift between batches, since Keras fixes them from the "
+            f"first, but batch {index} of epoch {loader.epoch} has {form}, not {forms}.",
+        )
+
+
+def _read(loader: H5Sequence, index: int) -> dict[str, Any]:
+    """One batch's arrays by name, checking that reading them changed nothing."""
+    __tracebackhide__ = True
+    before, chance = _attributes(loader), _global_random_state()
+    plan = core_of(loader).plan
+    watched = _WatchedPlan(
+        **{each.name: getattr(plan, each.name) for each in dataclasses.fields(Plan)}
+    )
+    change(loader, plan=watched)
+    try:
+        batch = loader[index]
+    except Exception as error:
+        raise AssertionError(f"Reading batch {index} failed: {error}") from error
+    _require(
+        bool(watched.asked),
+        f"{type(loader).__name__}.__getitem__ must call super().__getitem__(index), or take its "
+        "rows from self.rows(index): nothing else is shuffled.",
+    )
+    _require(
+        _global_random_state() == chance,
+        "Reading a batch used global randomness (np.random or random), which forked workers repeat "
+        "and no seed of the loader controls. Use the `rng` argument of `preprocess`.",
+    )
+    after = _attributes(loader)
+    changed = [
+        f"self.{name}" for name in {**before, **after} if before.get(name) != after.get(name)
+    ]
+    _require(
+        not changed,
+        f"Reading a batch changed state: {', '.join(changed)}. Workers read copies of the loader, "
+        "in any order, so it must not change `self`. Derive schedules from self.epoch.",
+    )
+    _require(
+        isinstance(batch, tuple | list) and 1 <= len(batch) <= 3,
+        f"A batch must be (x,), (x, y) or (x, y, sample_weight), but got {batch!r:.80}.",
+    )
+    return {name: np.array(leaf) for name, leaf in nests.batch_leaves(batch)}
+
+
+def _global_random_state() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state()))
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    if one.dtype == object:
+        return one.shape == other.shape and all(map(np.array_equal, one.flat, other.flat))
+    return (one.shape, one.tobytes()) == (other.shape, other.tobytes())

@@ -1,0 +1,151 @@
+"""A one-minute diagnosis of why a model is not learning."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from keras_h5seq import H5Sequence
+from keras_h5seq.diagnosis import data_checks, model_checks
+from keras_h5seq.diagnosis.sample import Sample, batches_per_second, take_sample
+from keras_h5seq.rows import Array
+from keras_h5seq.sequence.core import core_of
+
+_CLASSES_LISTED = 12
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report:
+    """What `check` found. Print it.
+
+    Attributes:
+        problems: One message for each, with its remedy; empty for healthy data.
+    """
+
+    problems: list[str]
+    _facts: list[str]
+    _sample: Sample
+    _classes: dict[str, Array]
+
+    def __repr__(self) -> str:
+        count = len(self.problems)
+        verdict = f"{count} problem{'s' * (count > 1)}:" if count else "No problems found."
+        listed = [
+            textwrap.fill(
+                f"- {problem}",
+                100,
+                subsequent_indent="  ",
+                break_long_words=False,
+                break_on_hyphens=False,
+            )
+            for problem in self.problems
+        ]
+        return "\n".join([*self._facts, "", verdict, *listed])
+
+    def plot(self, path: str | os.PathLike[str]) -> None:
+        """Save a picture of some samples, the value ranges and the class counts."""
+        try:
+            from keras_h5seq.diagnosis.plot import draw
+        except ModuleNotFoundError as error:
+            raise ModuleNotFoundError(
+                "Plotting needs matplotlib. Install it with: pip install matplotlib"
+            ) from error
+        draw(self._sample, self._classes).savefig(os.path.expanduser(path), dpi=110)
+
+
+def check(loader: H5Sequence, model: Any = None) -> Report:
+    """Examine a bounded random sample of what `loader` gives, after `preprocess`.
+
+    ```python
+    print(check(loader, model))
+    ```
+
+    Args:
+        loader: It is left as it was.
+        model: A Keras model whose inputs, outputs and loss the batches should fit.
+    """
+    if not isinstance(loader, H5Sequence):
+        raise TypeError(
+            f"`loader` must be an H5Sequence, but got a {type(loader).__name__}. Wrap arrays as "
+            "H5Sequence(x=..., y=...)."
+        )
+    with np.errstate(all="ignore"):
+        sample = take_sample(loader)
+        facts = [repr(loader), f"Sampled {len(sample.rows):,} rows."]
+        facts += [
+            _describe(name, values, sample.is_real.get(name))
+            for name, values in sample.arrays.items()
+        ]
+        heads, misfits = model_checks.examine(model, sample) if model is not None else ({}, [])
+        problems = [*data_checks.not_finite(sample), *data_checks.unwritten(sample)]
+
+        for name, x in sample.part("x").items():
+            if model is None and data_checks.looks_like_ids(x):
+                facts.append(f"`{name}` is taken for ids to embed; if it is not, scale it.")
+            elif model is None or not model_checks.scales_its_inputs(model):
+                problems += data_checks.unscaled(name, x)
+            problems += data_checks.constant(name, x)
+
+        classes = {}
+        for name, y in sample.part("y").items():
+            head = heads.get(name)
+            found = None if head and head.is_regression else data_checks.classes_in(y)
+            problems += _label_problems(loader, sample, name, found, head)
+            if found is not None:
+                classes[name] = found
+                facts.append(_balance(name, found))
+    rate = batches_per_second(loader)
+    facts.append(f"Speed: {rate:,.1f} batches per second on one thread, with `preprocess`.")
+    return Report([*problems, *misfits], facts, sample, classes)
+
+
+def _label_problems(
+    loader: H5Sequence,
+    sample: Sample,
+    name: str,
+    classes: Array | None,
+    head: model_checks.Head | None,
+) -> Iterator[str]:
+    y = sample.arrays[name]
+    is_wide = y.ndim > 1 and y.shape[-1] > 1
+    if is_wide and (head.is_one_hot if head else classes is not None):
+        yield from data_checks.not_one_hot(sample, name)
+    if classes is None:
+        if y.dtype.kind == "f" or (head and head.is_regression):
+            yield from data_checks.unscaled(name, y)
+        return
+    if not is_wide:
+        yield from data_checks.counts_from_one(name, classes)
+    if len(sample.batch) < 3 and core_of(loader).plan.draw is None:  # else it is seen to already
+        yield from data_checks.imbalanced(name, classes)
+    if loader.training and not core_of(loader).plan.is_random and data_checks.is_sorted(classes):
+        yield (
+            f"The labels in `{name}` are sorted and shuffling is off, so each batch holds few "
+            "classes and the model will forget the others. Pass shuffle=True to the loader."
+        )
+
+
+def _describe(name: str, values: Array, is_real: Array | None) -> str:
+    kept = values[np.isfinite(values) & (True if is_real is None else is_real)]
+    form = f"{name}: {values.shape[1:]} {values.dtype}"
+    if not kept.size:
+        return f"{form}, no finite values"
+    return (
+        f"{form}, from {float(kept.min()):.4g} to {float(kept.max()):.4g}, mean "
+        f"{kept.mean(dtype=np.float64):.4g}, deviation {kept.std(dtype=np.float64):.4g}"
+    )
+
+
+def _balance(name: str, classes: Array) -> str:
+    distinct, counts = np.unique(classes, return_counts=True)
+    shares = counts / len(classes)
+    if len(distinct) > _CLASSES_LISTED:
+        listed = f"{len(distinct):,} classes, from {shares.min():.2%} to {shares.max():.2%} each"
+    else:
+        listed = ", ".join(f"{c}: {share:.1%}" for c, share in zip(distinct, shares, strict=True))
+    return f"Class balance of {name}: {listed}{' (stored sorted)' * data_checks.is_sorted(classes)}"

@@ -1,0 +1,136 @@
+"""A bounded random sample of what a loader gives the model."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from keras_h5seq import notify
+from keras_h5seq.array.lazy import Lazy
+from keras_h5seq.order.members import pick, take
+from keras_h5seq.rows import Array, Rows
+from keras_h5seq.sequence import nests
+from keras_h5seq.sequence.core import core_of, overrides, view_of
+
+if TYPE_CHECKING:
+    from keras_h5seq import H5Sequence
+
+_MOST_ROWS = 20_000
+_MOST_BYTES = 64 * 2**20
+_MOST_SECONDS = 10
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    """Rows in the view's order.
+
+    Attributes:
+        rows: Their numbers in the sources.
+        arrays: Each numeric array of the batches by name, such as `x['image']`, after `preprocess`.
+        stored: The numeric inputs as stored.
+        is_real: For an array that is padded, which of its values are not padding. In `arrays`
+            and `stored`, those that are have been filled with the sample's own values.
+        batch: One batch as the loader gave it.
+        locate: From an array's name and a row number to the file and the row there.
+    """
+
+    rows: Rows
+    arrays: dict[str, Array]
+    stored: dict[str, Array]
+    is_real: dict[str, Array]
+    batch: tuple[Any, ...]
+    locate: Callable[[str, int], str]
+
+    def part(self, letter: str) -> dict[str, Array]:
+        return {name: values for name, values in self.arrays.items() if name[0] == letter}
+
+    def first(self, name: str, mask: Array) -> str:
+        """Where the first row that `mask` marks is stored."""
+        return self.locate(name, int(self.rows[np.argmax(mask)]))
+
+
+def take_sample(loader: H5Sequence) -> Sample:
+    plan, sources = core_of(loader).plan, core_of(loader).sources
+    members = pick(plan.members, plan.partition)
+    count = min(len(members), _MOST_ROWS, max(2, _MOST_BYTES // max(1, sources.row_bytes)))
+    positions = np.random.default_rng(0).choice(len(members), count, replace=False)
+    if len(members) - 1 not in positions:  # writing that stopped early shows at the end
+        positions[0] = len(members) - 1
+    # As the loader reads them in training, augmentation included.
+    view = view_of(loader, plan.ordered().but(members=pick(members, positions), shards=()))
+    is_changed = overrides(view, "preprocess") or overrides(view, "__getitem__")
+
+    batches, stored, nbytes = [], [], 0
+    deadline = None
+    with notify.progress("Sampling", len(core_of(view).plan)) as advance:
+        for index in range(len(core_of(view).plan)):
+            batch = view[index]
+            deadline = deadline or time.monotonic() + _MOST_SECONDS  # the first may fill a cache
+            batches.append(_numeric(batch))
+            stored.append(
+                _numeric((sources.read(view.rows(index), 0) if is_changed else batch[0],))
+            )
+            nbytes += sum(values.nbytes for values in batches[-1].values())
+            advance(1)
+            if nbytes > 2 * _MOST_BYTES or time.monotonic() > deadline:
+                break
+    positions = positions[: len(batches) * plan.batch_size]
+    order = positions.argsort()
+    rows = take(members, positions[order])
+    arrays, stored_arrays, is_real = (
+        _joined(batches, order),
+        _joined(stored, order),
+        dict[str, Array](),
+    )
+    for name, source in sources.named:
+        if isinstance(source, Lazy) and (unpadded := source.unpadded()):
+            for each in (stored_arrays, arrays):
+                if name in each and each[name].shape[1:] == source.shape[1:]:
+                    mask = _fill_padding(each[name], unpadded.shapes()[rows])
+                    is_real |= {name: mask} if each is arrays else {}
+    return Sample(rows, arrays, stored_arrays, is_real, batch, sources.locate)
+
+
+def _fill_padding(values: Array, sizes: Rows) -> Array:
+    is_real = np.zeros(values.shape, bool)
+    for sample, mask, size in zip(values, is_real, sizes.tolist(), strict=True):
+        box = tuple(map(slice, size))
+        mask[box] = True
+        if all(size):
+            sample[...] = np.pad(
+                sample[box], [(0, n) for n in np.subtract(sample.shape, size)], "wrap"
+            )
+    return is_real
+
+
+def batches_per_second(loader: H5Sequence) -> float:
+    began, count = time.perf_counter(), 0
+    while count < 200 and time.perf_counter() < began + 1:
+        loader[count % len(loader)]
+        count += 1
+    return count / (time.perf_counter() - began)
+
+
+def _numeric(batch: tuple[Any, ...]) -> dict[str, Array]:
+    named = ((name, np.asarray(leaf)) for name, leaf in nests.batch_leaves(batch))
+    return {name: leaf for name, leaf in named if leaf.dtype.kind in "biuf" and leaf.size}
+
+
+def _joined(batches: list[dict[str, Array]], order: Rows) -> dict[str, Array]:
+    joined = {}
+    for name in batches[0]:
+        pieces = [batch[name] for batch in batches]
+        # Batches that are each padded to their own longest row are cut to what all have.
+        shared = tuple(map(slice, np.min([piece.shape[1:] for piece in pieces], axis=0)))
+        values = np.concatenate([piece[(slice(None), *shared)] for piece in pieces])
+        if len(values) != len(order):
+            raise ValueError(
+                f"check() traces each row to its file, but the loader gave {len(values):,} rows of "
+                f"`{name}` for {len(order):,}. Keep the row count in `__getitem__`."
+            )
+        joined[name] = values[order]
+    return joined

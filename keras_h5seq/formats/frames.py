@@ -1,0 +1,94 @@
+"""The rows of a pandas frame."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from keras_h5seq.formats.dense import stacked
+from keras_h5seq.formats.fields import Columns, Piece, column_dtype, no_such_field
+from keras_h5seq.formats.pandas import KINDS, Block, Frame, canonical, describe_frame
+from keras_h5seq.formats.part import Options, Part
+from keras_h5seq.index.describe import Group
+from keras_h5seq.index.manifest import Scanned
+from keras_h5seq.names import listing
+from keras_h5seq.readers.choose import readers_for
+from keras_h5seq.readers.composed import Derived, join
+from keras_h5seq.readers.reader import Reader
+
+
+def is_frame(group: Group) -> bool:
+    return str(group.marks.get("pandas_type")) in KINDS
+
+
+def read(group: Group, file: Scanned, options: Options, expected: list[Hashable] | None) -> Part:
+    label = group.label
+    if options.axis != 0:
+        raise ValueError(
+            f"{label} is a pandas frame, whose rows are the samples. Leave out `axis`."
+        )
+    frame = describe_frame(file.group(group.key), label)
+    if frame.num_rows == 0 and not options.stack:
+        return Part([])
+    wanted, is_single = _wanted_columns(frame, label, options.fields, expected)
+
+    places = {name: (block, position) for name, block, position in frame.columns}
+    picks: dict[Block, tuple[list[int], list[int]]] = {}
+    for target, name in enumerate(wanted):
+        if name not in places:
+            raise no_such_field(name, frame.labels, label)
+        block, position = places[name]
+        if block.is_pickled:
+            raise TypeError(
+                f"The column {name!r} of {label} holds pickled Python objects, and loading them "
+                "could run code from the file. Leave it out with `fields`, or save the frame with "
+                "format='table', which stores strings plainly."
+            )
+        picked, placed = picks.setdefault(block, ([], []))
+        picked.append(position)
+        placed.append(target)
+
+    inputs: dict[str, Reader] = {}
+    pieces, dtypes = [], []
+    for block, (picked, placed) in picks.items():
+        if block.dataset not in inputs:
+            dataset = file.dataset(f"{group.key}/{block.dataset}")
+            used = {other.field.names[0] for other in picks if other.field.names} or None
+            inputs[block.dataset] = join(readers_for(dataset, block.axis, used), dataset.dtype)
+        source = list(inputs).index(block.dataset)
+        pieces.append(Piece(source, block.field, _compact(picked), _compact(placed), block.convert))
+        dtypes.append(block.dtype_from(inputs[block.dataset].dtype))
+    if any(reader.shape[0] != frame.num_rows for reader in inputs.values()):
+        raise ValueError(f"The columns of {label} differ in length. Save the frame again.")
+
+    columns = Columns(tuple(pieces), len(wanted), column_dtype(dtypes, label), 1, is_single)
+    reader = Derived(list(inputs.values()), columns)
+    is_whole = options.fields is None and not frame.is_series
+    return Part(
+        [stacked([reader]) if options.stack else reader], columns=wanted if is_whole else None
+    )
+
+
+def _wanted_columns(
+    frame: Frame, label: str, fields: Hashable | list[Hashable], expected: list[Hashable] | None
+) -> tuple[list[Hashable], bool]:
+    """The labels to read, and whether they make a 1-D result."""
+    if fields is None:
+        if expected and not frame.is_series and set(expected) != set(frame.labels):
+            raise ValueError(
+                f"Frames that are joined must have the same columns, but {label} has "
+                f"{listing(frame.labels)} and the first has {listing(expected)}. Name those to "
+                "read with `fields`."
+            )
+        if not frame.labels:
+            raise ValueError(f"{label} is an empty pandas frame. Leave it out.")
+        return (frame.labels if frame.is_series else expected or frame.labels), frame.is_series
+    has_tuples = any(isinstance(name, tuple) for name in frame.labels)
+    if isinstance(fields, list) or (isinstance(fields, tuple) and not has_tuples):
+        return list(map(canonical, fields)), False
+    return [canonical(fields)], True
+
+
+def _compact(positions: list[int]) -> list[int] | slice:
+    """A slice if the positions follow one another, since NumPy copies that faster."""
+    run = range(positions[0], positions[0] + len(positions))
+    return slice(run.start, run.stop) if positions == list(run) else positions

@@ -1,0 +1,85 @@
+"""netCDF4's dimensions, which HDF5 shows as datasets though they may hold nothing."""
+
+from __future__ import annotations
+
+import h5py
+import numpy as np
+
+from keras_h5seq.index.manifest import Scanned
+from keras_h5seq.index.questions import Question
+from keras_h5seq.index.tree import Tree
+from keras_h5seq.readers.composed import Constant
+from keras_h5seq.readers.dataset import Dataset, axis_first
+from keras_h5seq.readers.reader import Reader
+
+_NO_VARIABLE = "This is a netCDF dimension but not a netCDF variable"
+_RENAMED = "_nc4_non_coord_"
+_DEFAULT_FILLS = {
+    **{"i1": -127, "u1": 255, "i2": -32767, "u2": 65535, "i4": -2147483647, "u4": 4294967295},
+    **{"i8": -9223372036854775806, "u8": 18446744073709551614},
+    **dict.fromkeys(["f4", "f8"], 9.969209968386869e36),
+}
+
+
+def is_bare_dimension(name: object) -> bool:
+    """By a dataset's attribute NAME."""
+    return _NO_VARIABLE in str(name)
+
+
+def variable_behind(dataset: Dataset, file: Scanned) -> Dataset:
+    """A variable that has a dimension's name without being its coordinate is stored aside."""
+    if not is_bare_dimension(dataset.marks.get("NAME")):
+        return dataset
+    group, slash, name = dataset.key.rpartition("/")
+    aside = f"{group}{slash}{_RENAMED}{name}"
+    if not file.tree.has_link(aside):
+        raise ValueError(
+            f"{dataset.label} is a netCDF dimension with no variable, so it holds no values. Name "
+            "a variable."
+        )
+    return file.dataset(aside)
+
+
+def lacking_steps(dataset: Dataset, file: Scanned) -> dict[int, int]:
+    """By axis, how much shorter a variable is than its unlimited dimension, where it is."""
+    has_dimensions = "DIMENSION_LIST" in dataset.marks or "NAME" in dataset.marks
+    if not has_dimensions or not dataset.chunks:
+        return {}
+    lengths = file.ask(Question.of(dimension_lengths, dataset.key))
+    pairs = enumerate(zip(lengths, dataset.extent, strict=True))
+    return {axis: full - own for axis, (full, own) in pairs if full > own}
+
+
+def filling(dataset: Dataset, lacking: dict[int, int], axis: int) -> list[Reader]:
+    """The rows that netCDF gives past the end of such a variable."""
+    if not lacking:
+        return []
+    fill = dataset.marks.get("_FillValue", _DEFAULT_FILLS.get(dataset.dtype.str[1:]))
+    if list(lacking) != [axis] or dataset.dtype.kind not in "iuf" or fill is None:
+        raise ValueError(
+            f"{dataset.label} was written only in part: it is shorter than its unlimited dimension "
+            f"along axis {next(iter(lacking))}. Fill the rest in the program that made it."
+        )
+    shape = (lacking[axis], *axis_first(dataset.shape, axis)[1:])
+    return [Constant(shape, dataset.dtype, np.ravel(fill)[0])]
+
+
+def dimension_lengths(tree: Tree, key: str) -> list[int]:
+    """An unlimited dimension is as long as the longest variable that has it."""
+    dataset = tree.get(key)
+    lengths, home = list(dataset.shape), dataset.file
+    for axis, limit in enumerate(dataset.maxshape):
+        if limit is not None:
+            continue
+        if dataset.is_scale:
+            scales = [dataset] * (axis == 0)
+        else:
+            scales = [home[each] for each in dataset.attrs["DIMENSION_LIST"][axis]]
+        for scale in scales:
+            if "_Netcdf4Dimid" not in scale.attrs and "_NCProperties" not in home.attrs:
+                continue
+            users = [(home[user], at) for user, at in scale.attrs.get("REFERENCE_LIST", ())]
+            users += [(scale, 0)] * (not is_bare_dimension(scale.attrs.get("NAME")))
+            known = [user.shape[at] for user, at in users if isinstance(user, h5py.Dataset)]
+            lengths[axis] = max(lengths[axis], *known)
+    return lengths

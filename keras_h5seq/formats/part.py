@@ -1,0 +1,45 @@
+"""What an array asks of each dataset or group, and what it gets back."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable
+
+from keras_h5seq.readers.keeping import Keeping
+from keras_h5seq.readers.reader import Reader
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The arguments of `H5Array` that decide what each object gives.
+
+    Attributes:
+        fields: One label, or a list of them.
+    """
+
+    stack: bool
+    axis: int
+    fields: Hashable | list[Hashable]
+    unpack: bool | None
+    ragged: bool
+    keeping: Keeping
+
+    @property
+    def field_names(self) -> list[Hashable]:
+        if isinstance(self.fields, list | tuple):
+            return list(self.fields)
+        return [] if self.fields is None else [self.fields]
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """The rows that one dataset or group adds to an array: those of `readers`, end to end.
+
+    Attributes:
+        is_packed: Whether it is packed, and the user did not say what to do about that.
+        columns: A frame's labels, if all were asked for.
+    """
+
+    readers: list[Reader]
+    is_packed: bool = False
+    columns: list[Hashable] | None = None

@@ -1,0 +1,57 @@
+"""The columns that vaex exports: a group each, with its `data`, and strings as Arrow has them."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from keras_h5seq.formats.sparse import require_ascending
+from keras_h5seq.formats.values import Masked, reader_of, whole
+from keras_h5seq.index.describe import Group
+from keras_h5seq.index.manifest import Scanned
+from keras_h5seq.index.questions import Question
+from keras_h5seq.index.tree import Tree
+from keras_h5seq.readers.dataset import Dataset
+from keras_h5seq.readers.reader import Reader
+from keras_h5seq.readers.sparse import Held
+from keras_h5seq.rows import Array, Rows, objects
+
+_PARTS = {"data", "mask", "indices", "null_bitmap"}
+
+
+def column(record: Dataset | Group, file: Scanned) -> Reader | None:
+    """None if this is no such column."""
+    parts = file.ask(Question.of(column_parts, record.key)) if isinstance(record, Group) else None
+    if not parts:
+        return None
+    data = reader_of(file, f"{record.key}/data")
+    if "indices" in parts:
+        offsets = whole(reader_of(file, f"{record.key}/indices")).astype(np.int64)
+        require_ascending(offsets, data.shape[0], f"The string offsets of {record.label}")
+        data = _Strings(data, offsets)
+    if "null_bitmap" in parts:
+        bits = whole(reader_of(file, f"{record.key}/null_bitmap")).view(np.uint8)
+        is_null = np.unpackbits(bits, count=data.shape[0], bitorder="little") == 0
+        return Masked.over(data, Held(is_null), record.label)
+    return (
+        Masked.over(data, reader_of(file, f"{record.key}/mask"), record.label)
+        if "mask" in parts
+        else data
+    )
+
+
+def column_parts(tree: Tree, key: str) -> list[str]:
+    names = [link.name for link in tree.links(tree.open(key), key)]
+    return names if "data" in names and set(names) <= _PARTS else []
+
+
+class _Strings(Reader):
+    def __init__(self, letters: Reader, offsets: Rows) -> None:
+        self._letters, self._offsets, self.files = letters, offsets, letters.files
+        self.shape, self.dtype = (len(offsets) - 1,), np.dtype(object)
+
+    def read(self, rows: Rows) -> Array:
+        starts = self._offsets[rows]
+        lengths = self._offsets[rows + 1] - starts
+        letters, stops = self._letters.read_spans(starts, lengths).tobytes(), lengths.cumsum()
+        spans = zip((stops - lengths).tolist(), stops.tolist(), strict=True)
+        return objects(letters[start:stop].decode(errors="replace") for start, stop in spans)

@@ -1,0 +1,82 @@
+"""Columns whose stored numbers stand for something else: categories, missing values and text."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from keras_h5seq import machine
+from keras_h5seq.index.manifest import Scanned
+from keras_h5seq.readers.choose import readers_for
+from keras_h5seq.readers.composed import Derived, join
+from keras_h5seq.readers.reader import Reader
+from keras_h5seq.rows import Array, as_rows, objects
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Categories:
+    """Codes to values. With gaps, the code -1 picks a last value that stands for a missing one."""
+
+    values: Array
+    count: int
+    label: str
+
+    @staticmethod
+    def of(values: Array, has_gaps: bool, label: str) -> Categories:
+        gap = values.dtype.type("NaT") if values.dtype.kind in "Mm" else np.nan
+        return Categories(np.append(values, gap) if has_gaps else values, len(values), label)
+
+    def __call__(self, codes: Array) -> Array:
+        lowest = self.count - len(self.values)
+        if codes.size and not lowest <= codes.min() <= codes.max() < self.count:
+            raise ValueError(
+                f"{self.label} has codes from {codes.min()} to {codes.max()}, but only "
+                f"{self.count:,} categories. Write it again."
+            )
+        picked: Array = self.values[codes]
+        return picked
+
+
+@dataclasses.dataclass(frozen=True)
+class Masked:
+    """NaN where a mask is true."""
+
+    dtype: np.dtype[Any]
+
+    @staticmethod
+    def over(values: Reader, mask: Reader, label: str) -> Reader:
+        """Without any missing value, whole numbers and booleans keep their type."""
+        if mask.shape != values.shape:
+            raise ValueError(f"The mask of {label} does not fit its values. Write it again.")
+        if not any(mask.read(as_rows(block)).any() for block in mask.blocks()):
+            return values
+        return Derived(
+            [values, mask], Masked(values.dtype if values.dtype.kind in "fO" else np.dtype(float))
+        )
+
+    def __call__(self, values: Array, mask: Array) -> Array:
+        filled = values.astype(self.dtype)
+        filled[mask.astype(bool)] = np.nan
+        return filled
+
+
+def decoded_text(values: Array) -> Array:
+    texts = (
+        each.decode(errors="replace") if isinstance(each, bytes) else each for each in values.flat
+    )
+    return objects(texts).reshape(values.shape)
+
+
+def reader_of(file: Scanned, key: str) -> Reader:
+    dataset = file.dataset(key)
+    return join(readers_for(dataset), dataset.dtype)
+
+
+def whole(reader: Reader) -> Array:
+    machine.require_memory(
+        reader.shape[0] * reader.row_bytes, "A list of codes or offsets", "Check the file."
+    )
+    blocks = [reader.read(as_rows(block)) for block in reader.blocks()]
+    return np.concatenate(blocks) if blocks else np.empty(reader.shape, reader.dtype)

@@ -1,0 +1,1 @@
+"""Finding files and datasets, and scanning each file once into a manifest."""

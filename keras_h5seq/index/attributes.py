@@ -1,0 +1,83 @@
+"""Attributes as plain data, which JSON can hold."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import h5py
+import numpy as np
+from h5py import h5a
+
+from keras_h5seq.index.tree import Tree
+from keras_h5seq.io.opening import HDF5_ERRORS
+from keras_h5seq.names import decoded, encoded
+
+# The attributes that change what stored values mean. The scan reads them for every object.
+MARKS = frozenset(
+    [
+        *(b"scale_factor", b"add_offset", b"_FillValue", b"missing_value", b"_Unsigned"),
+        *(b"CLASS", b"NAME", b"DIMENSION_LIST", b"pandas_type", b"encoding-type"),
+        *(b"MATLAB_class", b"MATLAB_empty", b"MATLAB_object_decode", b"MATLAB_sparse"),
+        *(b"h5sparse_format", b"keras_h5seq_step_shape"),
+    ]
+)
+
+
+def marks_of(identifier: Any) -> dict[str, Any]:
+    if not h5a.get_num_attrs(identifier):
+        return {}
+    names: list[bytes] = []
+    h5a.iterate(identifier, names.append)
+    return {decoded(name): _read(identifier, name) for name in names if name in MARKS}
+
+
+def inherited(tree: Tree, name: str, keys: list[str]) -> list[Any]:
+    """For each key, that attribute of its object or of the nearest group above; None if none."""
+    known: dict[str, Any] = {}
+
+    def own(key: str) -> Any:
+        identifier = tree.open(key or "/")
+        is_there = identifier is not None and h5a.exists(identifier, encoded(name))
+        return _read(identifier, encoded(name)) if is_there else None
+
+    def nearest(key: str) -> Any:
+        value = own(key)
+        while value is None and key.strip("/"):
+            key = key.rpartition("/")[0]
+            value = known[key] = known[key] if key in known else own(key)
+        return value
+
+    return [nearest(key) for key in keys]
+
+
+def _read(identifier: Any, name: bytes) -> Any:
+    try:
+        if name == b"DIMENSION_LIST":  # references, of which only the presence matters
+            return {}
+        return _plain(h5py.AttributeManager(h5py.HLObject(identifier))[name])
+    except HDF5_ERRORS:
+        return {}
+
+
+def _plain(value: Any) -> Any:
+    """Text as itself, and all else as a dict: an empty one if it is no number and no text."""
+    if isinstance(value, str | bytes):
+        return value if isinstance(value, str) else decoded(value)
+    array = np.asarray(value)
+    if array.dtype.kind in "biufc":
+        return {"dtype": array.dtype.str, "shape": array.shape, "hex": array.tobytes().hex()}
+    if array.ndim and all(isinstance(each, str | bytes) for each in array.flat):
+        return {"shape": array.shape, "texts": [_plain(each) for each in array.flat]}
+    return {}
+
+
+def value_of(plain: Any) -> Any:
+    """A `str`, a NumPy number or array, or None for what is neither."""
+    if isinstance(plain, str):
+        return plain
+    if "texts" in plain:
+        return np.array(plain["texts"], object).reshape(plain["shape"])
+    if "hex" not in plain:
+        return None
+    values = np.frombuffer(bytes.fromhex(plain["hex"]), plain["dtype"]).reshape(plain["shape"])
+    return values.astype(values.dtype.newbyteorder("="))[()]

@@ -1,0 +1,121 @@
+"""Scanning many files on all cores.
+
+h5py has one lock, so it takes processes. They are plain programs that import only this layer: a
+fork of a program that has started a backend is not safe, and a spawned child would run the user's
+script again.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import os
+import pickle
+import queue
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Generator
+from typing import Any
+
+from keras_h5seq import machine
+from keras_h5seq.index.questions import Answers, Question, answer_all
+from keras_h5seq.io.file import File
+
+Work = list[tuple[File, list[Question]]]
+
+# A helper takes about a fifth of this to start.
+_SECONDS_FOR_EACH_HELPER = 1.0
+_SECONDS_A_SHARE = 0.05
+_MOST_HELPERS = 15
+_PROGRAM = (
+    "import sys; sys.path[:] = sys.argv[1:]; from keras_h5seq.index.helpers import serve; serve()"
+)
+
+
+def scan(work: Work) -> Generator[tuple[File, Answers], None, None]:
+    """Each file's answers, in any order. It stops at the first that this process cannot get."""
+    todo, done = collections.deque(work), queue.SimpleQueue[tuple[File, Answers]]()
+    began, count, helpers = time.monotonic(), 0, list[_Helper]()
+    room = _room() if len(work) > 1 else 0
+    try:
+        while todo or any(helper.is_busy for helper in helpers) or not done.empty():
+            while not done.empty():
+                yield done.get()
+            try:
+                file, questions = todo.popleft()
+            except IndexError:
+                time.sleep(0.002)
+                continue
+            yield file, (answers := answer_all(file, questions))
+            if len(answers) < len(questions):
+                return
+            count, elapsed = count + 1, time.monotonic() - began
+            if not helpers and elapsed > _SECONDS_A_SHARE:
+                each = elapsed / count
+                wanted = min(int(each * len(todo) / _SECONDS_FOR_EACH_HELPER), len(todo), room)
+                with contextlib.suppress(OSError):
+                    for _ in range(wanted):
+                        helpers.append(_Helper(todo, done, 1 + int(_SECONDS_A_SHARE / each)))
+    finally:
+        for helper in helpers:
+            helper.stop()
+
+
+def _room() -> int:
+    is_python = bool(sys.executable) and not getattr(sys, "frozen", False)
+    return min(machine.usable_cores() - 1, _MOST_HELPERS) * is_python
+
+
+class _Helper:
+    """A process, and the thread that feeds it shares of the work."""
+
+    def __init__(
+        self, todo: collections.deque[Any], done: queue.SimpleQueue[Any], size: int
+    ) -> None:
+        self.is_busy = False
+        self._process = subprocess.Popen(
+            [sys.executable, "-c", _PROGRAM, *map(os.path.abspath, sys.path)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+        )
+        self._thread = threading.Thread(target=self._feed, args=(todo, done, size), daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._process.kill()
+        self._thread.join()
+        with contextlib.suppress(OSError):
+            self._process.communicate()
+
+    def _feed(self, todo: collections.deque[Any], done: queue.SimpleQueue[Any], size: int) -> None:
+        # Whatever a helper leaves unanswered is asked again by whoever needs it.
+        theirs, ours = self._process.stdin, self._process.stdout
+        assert theirs and ours  # noqa: PT018
+        with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError):
+            pickle.load(ours)  # it is ready
+            while todo:
+                self.is_busy, share = True, list[Any]()
+                with contextlib.suppress(IndexError):
+                    while len(share) < size:
+                        share.append(todo.popleft())
+                pickle.dump(share, theirs)
+                theirs.flush()
+                for (file, _), answers in zip(share, pickle.load(ours), strict=True):
+                    done.put((file, answers))
+        self.is_busy = False
+
+
+def serve() -> None:
+    results: Any = None
+    with contextlib.suppress(EOFError, OSError):
+        while True:
+            pickle.dump(results, sys.stdout.buffer)
+            sys.stdout.buffer.flush()
+            share: Work = pickle.load(sys.stdin.buffer)
+            # Only the process that is writing a file knows what it holds.
+            results = [
+                {} if file.writer else answer_all(file, questions) for file, questions in share
+            ]

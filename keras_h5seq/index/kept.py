@@ -1,0 +1,94 @@
+"""The manifest that a cache folder keeps between runs, one for each folder of data.
+
+It is a line with the version and a checksum, then JSON. It is disposable: one that is not
+understood is made anew, and each file's entry counts only while that file has the same stamp.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import os
+from typing import Any
+
+import h5py
+
+from keras_h5seq import notify
+from keras_h5seq.index.questions import Answers
+from keras_h5seq.io.file import File
+from keras_h5seq.io.places import CacheSetting, NoRoomError, Place, place_for
+
+VERSION = 1
+
+
+@dataclasses.dataclass
+class Kept:
+    """`entries` holds a stamp and the answers for each file's key."""
+
+    place: Place | None
+    entries: dict[str, list[Any]]
+
+    def answers_for(self, file: File) -> Answers:
+        stamp, answers = self.entries.get(file.key, ((), {}))
+        return dict(answers) if tuple(stamp) == file.stamp else {}
+
+    def save(self, learnt: dict[File, Answers]) -> None:
+        if self.place is None:
+            return
+        new = {f: a for f, a in learnt.items() if a.keys() - self.answers_for(f).keys()}
+        if not new:
+            return
+        self.entries |= {f.key: [f.stamp, {**self.answers_for(f), **a}] for f, a in new.items()}
+        known = {file.key for file in learnt}
+        forms: dict[str, int] = {}
+
+        def packed(text: str, value: Any) -> Any:
+            if not is_listing(text):
+                return value
+            return [*value[:2], [forms.setdefault(form, len(forms)) for form in value[2]], value[3]]
+
+        entries = {
+            key: [stamp, {text: packed(text, value) for text, value in answers.items()}]
+            for key, (stamp, answers) in self.entries.items()
+            if key in known or not os.path.isabs(key) or os.path.exists(key)
+        }
+        body = json.dumps([list(forms), entries], separators=(",", ":")).encode()
+        try:
+            with self.place.writing():
+                os.makedirs(self.place.folder, exist_ok=True)
+            with self.place.draft() as (descriptor, draft), self.place.writing():
+                with open(descriptor, "wb", closefd=False) as stream:
+                    stream.write(_first_line(body) + body)
+                self.place.publish(draft)
+        except NoRoomError as error:
+            notify.log.info("Keeping no manifest: %s", error)
+
+
+def load(cache: CacheSetting, files: list[File]) -> Kept:
+    if not cache or cache == "auto":
+        return Kept(None, {})
+    place = place_for(cache, ("manifest", os.path.dirname(files[0].path)), VERSION, is_secret=True)
+    assert place is not None
+    place = dataclasses.replace(place, path=f"{place.path}.manifest")
+    with contextlib.suppress(OSError), open(place.path, "rb") as stream:
+        line, body = stream.readline(), stream.read()
+        if line == _first_line(body) and not place.is_foreign(os.fstat(stream.fileno())):
+            forms, entries = json.loads(body)
+            for _, answers in entries.values():
+                for text, value in answers.items():
+                    if is_listing(text):
+                        value[2] = [forms[number] for number in value[2]]
+            return Kept(place, entries)
+    return Kept(place, {})
+
+
+def is_listing(question: str) -> bool:
+    return question.startswith(("listing ", "exact_listing "))
+
+
+def _first_line(body: bytes) -> bytes:
+    """Types are noted as HDF5 encodes them, so its version counts too."""
+    versions = f"{VERSION} {h5py.version.hdf5_version}"
+    return f"keras_h5seq manifest {versions} {hashlib.sha256(body).hexdigest()}\n".encode()

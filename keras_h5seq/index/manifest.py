@@ -1,0 +1,157 @@
+"""What is known of each file: the answers to questions, each asked of a file only once.
+
+A question is a function of an open file that returns plain data. Answers are shared by all arrays
+over the same version of a file and, with a cache folder, kept for later runs.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import h5py
+
+from keras_h5seq import notify
+from keras_h5seq.index import helpers, kept
+from keras_h5seq.index.describe import Group, is_self_contained, record_of
+from keras_h5seq.index.listing import exact_listing
+from keras_h5seq.index.questions import Answers, Question, answer, answer_all
+from keras_h5seq.index.tree import Tree
+from keras_h5seq.io.file import File
+from keras_h5seq.io.local import file_at, file_of, inodes_open_in_hdf5
+from keras_h5seq.io.places import CacheSetting
+from keras_h5seq.io.remote.file import RemoteFile, background, remote_file
+from keras_h5seq.io.remote.stream import without_holding_h5py
+from keras_h5seq.io.remote.urls import Url
+from keras_h5seq.readers.dataset import Dataset
+
+_remembered: weakref.WeakKeyDictionary[File, Answers] = weakref.WeakKeyDictionary()
+
+
+class Manifest:
+    """Use it in a `with` block, at whose end what was learnt is kept."""
+
+    def __init__(self, files: list[File], cache: CacheSetting) -> None:
+        self.files, self._cache = files, cache
+        self._kept = kept.load(cache, files)
+        self.answers: dict[File, Answers] = {
+            file: _remembered.get(file) or self._kept.answers_for(file) for file in files
+        }
+        # Taken before the scan, so that a change during it is sure to show in the stamp.
+        self._settled = [file for file in self.answers if not file.writer and file.is_settled()]
+
+    def __enter__(self) -> Manifest:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        lasting = {file: _lasting(self.answers[file]) for file in self._settled}
+        _remembered.update(lasting)
+        self._kept.save(lasting)
+        if whole := [f for f in self.files if isinstance(f, RemoteFile) and f.was_downloaded_whole]:
+            for file in whole:
+                file.was_downloaded_whole = False
+            notify.warn(
+                f"The server of {whole[0].path} ignores Range requests, so each file is downloaded "
+                "whole, once, before training can start."
+            )
+
+    def ask_all(self, questions: Callable[[File], Sequence[Question]]) -> None:
+        """Scan whatever is not known yet. A failure is left for whoever needs that answer."""
+        work = [
+            (file, unknown)
+            for file, answers in self.answers.items()
+            if (unknown := [each for each in questions(file) if each.text not in answers])
+        ]
+        remote = [(f, background().submit(_ask_remote, f, q)) for f, q in work if f.is_remote]
+        local = [each for each in work if not each[0].is_remote]
+        with (
+            notify.progress("Scanning files", len(work)) as advance,
+            contextlib.ExitStack() as stack,
+        ):
+            for _, future in remote:
+                stack.callback(future.cancel)
+            for file, answers in stack.enter_context(contextlib.closing(helpers.scan(local))):
+                self.answers[file] |= answers
+                advance(1)
+            for file, future in remote:
+                self.answers[file] |= future.result()
+                advance(1)
+
+    @contextlib.contextmanager
+    def of(self, file: File) -> Iterator[Scanned]:
+        with contextlib.closing(Scanned(file, self.answers[file])) as scanned:
+            yield scanned
+
+
+class Scanned:
+    """One file of a manifest. It is opened only if something about it is not known yet."""
+
+    def __init__(self, file: File, answers: Answers) -> None:
+        self.file, self._answers = file, answers
+
+    @functools.cached_property
+    def tree(self) -> Tree:
+        return Tree(self.file.hdf5(), self.file)
+
+    def ask(self, question: Question) -> Any:
+        if question.text not in self._answers:
+            self._answers[question.text] = answer(self.tree, question)
+        return self._answers[question.text]
+
+    def records(self, keys: list[str]) -> list[Dataset | Group]:
+        _, _, forms, places = self.ask(Question.of(exact_listing, keys))
+        return [record_of(self.file, *each) for each in zip(keys, forms, places, strict=True)]
+
+    def dataset(self, key: str) -> Dataset:
+        (record,) = self.records([key])
+        if isinstance(record, Group):
+            raise TypeError(f"{record.label} should be a dataset, but is a group. Write it again.")
+        return record
+
+    def group(self, key: str) -> h5py.Group:
+        """For a convention to look into. Nothing in a remote one may lead to another file."""
+        group = self.tree.get(key)
+        if self.file.is_remote:
+            self.tree.require_self_contained(key)
+        return group
+
+    def close(self) -> None:
+        if "tree" in vars(self):
+            self.tree.root.close()
+
+
+def open_files(paths: Sequence[str], locking: bool | None, cache: CacheSetting) -> list[File]:
+    """Each file as it is now."""
+    urls = {
+        n: background().submit(remote_file, p, cache)
+        for n, p in enumerate(paths)
+        if isinstance(p, Url)
+    }
+    written, files = inodes_open_in_hdf5(), list[File]()
+    try:
+        for number, path in enumerate(paths):
+            file: File = urls[number].result() if number in urls else file_at(path, locking)
+            if written and file.stamp[0] in written and not file.is_remote:
+                with file.hdf5() as root:
+                    file = file_of(root.id, locking)
+            files.append(file)
+    finally:
+        for future in urls.values():
+            future.cancel()
+    return files
+
+
+def _ask_remote(file: File, questions: list[Question]) -> Answers:
+    return without_holding_h5py(functools.partial(answer_all, file, questions))
+
+
+def _lasting(answers: Answers) -> Answers:
+    """Those that depend on nothing but the file itself."""
+    return {
+        text: value
+        for text, value in answers.items()
+        if not kept.is_listing(text) or all(map(is_self_contained, value[3]))
+    }

@@ -1,0 +1,50 @@
+"""Questions about a file, and asking them."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from keras_h5seq.index.tree import Tree
+from keras_h5seq.io.file import File
+from keras_h5seq.io.opening import HDF5_ERRORS, damaged, was_raised_by_h5py
+from keras_h5seq.io.places import digest_of
+
+# By the text of each question.
+Answers = dict[str, Any]
+
+
+class Question(NamedTuple):
+    """`function(tree, *arguments)`, where the arguments and the result are plain data."""
+
+    text: str
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+
+    @staticmethod
+    def of(function: Callable[..., Any], *arguments: Any) -> Question:
+        text = json.dumps(arguments)
+        text = text if len(text) < 60 else digest_of(text)
+        return Question(f"{function.__name__} {text}", function, arguments)
+
+
+def answer(tree: Tree, question: Question) -> Any:
+    try:
+        return question.function(tree, *question.arguments)
+    except HDF5_ERRORS as error:
+        if not was_raised_by_h5py(error):
+            raise
+        key = question.arguments[0]
+        raise damaged(f"{key!r:.200} in {tree.path}" if key else tree.path, error) from error
+
+
+def answer_all(file: File, questions: Sequence[Question]) -> Answers:
+    """The answers up to the first that fails. Whoever needs that one asks again, and learns why."""
+    answers = {}
+    with contextlib.suppress(*HDF5_ERRORS), file.hdf5() as root:
+        tree = Tree(root, file)
+        for question in questions:
+            answers[question.text] = answer(tree, question)
+    return answers

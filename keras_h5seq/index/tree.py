@@ -1,0 +1,120 @@
+"""An open file's links and objects, reached without raising and without leaving a remote file."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, NamedTuple
+
+import h5py
+from h5py import h5a, h5f, h5g, h5l, h5o
+
+from keras_h5seq.io.file import File
+from keras_h5seq.io.opening import HDF5_ERRORS, damaged
+from keras_h5seq.names import decoded, encoded, natural_key
+
+_MOST_HOPS = 16
+_FRAME_KINDS = (b"frame", b"series", b"frame_table", b"series_table")
+
+
+class Link(NamedTuple):
+    """`address` is that of its object if it is a hard link, and else None."""
+
+    name: str
+    address: int | None
+
+
+class Tree:
+    def __init__(self, root: h5py.File, file: File) -> None:
+        self.root, self.id, self.file, self.path = root, root.id, file, file.path
+
+    def open(self, key: str, start: Any = None) -> Any:
+        """The identifier of the object at `key`; None if it is missing or its link is broken."""
+        try:
+            if self.file.is_remote and self.leads_outside(key, start):
+                return None
+            return h5o.open(start or self.id, encoded(key))
+        except HDF5_ERRORS:
+            return None
+
+    def get(self, key: str) -> Any:
+        """As `open`, but an h5py object."""
+        return None if self.open(key) is None else self.root[encoded(key)]
+
+    def has_link(self, key: str, start: Any = None) -> bool:
+        try:
+            if self.file.is_remote and self.leads_outside(key.rpartition("/")[0], start):
+                return False
+            return key == "/" or bool((start or self.id).links.exists(encoded(key)))
+        except HDF5_ERRORS:
+            return False
+
+    def is_symbolic(self, key: str) -> bool:
+        return bool(self.id.links.get_info(encoded(key)).type != h5l.TYPE_HARD)
+
+    def links(self, group: Any, key: str) -> list[Link]:
+        """Those of the group at `key`, in natural order."""
+        found: list[Link] = []
+
+        def note(name: bytes, info: Any) -> None:
+            found.append(Link(decoded(name), info.u if info.type == h5l.TYPE_HARD else None))
+
+        try:
+            group.links.iterate(note, info=True)
+        except HDF5_ERRORS as error:
+            raise damaged(f"The group {key or '/'!r} in {self.path}", error) from error
+        return sorted(found, key=lambda link: natural_key(link.name))
+
+    def leads_outside(self, key: str, start: Any = None) -> bool:
+        """Whether the way to `key` takes an external link."""
+        links, way, hops = (start or self.id).links, b"/" * key.startswith("/"), 0
+        rest = encoded(key).split(b"/")[::-1]
+        while rest:
+            step = rest.pop()
+            if step in (b"", b"."):
+                continue
+            if not links.exists(way + step):
+                return False
+            kind = links.get_info(way + step).type
+            if kind == h5l.TYPE_HARD:
+                way += step + b"/"
+            elif kind != h5l.TYPE_SOFT:
+                return True
+            elif (hops := hops + 1) > _MOST_HOPS:
+                return False
+            else:
+                target = links.get_val(way + step)
+                way = b"/" if target.startswith(b"/") else way
+                rest += target.split(b"/")[::-1]
+        return False
+
+    def require_self_contained(self, key: str) -> None:
+        """Raise if reading anything under the group at `key` might lead to another file."""
+        names: list[bytes] = []
+        self.open(key).links.visit(names.append)
+        for name in (f"{key}/{decoded(name)}".lstrip("/") for name in names):
+            node = self.get(name)
+            is_linked_group = isinstance(node, h5py.Group) and self.is_symbolic(name)
+            is_elsewhere = isinstance(node, h5py.Dataset) and (node.is_virtual or node.external)
+            if is_elsewhere or is_linked_group or self.leads_outside(name):
+                raise PermissionError(
+                    f"{name!r} in {self.path} leads elsewhere, and a remote file is never followed "
+                    "to another. Pass the URL of the file that holds the data, or download them."
+                )
+
+    def home_of(self, identifier: Any) -> str:
+        """Empty for an object of this file; else the path of the file that a link has led to."""
+        if h5g.get_objinfo(identifier).fileno == h5g.get_objinfo(self.id).fileno:
+            return ""
+        return os.path.realpath(os.fsdecode(h5f.get_name(identifier)))
+
+
+def address_of(identifier: Any) -> int:
+    return int(h5g.get_objinfo(identifier).objno[0])
+
+
+def is_frame(identifier: Any) -> bool:
+    """Whether this is a group that pandas wrote, which counts as one dataset."""
+    if not isinstance(identifier, h5g.GroupID) or not h5a.exists(identifier, b"pandas_type"):
+        return False
+    kind = h5py.Group(identifier).attrs["pandas_type"]
+    return (encoded(kind) if isinstance(kind, str) else kind) in _FRAME_KINDS

@@ -1,0 +1,142 @@
+"""Finding the files behind virtual and external datasets: HDF5 reads a missing one as zeros."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+
+import h5py
+import numpy as np
+from h5py import h5s
+
+from keras_h5seq.index.tree import Tree
+from keras_h5seq.io.file import File
+from keras_h5seq.io.local import file_at, file_of
+from keras_h5seq.io.opening import open_hdf5
+
+
+def sources_of(
+    dataset: h5py.Dataset, label: str, file: File
+) -> Iterator[tuple[int, Tree, str, list[int] | None]]:
+    """Each source's mapping, its file (open until the next), its key, and the rows it makes."""
+    properties = dataset.id.get_create_plist()
+    for mapping in range(properties.get_virtual_count()):
+        target = properties.get_virtual_vspace(mapping)
+        if not _is_unlimited(target) and target.get_select_npoints() == 0:
+            continue
+        names = properties.get_virtual_filename(mapping), properties.get_virtual_dsetname(mapping)
+        blocks, folders = _block_count(target, dataset) if "%b" in "".join(names) else 1, set()
+        for block in range(blocks):
+            name, key = (_expanded(pattern, block) for pattern in names)
+            path = _locate(name, file, label)
+            folders.add(os.path.dirname(path))
+            if len(folders) > 1:
+                raise ValueError(
+                    f"The numbered sources of {label} lie in several folders, such as "
+                    f"{' and '.join(sorted(folders))}. Put them in one."
+                )
+            with open_hdf5(path, file.locking) as root:
+                tree, rows = Tree(root, file_of(root.id, file.locking)), None
+                source = tree.get(key)
+                if not isinstance(source, h5py.Dataset):
+                    raise _missing(label, f"{key!r} in {path}")
+                if not _is_unlimited(target):
+                    picked = properties.get_virtual_srcspace(mapping)
+                    _require_filled(
+                        target, picked, source, f"{key!r} in {path} (a source of {label})"
+                    )
+                    rows = _whole_rows(target, source, dataset)
+                yield mapping, tree, key, rows
+
+
+def raw_files_of(dataset: h5py.Dataset, label: str, file: File) -> list[File]:
+    """The plain files that hold a dataset with external storage."""
+    prefix = os.environ.get("HDF5_EXTFILE_PREFIX", "")
+    prefix = prefix.replace("${ORIGIN}", os.path.dirname(file.path))
+    files, remaining = list[File](), dataset.size * dataset.id.get_type().get_size()
+    for name, offset, size in dataset.external:
+        if remaining <= 0:
+            break
+        path = os.path.abspath(os.path.join(prefix, name))
+        # HDF5 reads zeros past the end of such a file.
+        if not os.path.isfile(path) or os.path.getsize(path) < offset + min(size, remaining):
+            raise FileNotFoundError(
+                f"{label} keeps its data in the external file {path}, which is missing or cut "
+                "short. Restore it, or set HDF5_EXTFILE_PREFIX to its folder."
+            )
+        files.append(file_at(path))
+        remaining -= size
+    return files
+
+
+def _expanded(pattern: str, block: int) -> str:
+    return re.sub("%([b%])", lambda match: "%" if match[1] == "%" else str(block), pattern)
+
+
+def _is_unlimited(space: h5s.SpaceID) -> bool:
+    if space.get_select_type() != h5s.SEL_HYPERSLABS or not space.is_regular_hyperslab():
+        return False
+    _, _, count, block = space.get_regular_hyperslab()
+    return h5s.UNLIMITED in (*count, *block)
+
+
+def _block_count(target: h5s.SpaceID, virtual: h5py.Dataset) -> int:
+    """How many numbered sources (`%b` in a name) lie within the dataset's present extent."""
+    if not _is_unlimited(target):
+        return 1
+    start, stride, count, _ = target.get_regular_hyperslab()
+    axis = count.index(h5s.UNLIMITED)
+    return len(range(start[axis], virtual.shape[axis], stride[axis]))
+
+
+def _locate(name: str, virtual: File, label: str) -> str:
+    """Search where HDF5 does, and where a user who has set its prefix would expect."""
+    if name == ".":
+        return virtual.path
+    home = os.path.dirname(virtual.path)
+    candidates = [name] if os.path.isabs(name) else []
+    tail = os.path.basename(name) if candidates else name
+    prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", home).split(os.pathsep)
+    real_home = os.path.dirname(os.path.realpath(virtual.path))
+    folders = [*filter(None, prefixes), home, os.getcwd(), real_home]
+    for path in [*candidates, *(os.path.join(folder, tail) for folder in folders)]:
+        if os.path.isfile(path):
+            return os.path.abspath(path)
+    raise _missing(label, f"the file {name}")
+
+
+def _missing(label: str, source: str) -> OSError:
+    return FileNotFoundError(
+        f"{label} is a virtual dataset, and its source, {source}, is missing. HDF5 would read "
+        "zeros in its place. Put the source files beside this one, or set HDF5_VDS_PREFIX to "
+        "their folder."
+    )
+
+
+def _require_filled(
+    target: h5s.SpaceID, picked: h5s.SpaceID, source: h5py.Dataset, label: str
+) -> None:
+    if picked.get_select_type() == h5s.SEL_ALL:
+        fits = source.size == target.get_select_npoints()
+    else:
+        last = picked.get_select_bounds()[1]
+        fits = len(last) == source.ndim and bool(np.less(last, source.shape).all())
+    if not fits:
+        raise ValueError(
+            f"{label} has shape {source.shape}, which is not what the virtual dataset was built "
+            "from, so its rows would be wrong or missing. Build the virtual dataset again."
+        )
+
+
+def _whole_rows(
+    target: h5s.SpaceID, source: h5py.Dataset, virtual: h5py.Dataset
+) -> list[int] | None:
+    if virtual.ndim == 0 or source.ndim == 0:
+        return None
+    first, last = target.get_select_bounds()
+    rows = range(first[0], last[0] + 1)
+    row_shape = virtual.shape[1:]
+    shapes = [(len(rows), *row_shape), *([row_shape] if len(rows) == 1 else [])]
+    is_whole = source.shape in shapes and source.size == target.get_select_npoints()
+    return [rows.start, rows.stop] if is_whole else None

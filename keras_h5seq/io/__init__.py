@@ -1,0 +1,1 @@
+"""The byte source: ranges of local and remote files, their identity, and scratch space."""

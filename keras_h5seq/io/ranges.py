@@ -1,0 +1,27 @@
+"""Byte ranges: merging them, and copying many out of one buffer."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from keras_h5seq.rows import Array, Rows
+
+_LARGEST_ITEM = 2**30
+
+
+def merged(starts: Rows, stops: Rows, gap: int) -> tuple[Rows, Rows]:
+    """The ranges in ascending order, with those at most `gap` apart made one."""
+    if not starts.size:
+        return starts.ravel(), stops.ravel()
+    starts, stops = np.sort(starts, axis=None), np.sort(stops, axis=None)
+    breaks = np.flatnonzero(starts[1:] > stops[:-1] + gap)
+    return starts[np.append(0, breaks + 1)], stops[np.append(breaks, -1)]
+
+
+def gather(buffer: memoryview, offsets: Rows, size: int) -> Array:
+    """The `size` bytes at each offset, end to end."""
+    if size > _LARGEST_ITEM or size * len(buffer) >= 2**63:  # more than NumPy can describe
+        return np.concatenate([np.frombuffer(buffer, np.uint8, size, at) for at in offsets.flat])
+    # One overlapping item starts at every byte, so indexing is one memcpy per offset.
+    items: Array = np.ndarray((len(buffer) - size + 1,), f"V{size}", buffer, strides=(1,))
+    return items[offsets.ravel()].view(np.uint8)

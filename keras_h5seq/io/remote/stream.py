@@ -1,0 +1,99 @@
+"""A remote file as h5py reads it: for metadata, and for layouts that have no direct reader."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import io
+import os
+import struct
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from keras_h5seq.rows import Rows
+
+if TYPE_CHECKING:
+    from keras_h5seq.io.remote.file import RemoteFile
+
+T = TypeVar("T")
+
+# Metadata that belongs together tends to lie together.
+_READ_AHEAD = 2**14
+_MOST_RESTARTS = 6
+# In a node of a version 1 B-tree: the header, and each child's address.
+_NODE_HEADER, _ADDRESS = 24, 8
+_CHUNK_NODE_CHILDREN, _GROUP_KEY = 64, 8
+
+_misses: contextvars.ContextVar[list[tuple[RemoteFile, Rows]] | None]
+_misses = contextvars.ContextVar("misses", default=None)
+
+
+class Stream(io.RawIOBase):
+    def __init__(self, file: RemoteFile) -> None:
+        self._file, self._position = file, 0
+
+    def __repr__(self) -> str:
+        return "a remote file"
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._file.size)[whence]
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
+
+    def readinto(self, target: Any) -> int:
+        file, target, at = self._file, memoryview(target).cast("B"), np.array([self._position])
+        size = max(0, min(len(target), file.size - self._position))
+        if size and len(file.absent(file.pages_under(at, size))):
+            wanted = file.absent(file.pages_under(at, max(size, _READ_AHEAD)))
+            misses = _misses.get()
+            if misses is not None:
+                misses.append((file, wanted))
+                raise BlockingIOError("not fetched yet")
+            file.expect(at, max(size, _READ_AHEAD))
+        if size:
+            target[:size] = file.gather(at, size).data
+        target[size:] = bytes(len(target) - size)
+        if target[:4] == b"TREE":
+            self._expect_children(target)
+        self._position += size
+        return size
+
+    def _expect_children(self, node: memoryview) -> None:
+        """HDF5 walks an index one node at a time, and a large one has hundreds, far apart."""
+        with contextlib.suppress(struct.error):
+            is_of_chunks, level, count = struct.unpack_from("<BBH", node, 4)
+            if is_of_chunks and not level:  # its children are the data
+                return
+            room = len(node) - _NODE_HEADER - _CHUNK_NODE_CHILDREN * _ADDRESS
+            key = room // (_CHUNK_NODE_CHILDREN + 1) if is_of_chunks else _GROUP_KEY
+            places = (_NODE_HEADER + key + child * (key + _ADDRESS) for child in range(count))
+            children = [struct.unpack_from("<q", node, place)[0] for place in places]
+            inside = [child for child in children if 0 < child < self._file.size]
+            self._file.expect(np.array(inside, np.int64), len(node))
+
+
+def without_holding_h5py(scan: Callable[[], T]) -> T:
+    """Run `scan`, which may be repeated, so that other threads can use h5py while it waits.
+
+    h5py has one lock, which is held during a read. So a read that would wait fails, and is tried
+    again once its pages have come.
+    """
+    for _ in range(_MOST_RESTARTS):
+        misses: list[tuple[RemoteFile, Rows]] = []
+        token = _misses.set(misses)
+        try:
+            result = scan()
+            if not misses:
+                return result
+        except Exception:
+            if not misses:
+                raise
+        finally:
+            _misses.reset(token)
+        for file, wanted in misses[:1]:
+            file.fetch(wanted)
+    return scan()

@@ -1,0 +1,80 @@
+"""URLs that keep their secrets out of sight."""
+
+from __future__ import annotations
+
+import re
+import urllib.parse
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from keras_h5seq.io.places import digest_of
+
+_SCHEME = re.compile(r"[a-zA-Z][\w+.:-]+://")
+_USER = re.compile(r"(?<=://)[^/]*@")
+# Parts of a signature, which change from run to run while the object stays the same.
+_SIGNATURE = re.compile(
+    r"(?i)x-amz-.*|x-goog-.*|signature|expires|awsaccesskeyid|googleaccessid|key-pair-id|policy"
+    r"|sig|s[eptv]|sk[a-z]+"
+)
+
+
+class Url(str):
+    """As text, it has no user part and no query, so that it is safe in any message or name.
+
+    Attributes:
+        key: Tells this object from others, and gives no secret away.
+    """
+
+    _whole: str
+    _options: dict[str, Any]
+    key: str
+
+    @staticmethod
+    def of(whole: str, options: Mapping[str, Any] | None) -> Url:
+        address, query = split_query(whole)
+        url = Url(_USER.sub("", address))
+        url._whole, url._options = whole, dict(options or {})
+        kept = [part for part in query.split("&") if not _SIGNATURE.fullmatch(part.split("=")[0])]
+        client = url._options.get("client_kwargs") or {}
+        url.key = digest_of(
+            (str(url), kept, url._options.get("endpoint_url"), client.get("endpoint_url"))
+        )
+        return url
+
+    @property
+    def is_http(self) -> bool:
+        return self.lower().startswith(("http://", "https://"))
+
+    def revealed(self) -> tuple[str, dict[str, Any]]:
+        """The whole URL and its storage options, for fsspec alone."""
+        return self._whole, self._options
+
+    def scrubbed(self, text: str) -> str:
+        """`text`, from a library or a server, without any of the secrets."""
+        address, query = split_query(self._whole)
+        user = _USER.search(address)
+        parts = [*re.split("[:@]", user[0] if user else ""), *re.split("[&=]", query)]
+        text = re.sub(r"\?[^\s'\"]+", "", _USER.sub("", text))
+        for secret in sorted([*parts, *_texts_in(self._options)], key=len, reverse=True):
+            for form in {secret, urllib.parse.unquote(secret), urllib.parse.quote(secret, "")}:
+                text = text.replace(form, "***") if len(form) > 3 else text
+        return text
+
+
+def is_url(name: str) -> bool:
+    return bool(_SCHEME.match(name))
+
+
+def split_query(whole: str) -> tuple[str, str]:
+    """On the web a `?` starts the query. Elsewhere it is a glob, unless a `name=` follows."""
+    address, _, query = whole.partition("?")
+    is_query = whole.lower().startswith("http") or re.match(r"[\w-]+=", query)
+    return (address, query) if is_query else (whole, "")
+
+
+def _texts_in(options: Any) -> Iterator[str]:
+    if isinstance(options, str):
+        yield from (options, *options.split())
+    elif isinstance(options, Mapping | list | tuple):
+        for each in options.values() if isinstance(options, Mapping) else options:
+            yield from _texts_in(each)

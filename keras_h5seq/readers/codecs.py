@@ -1,0 +1,164 @@
+"""One decoder for each compression filter. None holds the GIL, or h5py's lock, as it works.
+
+Each fills `out` from `data` and returns how many bytes it wrote. It raises `ValueError` or
+`RuntimeError` for damaged data, and never writes past `out`.
+"""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import imagecodecs
+import numpy as np
+
+from keras_h5seq.rows import Array
+
+Options = tuple[int, ...]
+
+_BLOSC_SNAPPY = 3
+_BITSHUFFLE_LZ4, _BITSHUFFLE_ZSTD = 2, 3
+_BLOSC_HEADER, _FRAME_MARK = 16, b"\x9e\xa8b2frame\x00"
+# The top byte of an offset in a Blosc2 frame, where it stands for a chunk of zeros.
+_ALL_ZEROS = 0x81
+
+
+class Unfamiliar(Exception):
+    """A sound chunk, perhaps, but in a form that is left to HDF5's own filter."""
+
+
+def gzip(data: Any, out: Any, options: Options) -> int:
+    return len(imagecodecs.deflate_decode(data, out=out))
+
+
+def lzf(data: Any, out: Any, options: Options) -> int:
+    return len(imagecodecs.lzf_decode(data, out=out))
+
+
+def zstd(data: Any, out: Any, options: Options) -> int:
+    return len(imagecodecs.zstd_decode(data, out=out))
+
+
+def lz4(data: Any, out: Any, options: Options) -> int:
+    size, step = struct.unpack_from(">QI", data)
+    _require_fit(size, out)
+    _blocks(data, out[:size], min(step, size), imagecodecs.lz4_decode, may_be_plain=True)
+    return int(size)
+
+
+def bitshuffle(data: Any, out: Any, options: Options) -> int:
+    width, step, kind = (*options[2:], 0, 0)[:3]
+    if kind:
+        size, step = struct.unpack_from(">QI", data)
+        _require_fit(size, out)
+        # Bits are shuffled among eight elements at a time, and the odd ones follow as they are.
+        shuffled, whole = np.empty(size, np.uint8), size - size % (8 * width)
+        if not step or step % (8 * width):
+            raise ValueError("its block size is impossible")
+        decode = imagecodecs.lz4_decode if kind == _BITSHUFFLE_LZ4 else imagecodecs.zstd_decode
+        end = _blocks(data, shuffled[:whole], step, decode, may_be_plain=False)
+        shuffled[whole:] = np.frombuffer(data, np.uint8, size - whole, end)
+        data, step = shuffled.data, step // width
+    _require_fit(len(data), out)
+    imagecodecs.bitshuffle_decode(data, itemsize=width, blocksize=step, out=out[: len(data)])
+    return len(data)
+
+
+def blosc(data: Any, out: Any, options: Options) -> int:
+    _require_fit(_blosc_sizes(data)[0], out)
+    return len(imagecodecs.blosc_decode(data, numthreads=1, out=out))
+
+
+def blosc2(data: Any, out: Any, options: Options) -> int:
+    """The filter stores a frame of one chunk, whose blocks are boxes if it has several axes."""
+    if bytes(data[: len(_FRAME_MARK)]) != _FRAME_MARK:
+        raise ValueError("it is no Blosc2 frame")
+    (start,), (stored,) = struct.unpack_from(">I", data, 11), struct.unpack_from(">Q", data, 39)
+    chunk, boxes = data[start:], _blosc2_boxes(bytes(data[:start]))
+    size, used = _blosc_sizes(chunk)
+    if stored == 0:  # only the list of offsets follows
+        if size != 8 or imagecodecs.blosc2_decode(chunk[:used], numthreads=1)[-1] != _ALL_ZEROS:
+            raise Unfamiliar
+        out[:] = 0
+        return len(out)
+    if used != stored:
+        raise Unfamiliar
+    if boxes is None:
+        _require_fit(size, out)
+        return len(imagecodecs.blosc2_decode(chunk[:used], numthreads=1, out=out))
+    shape, block = boxes
+    grid = [-(-length // step) for length, step in zip(shape, block, strict=True)]
+    width, rank = len(out) // math.prod(shape), len(shape)
+    if width * math.prod(shape) != len(out) or size != width * math.prod((*grid, *block)):
+        raise ValueError("its shape is not the dataset's")
+    raw: Any = np.empty(size, np.uint8)
+    imagecodecs.blosc2_decode(chunk[:used], numthreads=1, out=raw)
+    order = [k + side for k in range(rank) for side in (0, rank)]
+    padded = raw.reshape(*grid, *block, width).transpose(*order, 2 * rank)
+    padded = padded.reshape(*np.multiply(grid, block), width)
+    out.reshape(*shape, width)[...] = padded[tuple(map(slice, shape))]
+    return len(out)
+
+
+DECODERS: dict[int, Callable[[Any, Array, Options], int]] = {
+    1: gzip,
+    32000: lzf,
+    32001: blosc,
+    32004: lz4,
+    32008: bitshuffle,
+    32015: zstd,
+    32026: blosc2,
+}
+
+
+def is_familiar(number: int, options: Options) -> bool:
+    decoder = DECODERS.get(number)
+    if decoder is bitshuffle:
+        kinds = (0, _BITSHUFFLE_LZ4, _BITSHUFFLE_ZSTD)
+        return len(options) > 2 and options[2] > 0 and (*options, 0, 0)[4] in kinds
+    return decoder is not None and not (decoder is blosc and options[6:7] == (_BLOSC_SNAPPY,))
+
+
+def _require_fit(size: int, out: Array) -> None:
+    if size > len(out):
+        raise ValueError("it is too large")
+
+
+def _blocks(data: Any, out: Array, step: int, decode: Any, *, may_be_plain: bool) -> int:
+    """Decode blocks of `step` bytes, each behind its length. Returns where they end."""
+    at = 12
+    for start in range(0, len(out), step or len(out) == 0):
+        (length,), target = struct.unpack_from(">I", data, at), out[start : start + step]
+        block, at = data[at + 4 : at + 4 + length], at + 4 + length
+        if may_be_plain and length == len(target):
+            target[:] = np.frombuffer(block, np.uint8, length)
+        elif len(decode(block, out=target)) != len(target):
+            raise ValueError("a block is cut short")
+    return at
+
+
+def _blosc_sizes(data: Any) -> tuple[int, int]:
+    """Decoded and stored. Blosc itself would trust the second, and read past the end."""
+    size, _, used = struct.unpack_from("<III", data, 4)
+    if not _BLOSC_HEADER <= used <= len(data):
+        raise ValueError("it is cut short")
+    return size, used
+
+
+def _blosc2_boxes(header: bytes) -> tuple[list[int], list[int]] | None:
+    """The shape of the chunk and of its blocks, from the frame's header; None for one flat run."""
+    at = header.find(b"\xa4b2nd\xd2")
+    if at < 0:
+        return None
+    at = struct.unpack_from(">I", header, at + 6)[0] + 7  # past the wrapping and the version
+    rank, lists = header[at], []
+    at += 1
+    for code in "qii":
+        lists.append(list(struct.unpack_from(">x" + f"x{code}" * rank, header, at)))
+        at += 1 + rank * (1 + struct.calcsize(f">{code}"))
+    shape, chunk, block = lists
+    if shape != chunk or min(*shape, *block) < 1 or any(np.greater(block, shape)):
+        raise Unfamiliar
+    return None if block == shape else (shape, block)

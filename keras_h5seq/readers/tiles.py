@@ -1,0 +1,51 @@
+"""Unfiltered chunks, read in place."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from keras_h5seq.io.shelf import Shelf
+from keras_h5seq.readers.chunked import Chunked
+from keras_h5seq.readers.dataset import Dataset
+from keras_h5seq.readers.extents import Extents
+from keras_h5seq.readers.reader import Reader
+from keras_h5seq.rows import Array, Rows
+
+
+def read_in_place(dataset: Dataset) -> Reader:
+    """A reader along the first axis, for a dataset whose chunks were all written."""
+    assert dataset.index is not None
+    height, *tile = dataset.chunk
+    if tuple(tile) != dataset.shape[1:]:
+        return Tiles(dataset)
+    counts = np.minimum(height, dataset.shape[0] - dataset.index.numbers * height)
+    table = np.zeros_like(counts), dataset.index.offsets, counts
+    return Extents([dataset.file], table, dataset.shape[1:], dataset.dtype)
+
+
+class Tiles(Chunked):
+    """Each row is cut into tiles, one in each chunk that it passes through."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        super().__init__(dataset, 0)
+        self._tile, self._grid = self.chunk[1:], dataset.grid[1:]
+        self._tile_bytes = math.prod(self._tile) * self.dtype.itemsize
+        self._offsets = self._index.offsets.reshape(dataset.grid[0], -1)
+        self._shelf = Shelf.of(dataset.file, self._index.offsets, dataset.chunk_bytes)
+        # Nothing is decoded, but small tiles are slow to piece together and waste most of each
+        # page read from disk.
+        self.cost = self._offsets.shape[1] * max(self._tile_bytes, 1024)
+
+    def read(self, rows: Rows) -> Array:
+        bands, inside = np.divmod(rows, self.band)
+        offsets = self._offsets[bands] + (inside * self._tile_bytes)[:, None]
+        raw = self._shelf.gather(0 * rows, offsets, self._tile_bytes)
+
+        # (row, grid..., tile...) becomes (row, grid 0, tile 0, grid 1, tile 1, ...).
+        tiles: Array = np.ndarray((len(rows), *self._grid, *self._tile), self.dtype, raw)
+        rank = len(self._tile)
+        paired = tiles.transpose(0, *(1 + k + side for k in range(rank) for side in (0, rank)))
+        padded = paired.reshape(len(rows), *np.multiply(self._grid, self._tile))
+        return np.ascontiguousarray(padded[(slice(None), *map(slice, self.shape[1:]))])

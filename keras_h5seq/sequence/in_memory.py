@@ -1,0 +1,57 @@
+"""Sources that are arrays, Series, DataFrames or lists."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import h5py
+import numpy as np
+
+from keras_h5seq import machine, notify
+from keras_h5seq.rows import Array
+
+_LARGE = 256 * 10**6
+
+
+def in_memory(source: Any, name: str) -> Array:
+    if isinstance(source, h5py.Group):
+        raise TypeError(
+            f"`{name}` is the group {source.name!r} in {source.file.filename}, not a dataset. Pass "
+            "one of its datasets."
+        )
+    if not hasattr(source, "__array__") and not isinstance(source, tuple | list | range):
+        raise TypeError(
+            f"`{name}` must be a dataset name, an H5Array, an h5py.Dataset or an array, but got "
+            f"{source!r:.80}. For a dataset in another file, pass H5Array(path, key)."
+        )
+    _mind_the_size(source, name)
+    try:
+        array = np.asarray(source)
+    except ValueError as error:
+        raise ValueError(f"The rows of `{name}` must all have one shape: {error}") from None
+    if array.dtype == object and hasattr(source, "columns"):
+        # pandas falls back on objects for a mix of booleans and numbers.
+        columns = [np.asarray(column) for _, column in source.items()]
+        if all(column.dtype.kind in "biuf" for column in columns):
+            array = np.stack(columns, axis=1)
+    if array.ndim == 0 or len(array) == 0:
+        raise ValueError(
+            f"`{name}` has no rows: its shape is {array.shape}. Pass one row a sample."
+        )
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _mind_the_size(source: Any, name: str) -> None:
+    """For what may not be in memory yet: arrays of xarray, zarr and dask, and h5py's views."""
+    is_loaded = isinstance(source, np.ndarray) or hasattr(source, "iloc")
+    is_loaded |= type(source).__module__.split(".")[0] in ("jax", "jaxlib", "tensorflow", "torch")
+    is_loaded |= getattr(source, "_in_memory", False) is True  # xarray has no public way to ask
+    shape, dtype = getattr(source, "shape", None), getattr(source, "dtype", None)
+    if is_loaded or shape is None or not isinstance(dtype, np.dtype):
+        return
+    size, what = math.prod(shape) * dtype.itemsize, f"`{name}`, a {type(source).__name__},"
+    remedy = "Pass an H5Array on its files, or store it first with write_h5."
+    machine.require_memory(size, f"Loading {what}", remedy)
+    if size > _LARGE:
+        notify.warn(f"{what} is loaded whole, into {machine.format_size(size)} of memory. {remedy}")

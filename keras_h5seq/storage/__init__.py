@@ -1,1 +1,0 @@
-"""One dataset's bytes: a reader for each layout, the cache, and open handles."""

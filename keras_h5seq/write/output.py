@@ -1,0 +1,107 @@
+"""New HDF5 files: laid out to shuffle fast, and in place only once whole."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import io
+import math
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import h5py
+import hdf5plugin
+import numpy as np
+
+from keras_h5seq.io import scratch
+from keras_h5seq.write.sink import Sink
+
+COMPRESSIONS = ("gzip", "lzf", "zstd", "lz4", "blosc")
+CHUNK_BYTES = 2**20
+# Compressed on its own, a smaller row saves less than its entry in the chunk index takes.
+_SMALLEST_COMPRESSED_ROW = 256
+
+
+def filter_options(compression: object) -> dict[str, Any]:
+    if compression is None:
+        return {}
+    if compression not in COMPRESSIONS:
+        raise ValueError(
+            f"`compression` must be None or one of {', '.join(COMPRESSIONS)}, but got "
+            f"{compression!r}."
+        )
+    if compression == "blosc":  # which shuffles bytes itself
+        return dict(hdf5plugin.Blosc())
+    plugin = {"zstd": hdf5plugin.Zstd, "lz4": hdf5plugin.LZ4}.get(str(compression))
+    return {"shuffle": True, **(plugin() if plugin else {"compression": compression})}
+
+
+def chunk_height(row_bytes: int) -> int:
+    """The rows in one chunk of a plain dataset that can grow."""
+    return max(1, min(CHUNK_BYTES // row_bytes, 4096))
+
+
+def fast_layout(
+    shape: tuple[int, ...], dtype: np.dtype[Any], filters: dict[str, Any], *, grows: bool = False
+) -> dict[str, Any]:
+    """`create_dataset` options with which reading a row decodes that row and no other."""
+    row_bytes = math.prod(shape[1:]) * dtype.itemsize
+    growth = {"maxshape": (None, *shape[1:])} if grows else {}
+    if not shape or not row_bytes or not (shape[0] or grows):
+        return growth
+    if filters and _SMALLEST_COMPRESSED_ROW <= row_bytes < 2**30 and not dtype.hasobject:
+        shuffle = filters.get("shuffle", False) and dtype.base.itemsize > 1
+        return {"chunks": (1, *shape[1:]), **growth, **filters, "shuffle": shuffle}
+    return {"chunks": (chunk_height(row_bytes), *shape[1:]), **growth} if grows else {}
+
+
+@contextlib.contextmanager
+def new_file(
+    path: str, overwrite: bool, remedy: str
+) -> Iterator[tuple[h5py.File, Callable[[], None]]]:
+    """A file to fill, which appears at `path` if the block succeeds, and otherwise never.
+
+    With it comes a check to call after each write, which raises if the disk has failed.
+
+    Args:
+        remedy: How the user allows an existing file to be replaced.
+    """
+    exists = FileExistsError(f"{path} exists already. Choose another path, or pass {remedy}.")
+    folder, name = os.path.split(os.path.realpath(path))
+    target = os.path.join(folder, name)
+    if os.path.isdir(target):
+        raise IsADirectoryError(f"{path} is a folder. Name the file to write.")
+    if os.path.lexists(target) and not overwrite:
+        raise exists
+    os.makedirs(folder, exist_ok=True)
+    prefix = f".{name[:40]}.part-"
+    scratch.sweep(folder, prefix)
+    partial = os.path.join(folder, scratch.new_name(prefix))
+    try:
+        with io.FileIO(partial, "x+") as stream:
+            sink = Sink(stream)
+
+            def check() -> None:
+                if failure := sink.failure:
+                    raise OSError(
+                        failure.errno,
+                        f"{path} could not be written: {failure.strerror}. Nothing was left "
+                        "there. Make room, or choose another place",
+                    )
+
+            with h5py.File(sink, "w", rdcc_nbytes=CHUNK_BYTES) as file:
+                yield file, check
+            sink.sync()
+            check()
+        if overwrite:
+            os.replace(partial, target)
+            return
+        try:
+            os.link(partial, target)  # unlike a rename, fails if the path was taken meanwhile
+        except OSError as error:
+            if error.errno == errno.EEXIST or os.path.lexists(target):
+                raise exists from None
+            os.rename(partial, target)  # a file system without hard links
+    finally:
+        scratch.remove(partial)

@@ -1,0 +1,105 @@
+"""Inputs and labels line up, or the loader says why it cannot tell."""
+
+import io
+import os
+
+import h5py
+import numpy as np
+import pytest
+from helpers import assert_same, numbered, write
+
+from keras_h5seq import H5Array, H5Sequence
+
+
+@pytest.fixture(autouse=True)
+def inside(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for k in (1, 2, 3):
+        write(f"img_{k}.h5", x=[k])
+        write(f"lab_{k}.h5", y=[k])
+
+
+def pairs(x, y):
+    return np.transpose(H5Sequence(x=H5Array(x), y=H5Array(y), shuffle=False)[0]).tolist()
+
+
+def test_an_iterator_keeps_its_order():
+    x, y = (f"img_{k}.h5" for k in (3, 1, 2)), [f"lab_{k}.h5" for k in (3, 1, 2)]
+    assert pairs(x, y) == [[3, 3], [1, 1], [2, 2]]
+
+
+def test_a_list_is_checked_against_a_glob_and_two_lists_state_any_pairing():
+    x = ["img_3.h5", "img_1.h5", "img_2.h5"]
+    with pytest.raises(ValueError, match="img_3.h5 .* would be paired with .*lab_1.h5"):
+        pairs(x, "lab_*")
+    assert pairs(sorted(x), "lab_*") == [[1, 1], [2, 2], [3, 3]]
+    assert pairs(x, ["lab_1.h5", "lab_2.h5", "lab_3.h5"]) == [[3, 1], [1, 2], [2, 3]]
+
+
+def test_the_same_numbers_under_other_words():
+    for site, day in np.ndindex(2, 2):
+        write(f"in_site{site + 1}_day{day + 1}.h5", x=[10 * site + day])
+        write(f"out_day{day + 1}_site{site + 1}.h5", y=[10 * site + day])
+    with pytest.raises(ValueError, match="in_site1_day2.h5 .* paired with .*out_day1_site2.h5"):
+        pairs("in_*", "out_*")
+
+
+def test_an_empty_file_cannot_be_a_stacked_sample():
+    write("img_2.h5")
+    with pytest.raises(KeyError, match="img_2.h5 has no dataset 'x'"):
+        H5Array(["img_1.h5", "img_2.h5", "img_3.h5"], "x", stack=True)
+
+
+def test_an_open_dataset_is_read_from_its_own_file():
+    os.mkdir("other")
+    write("other/img_1.h5", x=[-1])
+    with h5py.File("img_1.h5") as file:
+        os.chdir("other")
+        assert H5Sequence(x=file["x"])[0][0].tolist() == [1]
+        os.replace("img_1.h5", "../img_1.h5")
+        with pytest.raises(FileNotFoundError, match="no longer at that path"):
+            H5Sequence(x=file["x"])
+
+
+@pytest.mark.parametrize("count", [1, 9])
+def test_a_rewrite_that_keeps_size_and_time_is_noticed(count):
+    paths = [write(f"{k}.h5", a=numbered(50), b=-numbered(50)) for k in range(count)]
+    array, before = H5Array(paths, "a"), os.stat("0.h5")
+    array[:]
+    while os.stat("0.h5").st_ctime_ns == before.st_ctime_ns:
+        write("0.h5", b=-numbered(50), a=numbered(50))
+        os.utime("0.h5", ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert os.path.getsize("0.h5") == before.st_size
+    with pytest.raises(OSError, match="0.h5 has changed"):
+        array[3]
+
+
+def test_new_rights_are_no_change():
+    array = H5Array("img_*")
+    os.chmod("img_2.h5", 0o400)
+    assert array[:].tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("stack", [False, True])
+@pytest.mark.parametrize("fields", [None, "kind", ["kind"]])
+def test_enums_with_other_tables_are_not_joined(stack, fields):
+    for name, table in (("a", "cat dog"), ("b", "dog cat"), ("c", "cat dog")):
+        dtype = h5py.enum_dtype({word: n for n, word in enumerate(table.split())}, "i1")
+        write(f"{name}.h5", y=np.zeros(2, [("kind", dtype)] if fields else dtype))
+    assert len(H5Array(["a.h5", "c.h5"], stack=stack, fields=fields)) == 4 - 2 * stack
+    with pytest.raises(TypeError, match="enums of .*a.h5 and .*b.h5 number their names"):
+        H5Array(["a.h5", "b.h5"], stack=stack, fields=fields)
+
+
+def test_a_file_object_is_no_list_of_paths():
+    with pytest.raises(TypeError, match="an open BytesIO") as raised:
+        H5Array(io.BytesIO(b"\x89HDF\r\n" * 999))
+    assert len(str(raised.value)) < 300
+
+
+def test_astype_stays_lazy(monkeypatch):
+    with h5py.File(write("a.h5", x=numbered(9, 2, dtype="i2") * 30)) as file:
+        view = file["x"].astype("u1")
+        expected = view[:]
+        monkeypatch.setattr(type(view), "__array__", None, raising=False)
+        assert_same(H5Sequence(x=view, shuffle=False)[0][0], expected)

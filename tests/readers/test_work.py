@@ -1,0 +1,133 @@
+"""How much is decoded and read, counted and never timed."""
+
+import os
+import threading
+
+import h5py
+import numpy as np
+import pytest
+from helpers import assert_same, numbered, write
+
+from keras_h5seq import H5Array, H5Sequence, machine
+from keras_h5seq.io import sweep
+from keras_h5seq.readers import filters, lookahead
+
+VALUES = numbered(640, 256)
+ROW_A_CHUNK = {"chunks": (1, 256), "compression": 1}
+pytestmark = pytest.mark.filterwarnings("ignore:Each shuffled row")
+
+
+@pytest.fixture
+def decodes(monkeypatch, tmp_path):
+    """Gives the number of chunks decoded since it was last called, by forks too."""
+    tally, decode = tmp_path / "tally", filters.decode
+    tally.touch()
+
+    def counted(*arguments):
+        with open(tally, "ab") as stream:
+            stream.write(b".")
+        return decode(*arguments)
+
+    def count():
+        size = tally.stat().st_size
+        os.truncate(tally, 0)
+        return size
+
+    monkeypatch.setattr(filters, "decode", counted)
+    return count
+
+
+def run_epoch(loader):
+    for batches in loader.epochs(1):
+        for index, (x,) in enumerate(batches):
+            assert_same(x, VALUES[loader.rows(index)])
+
+
+WORKERS = [{}, {"workers": 2}, {"workers": 2, "use_multiprocessing": True}]
+
+
+@pytest.mark.parametrize("workers", WORKERS)
+def test_a_row_is_decoded_once_for_all_epochs_and_workers(tmp_path, decodes, workers):
+    with H5Sequence(write(tmp_path / "a.h5", ROW_A_CHUNK, x=VALUES), **workers) as loader:
+        loader[3]
+        assert decodes() == 32  # no pass beforehand
+        run_epoch(loader)
+        assert decodes() == 640 - 32
+        run_epoch(loader)
+        assert decodes() == 0
+
+
+def test_kept_rows_serve_the_next_run_unless_damaged(tmp_path, decodes):
+    path, counts = write(tmp_path / "a.h5", ROW_A_CHUNK, x=VALUES), []
+    for run in range(3):
+        with H5Sequence(path, cache=tmp_path / "kept") as loader:
+            run_epoch(loader)
+        counts.append(decodes())
+        if run == 1:
+            copy = max((tmp_path / "kept").iterdir(), key=os.path.getsize)
+            with open(copy, "r+b") as stream:
+                stream.write(b"\xff" * 2000)
+    assert counts == [640, 0, 2]
+
+
+@pytest.mark.parametrize("limit", ["memory_limit", "free_space"])
+def test_no_rows_are_kept_unless_all_fit_in_half(tmp_path, decodes, monkeypatch, limit):
+    monkeypatch.setattr(machine, limit, lambda *_: 2 * VALUES.nbytes - 1)
+    loader = H5Sequence(write(tmp_path / "a.h5", ROW_A_CHUNK, x=VALUES))
+    run_epoch(loader)
+    run_epoch(loader)
+    assert decodes() == 2 * 640
+
+
+@pytest.mark.parametrize("workers", WORKERS)
+@pytest.mark.parametrize(("share", "most_passes"), [(2, 1), (1 / 4, 7)])
+def test_large_chunks_serve_many_batches(
+    tmp_path, decodes, monkeypatch, workers, share, most_passes
+):
+    monkeypatch.setenv(lookahead.BUDGET_VARIABLE, str(int(VALUES.nbytes * share)))
+    path = write(tmp_path / "a.h5", {"chunks": (160, 64), "compression": 1}, x=VALUES)
+    with H5Sequence(path, batch_size=8, cache=False, **workers) as loader:
+        run_epoch(loader)
+    # Without notice, each of the 80 batches would take a pass. Workers may fall out of turn.
+    assert decodes() <= 16 * most_passes * (3 if workers else 1)
+
+
+def test_a_crop_decodes_only_its_tiles(tmp_path, decodes):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        shape, chunks = (2, 400_000, 400_000), (1, 100, 100)
+        dataset = file.create_dataset("x", shape, "f4", chunks=chunks, compression=1)
+        dataset[1, :400, :400] = values = numbered(400, 400)
+    array = H5Array(tmp_path / "a.h5", select=np.s_[90:154, 210:274], cache=False)
+    assert_same(array[1], values[90:154, 210:274])
+    assert decodes() == 2
+
+
+def test_patches_decode_each_chunk_once(tmp_path, decodes):
+    values = numbered(2, 24, 24, 24)
+    path = write(tmp_path / "a.h5", {"chunks": (1, 8, 8, 8), "compression": 1}, x=values)
+    for _ in H5Sequence(x=H5Array(path).patches((10, 10, 10), stride=3)):
+        pass
+    assert decodes() == 2 * 27
+
+
+def test_only_a_real_pass_over_a_cold_file_starts_a_sweep(tmp_path, monkeypatch):
+    swept = threading.Event()
+    monkeypatch.setattr(sweep, "_STEP", 1000)
+    monkeypatch.setattr(sweep, "_is_cold", lambda *_: True)
+    monkeypatch.setattr(os, "sendfile", lambda *_: swept.set())
+    loader = H5Sequence(write(tmp_path / "a.h5", x=VALUES), batch_size=8)
+    loader[0], list(loader.subset(slice(64)))
+    assert not swept.wait(0.1)
+    list(loader)
+    assert swept.wait(60)
+
+
+@pytest.mark.parametrize("has_watch", [True, False])
+def test_one_of_many_files_cut_short_raises_at_the_next_read(tmp_path, monkeypatch, has_watch):
+    if not has_watch:
+        monkeypatch.setattr("keras_h5seq.io.guard.quiet_watcher", lambda: None)
+    array = H5Array([write(tmp_path / f"{k}.h5", x=VALUES[:20]) for k in range(30)])
+    array[::-1]
+    os.truncate(tmp_path / "17.h5", 10)
+    with pytest.raises(OSError, match="17.h5 has changed .* truncated"):
+        array[[0, 17 * 20 + 19]]

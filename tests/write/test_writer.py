@@ -1,0 +1,176 @@
+import os
+import signal
+
+import h5py
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import (
+    assert_same,
+    finish,
+    numbered,
+    reader_of,
+    run_python,
+    shuffled,
+    start_python,
+    write,
+)
+
+from keras_h5seq import H5Array, write_h5
+from keras_h5seq.write import arrays, output
+
+X, Y = numbered(50, 10, 10), np.arange(50)
+
+
+def samples():
+    reused = np.empty((10, 10), "f4")
+    for reused[...], y in zip(X, Y, strict=True):
+        yield {"in/x": reused, "y": int(y)}
+
+
+def read(path, key):
+    with h5py.File(path) as file:
+        return file[key][...]
+
+
+@pytest.mark.parametrize(
+    ("compression", "readers"),
+    [
+        (None, ("Strided", "Extents")),
+        *((name, ("Chunked",)) for name in ("gzip", "lzf", "zstd", "lz4", "blosc")),
+    ],
+)
+@pytest.mark.parametrize("data", [lambda: {"in/x": X, "y": Y}, samples])
+def test_round_trip_on_the_fast_path(tmp_path, monkeypatch, data, compression, readers):
+    monkeypatch.setattr(arrays, "BLOCK_BYTES", 3000)
+    monkeypatch.setattr(output, "CHUNK_BYTES", 3000)
+    path = write_h5(tmp_path / "new" / "a.h5", data(), compression=compression)
+    assert list(path.parent.iterdir()) == [path]
+    assert_same(read(path, "in/x"), X)
+    x, y = H5Array(path, "in/x", cache=False), H5Array(path, "y", cache=False)
+    assert reader_of(x) in readers
+    assert_same(x[shuffled(50)], X[shuffled(50)])  # a costly layout would warn
+    assert_same(y[shuffled(50)], Y[shuffled(50)])
+
+
+def test_lazy_arrays_pandas_text_bytes_and_ragged_rows(tmp_path):
+    source = write(tmp_path / "source.h5", x=X)
+    ragged = [np.arange(2), np.arange(3)]
+    with h5py.File(source) as file:
+        data = {"a": H5Array(source), "b": file["x"], "c": pd.Series(Y, index=Y[::-1]), "n": 3}
+        path = write_h5(
+            tmp_path / "a.h5", {**data, "s": ["é", "bb"], "r": ragged, "z": [b"\0a", b"b\0"]}
+        )
+    for key, expected in {"a": X, "b": X, "c": Y, "n": np.array(3)}.items():
+        assert_same(read(path, key), expected)
+    assert [row.tolist() for row in read(path, "r")] == [[0, 1], [0, 1, 2]]
+    streamed = write_h5(tmp_path / "b.h5", [{"s": "é", "z": b"\0a"}, {"s": "bb", "z": b"b\0"}])
+    for each in (path, streamed):
+        assert [text.decode() for text in read(each, "s")] == ["é", "bb"]
+        assert [row.tobytes() for row in read(each, "z")] == [b"\0a", b"b\0"]
+
+
+def test_samples_reach_the_disk_as_they_come(tmp_path):
+    def watched():
+        yield from [{"x": np.ones(10_000)}] * 200
+        (partial,) = tmp_path.iterdir()
+        sizes.append(partial.stat().st_size)
+
+    sizes = []
+    path = write_h5(tmp_path / "a.h5", watched())
+    assert sizes[0] > path.stat().st_size / 2
+
+
+@pytest.mark.parametrize(
+    ("odd", "error", "message"),
+    [
+        ({"x": [[1, 2]]}, ValueError, r"Sample 7 for .*a.h5 has 'x' of shape \(1, 2\).*\(2,\)"),
+        ({"x": 1}, ValueError, r"Sample 7 .* shape \(\)"),
+        ({"x": [0.5, 1]}, TypeError, "Sample 7 .* float64, which does not fit the int64"),
+        ({"x": ["1", "2"]}, TypeError, "Sample 7 .* does not fit"),
+        ({"x": [1, 2], "y": 1}, ValueError, "Sample 7 .* has the keys"),
+        (([1, 2], 1), TypeError, "must be a dict .* sample 7"),
+    ],
+)
+def test_an_odd_sample_is_named_and_nothing_is_left(tmp_path, odd, error, message):
+    with pytest.raises(error, match=message):
+        write_h5(tmp_path / "a.h5", [{"x": [1, 2]}] * 6 + [{"x": [3.0, 4.0]}, odd])
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "message"),
+    [
+        ({}, {}, "empty"),
+        ([], {}, "empty"),
+        (X, {}, "dict of arrays"),
+        ({"g": {"x": X}}, {}, "names such as"),
+        ({"x": X}, {"compression": "zip"}, "gzip"),
+    ],
+)
+def test_bad_arguments(tmp_path, data, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        write_h5(tmp_path / "a.h5", data, **options)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("has_links", [True, False])
+def test_a_file_is_replaced_only_on_request_and_on_success(tmp_path, monkeypatch, has_links):
+    def refuse(*_):
+        raise PermissionError
+
+    def racing():
+        yield {"x": 1}
+        write(tmp_path / "b.h5", x=Y)
+
+    if not has_links:
+        monkeypatch.setattr(os, "link", refuse)
+    path = write_h5(tmp_path / "a.h5", {"x": Y})
+    for target, data in ((path, {"x": X}), (tmp_path / "b.h5", racing())):
+        with pytest.raises(FileExistsError, match="overwrite=True"):
+            write_h5(target, data)
+        assert_same(read(target, "x"), Y)
+    with pytest.raises(ZeroDivisionError):
+        write_h5(path, ({"x": 1 / n} for n in (1, 0)), overwrite=True)
+    write_h5(path, {"x": H5Array(path), "y": X}, overwrite=True)
+    assert_same(read(path, "x"), Y)
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["a.h5", "b.h5"]
+
+
+def test_a_kill_leaves_nothing_at_the_path_and_the_next_write_tidies_up(tmp_path):
+    code = """
+        import os, signal
+        from keras_h5seq import write_h5
+        def samples():
+            yield from [{"x": [1.0] * 1000}] * 500
+            os.kill(os.getpid(), signal.SIGKILL)
+        write_h5("out/a.h5", samples())
+    """
+    finish(start_python(tmp_path, code), -signal.SIGKILL)
+    assert [each.name[:6] for each in (tmp_path / "out").iterdir()] == [".a.h5."]
+    path = write_h5(tmp_path / "out" / "a.h5", {"x": Y})
+    assert list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("compression", [None, "gzip"])
+@pytest.mark.parametrize("how", ["arrays", "samples", "repack"])
+def test_a_full_disk_names_the_target_and_leaves_nothing(tmp_path, how, compression):
+    write(tmp_path / "source.h5", x=np.random.default_rng(0).random((900, 500)))
+    code = """
+        import resource, sys
+        from keras_h5seq import H5Array, write_h5
+        from keras_h5seq.cli.main import main
+        resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000))
+        how, compression = sys.argv[1], sys.argv[2].lower()
+        x, sys.stderr = H5Array("source.h5"), sys.stdout
+        try:
+            if how == "repack":
+                main(["repack", "source.h5", "-o", "out/a.h5", "--compression", compression])
+            else:
+                data = {"x": x} if how == "arrays" else ({"x": row} for row in x)
+                write_h5("out/a.h5", data, compression=compression.replace("none", "") or None)
+        except OSError as error:
+            print(error)
+    """
+    assert "out/a.h5 could not be written" in run_python(tmp_path, code, how, compression)
+    assert not list((tmp_path / "out").iterdir())
