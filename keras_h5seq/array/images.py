@@ -125,6 +125,8 @@ class _Decoder(Reader):
 
     def _decoded(self, row: int, file: bytes) -> Array:
         picture = self._opened(row, file)
+        if self._mode != "RGBA":  # Pillow drops it too, but may warn that it does
+            picture.info.pop("transparency", None)
         try:
             picture = picture if picture.mode == self._mode else picture.convert(self._mode)
             if self._size and picture.size != self._size[::-1]:

@@ -16,7 +16,7 @@ from keras_h5seq.index.manifest import Scanned
 from keras_h5seq.io.opening import HDF5_ERRORS
 
 LABEL = re.compile(
-    r"(?i)label|target|class|categor|cell.?type|annotation|diagnos|species|speaker|emotion|digit"
+    r"(?i)label|target|(?<![a-z])(sub|super)?class|categor|cell.?type|annotation|diagnos|species|speaker|emotion|digit"
     r"|outcome|truth|(^|[^a-z])(y|ys|gt|masks?|seg|segmentations?|actions?)($|[^a-z])|^y(train|test|val)"
 )
 CLUSTER = re.compile(r"(?i)cluster|leiden|louvain")

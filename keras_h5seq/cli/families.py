@@ -11,6 +11,7 @@ from typing import Any
 
 SPLIT = re.compile(r"(?i)(?<![a-z])(train|val|test|dev|eval)(?:ing|id|idation)?(?![a-z])")
 SHARD = re.compile(r"(?i)part|shard|chunk|batch|block|piece|split|file")
+SAMPLE = re.compile(r"(?i)sample|patient|subject|case|scan|img|image|clip|volume|utt|item|example")
 _NUMBERS = re.compile(r"\d+")
 _SEVERAL, _MANY, _CROWD = 3, 8, 100
 
@@ -103,6 +104,7 @@ def _fold(group: dict[str, Any], kinds: dict[str, Hashable]) -> dict[str, Hashab
             continue
         for stem, members in stems.items():
             is_series = is_group or stem.strip("\0_-") == "" or SHARD.search(stem)
+            is_series = is_series or SAMPLE.search(stem)
             if len(members) >= (2 if is_series else _SEVERAL):
                 tokens |= dict.fromkeys(members, (stem, None if is_group else kind))
     return tokens

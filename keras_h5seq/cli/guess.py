@@ -4,17 +4,12 @@ from __future__ import annotations
 
 import math
 import os
-import re
 
 from keras_h5seq.cli import hints, known
 from keras_h5seq.cli.call import ArrayCall, Suggestion
 from keras_h5seq.cli.clues import BOOKKEEPING, INPUT, LABEL, Clues, Item
-from keras_h5seq.cli.families import SHARD
+from keras_h5seq.cli.families import SAMPLE, SHARD
 from keras_h5seq.names import listing
-
-_ONE_SAMPLE = re.compile(
-    r"(?i)sample|patient|subject|case|scan|img|image|clip|volume|utt|item|example"
-)
 
 
 def guess(clues: Clues) -> Suggestion:
@@ -103,12 +98,7 @@ def _why_one_sample(clues: Clues, x: Item, companions: list[Item]) -> str | None
     is_scalar = any(each.rank == 0 and each.entry.is_numeric for each in companions)
     has_label = any(map(LABEL.search, hints.label_attributes(clues, x)))
     is_picture = x.rank == 3 and x.shapes[0][-1] in (1, 3) and len(set(x.shapes)) == 1
-    if (
-        _ONE_SAMPLE.search(named)
-        or has_label
-        or is_picture
-        or (is_scalar and len(set(x.shapes)) == 1)
-    ):
+    if SAMPLE.search(named) or has_label or is_picture or (is_scalar and len(set(x.shapes)) == 1):
         return "each file holds one"
     return None
 
@@ -118,9 +108,7 @@ def _stacked(clues: Clues, x: Item, companions: list[Item], why: str) -> Suggest
         is_ragged = len(set(item.shapes)) > 1
         return ArrayCall.of(item.key, stack=True, ragged=is_ragged, unpack=item.entry.is_packed)
 
-    target = _target(
-        [each for each in companions if each.rank == 0 or each.is_label or each.size <= x.size]
-    )
+    target = _target(x, companions, len(x.shapes))
     y, notes = hints.labels_around(clues, x, stack(x))
     y = _finished(clues, target, stack(target)) if target and (target.is_label or not y) else y
     if stack(x).options.get("ragged") and x.entry.kind != "pictures":
@@ -138,13 +126,8 @@ def _joined(clues: Clues, x: Item, companions: list[Item]) -> Suggestion:
         for own in (0, -1)[:: 1 if axis else -1]
         if e.rows(own) == x.rows(axis) and (axis or own == 0)
     }
-    target = _target(
-        [
-            each
-            for each in companions
-            if each.key in matching and (each.is_label or each.size <= x.size)
-        ]
-    )
+    count = sum(filter(None, x.rows(axis)))
+    target = _target(x, [each for each in companions if each.key in matching], count)
 
     def join(item: Item, axis: int) -> ArrayCall:
         options = {"axis": axis * (item.rank > 1), "unpack": item.entry.is_packed}
@@ -168,8 +151,8 @@ def _joined(clues: Clues, x: Item, companions: list[Item]) -> Suggestion:
     )
 
 
-def _target(companions: list[Item]) -> Item | None:
-    """One that is named like a label, or else the only one that could be."""
+def _target(x: Item, companions: list[Item], count: int) -> Item | None:
+    """One that is named like a label, or else the only one that could be of `count` rows."""
     possible = [
         e
         for e in companions
@@ -178,7 +161,9 @@ def _target(companions: list[Item]) -> Item | None:
     if named := [each for each in possible if each.is_label]:
         return min(named, key=lambda each: (each.entry.kind == "text", len(each.leaf), each.size))
     possible = [e for e in possible if not (BOOKKEEPING.search(e.leaf) or INPUT.search(e.leaf))]
-    return possible[0] if len(possible) == 1 else None
+    largest = x.size if INPUT.search(x.leaf) else max(count, x.size // 4)
+    possible = [each for each in possible if each.size <= largest]
+    return possible[0] if len(possible) == 1 and count > 1 else None
 
 
 def _about(y: ArrayCall | None, target: Item | None) -> str:

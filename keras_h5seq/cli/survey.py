@@ -164,7 +164,7 @@ def _form_of(identifier: Any) -> Form:
     is_opaque = dtype.kind == "V" and not dtype.names and shape == ()
     if is_opaque or (dtype == np.uint8 and len(shape or ()) == 1):
         return "bytes", shape
-    return "number" if dtype.kind in "biuf" else dtype.kind, shape
+    return dtype.name if dtype.kind in "biuf" else dtype.kind, shape
 
 
 def _describe(entry: Entry, file: Scanned, key: str, form: Form) -> None:
@@ -205,6 +205,8 @@ def _describe_dataset(entry: Entry, dataset: h5py.Dataset | None) -> None:
         entry.dtype, entry.kind = "string", "text"
     elif h5py.check_ref_dtype(dtype):
         entry.dtype = entry.kind = "references"
+        if dataset.file[dataset[(0,) * dataset.ndim]].attrs.get("MATLAB_class") == b"char":
+            entry.dtype = "MATLAB text"
     elif dataset.attrs.get("MATLAB_class") == b"char":
         entry.dtype = "MATLAB text"
     else:
@@ -256,8 +258,7 @@ def _try_reading(entry: Entry, found: Survey, key: str) -> None:
     except HDF5_ERRORS as error:
         entry.problem = message_of(error)
         return
-    entry.is_numeric = (
-        stored.kind in "biufc" and 0 not in array.shape and entry.dtype != "MATLAB text"
-    )
+    is_empty = 0 in array.shape or (entry.kind == "references" and not array.shapes.all(1).any())
+    entry.is_numeric = stored.kind in "biufc" and not is_empty and entry.dtype != "MATLAB text"
     # What variable-length rows decode is only their addresses.
     entry.decode_ratio = 0 if array.dtype.hasobject else round(waste_of(lazy), 1)

@@ -42,6 +42,7 @@ def stored(path, how, files=FILES):
     return H5Array(path)
 
 
+@pytest.mark.filterwarnings("ignore:Palette images")
 @pytest.mark.parametrize("how", ["vlen", "signed", "opaque", "vectors", "fixed", "strings"])
 @pytest.mark.parametrize(("name", "mode"), [("grayscale", "L"), ("rgb", "RGB"), ("rgba", "RGBA")])
 def test_pillows_pixels(tmp_path, how, name, mode):

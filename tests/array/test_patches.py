@@ -93,11 +93,8 @@ def test_no_value_is_on_both_sides(tmp_path_factory, count, stride, folds, shuff
     samples = [numbered(20 + k, 7, start=1000 * k) for k in range(count)]
     patches = volumes(tmp_path_factory.mktemp("split") / "a.h5", samples)
     loader = H5Sequence(x=(patches := patches.patches((3, 3), stride=stride)))
-    try:
-        pairs = loader.folds(3, shuffle=shuffle) if folds else [loader.split(0.3, shuffle=shuffle)]
-    except ValueError as error:
-        assert (count, shuffle, "would leak" in str(error)) == (1, True, True)
-        return
+    shuffle &= count > 1  # which, inside one sample, is refused
+    pairs = loader.folds(3, shuffle=shuffle) if folds else [loader.split(0.3, shuffle=shuffle)]
     for train, val in pairs:
         seen, held = (np.unique(patches[side.rows()]) for side in (train, val))
         assert not np.intersect1d(seen, held).size

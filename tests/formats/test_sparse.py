@@ -48,7 +48,7 @@ def save(path, matrix, style, options=None):
 )
 def test_scipys_rows(tmp_path_factory, rows, style, dtype, options, axis, cache):
     """Indices come in any order, and repeat."""
-    indices, pointers = np.array(sum(rows, []), "i4"), np.cumsum([0, *map(len, rows)])
+    indices, pointers = np.concatenate(rows).astype("i4"), np.cumsum([0, *map(len, rows)])
     data = numbered(len(indices), dtype=dtype, start=1)
     matrix = sparse.csr_matrix((data, indices, pointers), (len(rows), 7))
     path = save(tmp_path_factory.mktemp("sparse") / "a.h5", matrix, style, options)
