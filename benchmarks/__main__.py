@@ -1,22 +1,44 @@
 import argparse
 import os
 import tempfile
+import warnings
 from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
-from benchmarks import reading, timing, training, workers
+from benchmarks import (
+    decoding,
+    patches,
+    peers,
+    reading,
+    remote,
+    shapes,
+    startup,
+    timing,
+    training,
+    workers,
+)
 
 CASES = {
     case.__name__: case
     for case in (
         reading.contiguous,
         reading.chunks,
-        reading.gzip_rows,
-        reading.gzip_automatic,
+        decoding.codecs,
+        decoding.variable_length,
+        decoding.automatic_chunks,
         reading.small_files,
         reading.cold,
         reading.other_axes,
+        startup.startup,
+        shapes.clips,
+        shapes.jpeg,
+        shapes.sparse,
+        patches.crop,
+        patches.patches,
+        patches.maps,
+        remote.remote,
+        peers.peers,
         training.fit,
         workers.workers,
     )
@@ -38,6 +60,7 @@ def main():
     options = parser.parse_args()
     if unknown := set(options.cases) - set(CASES):
         parser.error(f"unknown case: {', '.join(unknown)}")
+    warnings.filterwarnings("ignore", "Each shuffled row")
     size = 0.02 if options.smoke else 1
     timing.SECONDS_A_TURN *= size
 
@@ -49,9 +72,8 @@ def main():
 
         for run, argument in [
             (scale.many_rows, options.long_file),
-            (scale.many_files, int(20_000 * size)),
-            (scale.many_groups, int(100_000 * size)),
             (scale.streaming, 4 * size),
+            (scale.predictions, 4 * size),
             (scale.beyond_memory, 30 * size),
         ]:
             with scratch() as folder:

@@ -10,7 +10,7 @@ STYLES = {
 
 
 def draw(results, path):
-    shown = [result for result in results if "h5py" in result.rates]
+    shown = [result for result in results if "h5py" in getattr(result, "rates", ())]
     figure = Figure(figsize=(9, 1.4 + 0.36 * len(shown)), layout="constrained")
     axes = figure.subplots()
     for line, result in enumerate(shown):

@@ -7,6 +7,9 @@ import os
 import h5py
 import numpy as np
 
+from benchmarks.timing import drain
+from keras_h5seq import H5Sequence
+
 
 def batch_order(loader):
     """Batch numbers in random order, without end, as Keras asks any PyDataset for them."""
@@ -23,6 +26,17 @@ def shuffled_rows(loader):
 def with_loader(loader):
     order = batch_order(loader) if loader.training else itertools.cycle(range(len(loader)))
     return lambda: len(loader[next(order)][0])
+
+
+def iterating(batches):
+    """`batches` can be iterated again and again, and gives tuples."""
+    endless = itertools.chain.from_iterable(itertools.repeat(batches))
+    return lambda: len(next(endless)[0])
+
+
+def first_epoch(*arguments, **options):
+    with H5Sequence(*arguments, **options) as loader:
+        drain(loader)
 
 
 def with_numpy(loader, *arrays):

@@ -1,25 +1,24 @@
 """How fast `loader[i]` is on each layout. Every case reads inputs and labels."""
 
 import contextlib
-import itertools
-import statistics
+import os
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import h5py
 import numpy as np
 
 from benchmarks.contenders import (
-    batch_order,
     better_h5py,
+    first_epoch,
+    iterating,
     plain_loaders,
     shuffled_rows,
     with_loader,
     with_numpy,
     with_tf_data,
 )
-from benchmarks.timing import Result, evict, race, seconds
-from keras_h5seq import H5Array, H5Sequence
+from benchmarks.timing import Result, drain, evict, race, relay
+from keras_h5seq import H5Array, H5Sequence, machine
 
 AHEAD = {"tensorflow-io": 1}
 
@@ -35,10 +34,14 @@ def pictures(count, *shape):
     return rng.integers(32, size=(count, *shape), dtype="u1"), rng.integers(10, size=count)
 
 
-def smooth_pictures(count, *shape):
-    """Slowly changing bytes, which compress to about a fifth."""
-    steps, y = pictures(count, *shape)
-    return (steps < 3).reshape(count, -1).cumsum(axis=1, dtype="u1").reshape(steps.shape), y
+def photographs(count, height, width):
+    """Crops of the photograph of a temple that comes with scikit-learn."""
+    from sklearn.datasets import load_sample_image
+
+    photo, rng = load_sample_image("china.jpg"), np.random.default_rng(0)
+    corners = rng.integers(np.subtract(photo.shape[:2], (height, width)), size=(count, 2))
+    crops = [photo[top : top + height, left : left + width] for top, left in corners]
+    return np.stack(crops), rng.integers(10, size=count)
 
 
 def write(path, x, y, **layout):
@@ -50,10 +53,9 @@ def write(path, x, y, **layout):
 
 def warm(case, paths, x, y, batch_size, targets):
     with H5Sequence(paths, "x", "y", batch_size=batch_size) as loader:
-        for _ in loader:
-            pass
+        drain(loader)
         with plain_loaders(loader, paths, "xy") as plain:
-            contenders = {"loader": with_loader(loader), "NumPy": with_numpy(loader, x, y), **plain}
+            contenders = {"loader": iterating(loader), "NumPy": with_numpy(loader, x, y), **plain}
             rates = race({**contenders, **with_tf_data(loader, paths, "xy")})
     return Result(case, better_h5py(rates), {**targets, **AHEAD})
 
@@ -76,51 +78,7 @@ def chunks(folder, scale):
         write(folder / f"part{k}.h5", *share, chunks=(min(64, len(x) // 50), 768))
         for k, share in shares
     ]
-    yield warm("the same over 50 files", paths, x, y, 128, {"NumPy": 0.25})
-
-
-def gzip_rows(folder, scale):
-    for kind, make in (("noisy", pictures), ("smooth", smooth_pictures)):
-        x, y = make(int(8_000 * scale), 96, 96, 3)
-        path = write(folder / f"{kind}.h5", x, y, chunks=(1, 96, 96, 3), compression="gzip")
-        yield warm(f"gzip, one {kind} 27 KB row a chunk", [path], x, y, 64, {"h5py": 1.8})
-        yield on_two_threads(f"gzip, {kind} rows on two threads", path)
-
-
-def on_two_threads(case, path):
-    loader = H5Sequence(path, "x", "y", batch_size=64)
-    order = batch_order(loader)
-    with ThreadPoolExecutor(2) as pool, plain_loaders(loader, [path], "xy") as plain:
-
-        def read():
-            return sum(len(x) for x, _ in pool.map(loader.__getitem__, itertools.islice(order, 16)))
-
-        rates = race({"loader": read, **plain, **with_tf_data(loader, [path], "xy")})
-    return Result(case, better_h5py(rates), {"h5py": 3, **AHEAD})
-
-
-def gzip_automatic(folder, scale):
-    x, y = pictures(int(50_000 * scale), 768)
-    x = x.astype("f4")
-    path = write(folder / "automatic.h5", x, y, compression="gzip")
-
-    def first_epoch():
-        with H5Sequence(path, "x", "y", batch_size=128) as loader:
-            for index in itertools.islice(batch_order(loader), len(loader)):
-                loader[index]
-
-    def whole_read():
-        with h5py.File(path) as file:
-            return file["x"][...], file["y"][...]
-
-    turns = [(seconds(first_epoch), seconds(whole_read)) for _ in range(5)]
-    ours, theirs = (len(x) / statistics.median(times) for times in zip(*turns, strict=True))
-    rates, targets = (
-        {"loader": ours, "one whole h5py read": theirs},
-        {"one whole h5py read": 1 / 1.2},
-    )
-    yield Result("gzip, automatic chunks: set-up and first epoch", rates, targets)
-    yield warm("gzip, automatic chunks: later epochs", [path], x, y, 128, {"NumPy": 0.7})
+    yield warm("the same over 50 files", paths, x, y, 128, {"NumPy": 0.5})
 
 
 def small_files(folder, scale):
@@ -144,31 +102,55 @@ def small_files(folder, scale):
         "h5py": opening_each,
     }
     rates = race({**contenders, **with_tf_data(loader, paths, "xy", stack=True)})
-    yield Result(f"{len(x):,} files of one sample", rates, {"h5py": 15, **AHEAD})
+    yield Result(f"{len(x):,} files of one sample", rates, {"h5py": 25, **AHEAD})
 
 
 def cold(folder, scale):
     x, y = table(int(1_000_000 * scale), 768)
     path = write(folder / "cold.h5", x, y)
     del x
-    shuffled = H5Sequence(path, "x", "y", batch_size=256)
-    blocks = H5Sequence(path, "x", "y", batch_size=256, block_size=32)
 
-    def forget():
-        shuffled.close()
-        blocks.close()
-        evict(path)
-        time.sleep(0.05)  # for read-ahead still under way
+    def sequential():
+        with open(path, "rb", buffering=0) as stream:
+            buffer = bytearray(2**22)
+            while stream.readinto(buffer):
+                pass
 
-    for case, loader, targets in [
-        ("evicted from the page cache", shuffled, {"h5py": 5}),
-        ("evicted, block_size=32", blocks, {"h5py": 15}),
-        ("evicted, in stored order", shuffled.ordered(), {}),
-    ]:
-        with plain_loaders(shuffled, [path], "xy") as plain:
-            others = {**(plain if targets else {}), **with_tf_data(shuffled, [path], "xy")}
-            rates = race({"loader": with_loader(loader), **others}, before_each=forget)
-        yield Result(case, better_h5py(rates), {**targets, **AHEAD})
+    epochs = {
+        "loader": lambda: first_epoch(path, "x", "y", batch_size=256),
+        "a sequential read": sequential,
+    }
+    if stored := with_tf_data(H5Sequence(path, "x", "y", batch_size=256), [path], "xy"):
+        epochs["tensorflow-io"] = lambda: [stored["tensorflow-io"]() for _ in range(len(y) // 256)]
+    rates = relay(len(y), epochs, before_each=lambda: evict(path))
+    yield Result("first epoch of a cold file", rates, {"a sequential read": 1 / 2, **AHEAD})
+    yield from beyond_the_cache(path)
+
+
+def beyond_the_cache(path):
+    """With no room for a sweep, and evicted before each turn, as a file larger than memory is."""
+    count, rng = len(H5Array(path, "y")), np.random.default_rng(0)
+    with H5Sequence(path, "x", batch_size=256) as loader, open(path, "rb") as stream:
+        os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+
+        def forget():
+            loader.close()
+            evict(path)
+            time.sleep(0.05)  # for reads still under way
+
+        def disk():
+            offsets = (2048 + rng.integers(count, size=1024) * 3072).tolist()
+            for offset in offsets:
+                os.posix_fadvise(stream.fileno(), offset, 3072, os.POSIX_FADV_WILLNEED)
+            return sum(len(os.pread(stream.fileno(), 3072, at)) > 0 for at in offsets)
+
+        free, machine.free_memory = machine.free_memory, lambda: 0
+        with plain_loaders(loader, [path], "x") as plain:
+            contenders = {"loader": iterating(loader), "the disk's random reads": disk, **plain}
+            rates = race(contenders, before_each=forget)
+        machine.free_memory = free
+    targets = {"the disk's random reads": 0.9, "h5py": 5}
+    yield Result("cold, with no room in memory", better_h5py(rates), targets)
 
 
 def other_axes(folder, scale):

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import resource
 import shutil
 import subprocess
 import sys
@@ -18,7 +17,7 @@ import numpy as np
 from benchmarks.reading import write
 from benchmarks.timing import evict, seconds
 from benchmarks.training import tiny_model
-from keras_h5seq import H5Sequence, write_h5
+from keras_h5seq import H5Sequence, predict_to_h5, write_h5
 from keras_h5seq.cli import main as cli
 
 WIDTH = 768
@@ -67,34 +66,6 @@ def beyond_memory(folder, gigabytes):
     )
 
 
-def open_and_read(folder, count):
-    resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
-    began = time.perf_counter()
-    loader = H5Sequence([f"{folder}/{k}.h5" for k in range(int(count))], "x", "y", stack=True)
-    opened = time.perf_counter() - began
-    assert np.array_equal(np.sort(np.concatenate([y for _, y in loader])), np.arange(int(count)))
-    return opened
-
-
-def many_files(folder, count):
-    for k in range(count):
-        write(folder / f"{k}.h5", np.full((8, 8), k), k)
-    sizes = [count // 4, count // 2, count]
-    times = ", ".join(f"{n:,} in {probe(open_and_read, folder, n):.1f} s" for n in sizes)
-    return f"Start-up on files under ulimit -n 256: {times}."
-
-
-def many_groups(folder, count):
-    with h5py.File(folder / "groups.h5", "w") as file:
-        for k in range(count):
-            file[f"sample{k}/x"] = np.full(8, k)
-    began = time.perf_counter()
-    loader = H5Sequence(folder / "groups.h5", "sample*/x", np.arange(count), stack=True)
-    opened = time.perf_counter() - began
-    assert all(np.array_equal(x[:, 0], y) for x, y in loader)
-    return f"Start-up on {count:,} groups of one sample: {opened:.1f} s."
-
-
 def peak_mb():
     return status_mb("VmHWM")
 
@@ -119,6 +90,29 @@ def write_and_repack(folder, count):
 def streaming(folder, gigabytes):
     writing, repacking = probe(write_and_repack, folder, int(gigabytes * 100_000))
     return f"Extra memory for {gigabytes} GB: write_h5 {writing:.0f} MB, repack {repacking:.0f} MB."
+
+
+def predict(folder, count, is_streamed):
+    model = keras.Sequential([keras.Input((16,)), keras.layers.Dense(25_000)])
+    x = np.random.default_rng(0).random((int(count), 16), "f4")
+    loader, path = H5Sequence(x=x, batch_size=64), Path(folder, "predictions.h5")
+    model.predict(x[:64], batch_size=64, verbose=0)
+    before, began = peak_mb(), time.perf_counter()
+    if is_streamed == "True":
+        predict_to_h5(model, loader, path)
+    else:
+        write_h5(path, {"predictions": model.predict(loader, verbose=0)})
+    elapsed = time.perf_counter() - began
+    path.unlink()
+    return elapsed, peak_mb() - before
+
+
+def predictions(folder, gigabytes):
+    ours, theirs = (probe(predict, folder, int(gigabytes * 10_000), way) for way in (True, False))
+    return (
+        f"predict_to_h5 of {gigabytes} GB: {ours[1]:.0f} MB more memory, and "
+        f"{ours[0] / theirs[0]:.2f} x the time of predict and one write ({theirs[1]:.0f} MB more)."
+    )
 
 
 def many_rows(folder, path=None):

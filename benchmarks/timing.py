@@ -16,16 +16,17 @@ class Result:
     case: str
     rates: dict
     targets: dict
+    unit: str = "rows"
 
     def ratio(self, other):
         return self.rates["loader"] / self.rates[other]
 
     def __str__(self):
-        lines = [f"{self.case}: {self.rates['loader']:,.0f} rows/s"]
+        lines = [f"{self.case}: {self.rates['loader']:,.0f} {self.unit}/s"]
         for other, rate in self.rates.items():
             if other == "loader":
                 continue
-            line = f"    {self.ratio(other):12,.2f} x {other} ({rate:,.0f} rows/s)"
+            line = f"    {self.ratio(other):12,.2f} x {other} ({rate:,.0f} {self.unit}/s)"
             if target := self.targets.get(other):
                 line += (
                     f", target {target:.2f}: {'met' if self.ratio(other) >= target else 'MISSED'}"
@@ -49,6 +50,22 @@ def race(contenders, before_each=None, rounds=ROUNDS):
                 rows += read()
             rates[name].append(rows / elapsed)
     return {name: statistics.median(values) for name, values in rates.items()}
+
+
+def relay(count, contenders, before_each=None, rounds=3):
+    """As `race`, for functions that each go through all `count` rows."""
+    times = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, run in contenders.items():
+            if before_each:
+                before_each()
+            times[name].append(seconds(run))
+    return {name: count / statistics.median(values) for name, values in times.items()}
+
+
+def drain(batches):
+    for _ in batches:
+        pass
 
 
 def seconds(function, *arguments, **options):

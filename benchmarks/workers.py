@@ -9,11 +9,11 @@ import warnings
 from importlib.util import find_spec
 from pathlib import Path
 
-import h5py
 import keras
 import numpy as np
 
 from benchmarks.reading import pictures, write
+from benchmarks.samples import Samples
 from benchmarks.timing import Result
 from benchmarks.training import on_each_backend
 from keras_h5seq import H5Sequence
@@ -49,22 +49,6 @@ class Costly(H5Sequence):
         while time.thread_time() < until:
             np.sin(values, out=values)
         return batch[0].astype("f4"), batch[1]
-
-
-class Samples:
-    """For torch's DataLoader: each worker opens the file itself."""
-
-    def __init__(self, path, count):
-        self.path, self.count, self.datasets = path, count, None
-
-    def __len__(self):
-        return self.count
-
-    def __getitem__(self, row):
-        if self.datasets is None:
-            file = h5py.File(self.path)
-            self.datasets = file["x"], file["y"]
-        return self.datasets[0][row].astype("f4"), self.datasets[1][row]
 
 
 class Clock(keras.callbacks.Callback):
@@ -116,7 +100,7 @@ def measure(folder, scale):
     if find_spec("torch"):
         from torch.utils.data import DataLoader
 
-        samples = Samples(path, len(x))
+        samples = Samples([path], len(x), dtype="f4")
         light[DATALOADER] = [DataLoader(samples, BATCH, True, **LASTING)]
     yield "images", rates_of(light, x, **turns)
     turns = turns or {"rounds": 2, "epochs": 3}
