@@ -5,6 +5,7 @@ import re
 import shlex
 import unittest
 
+import anndata
 import h5py
 import hdf5plugin
 import keras
@@ -14,6 +15,8 @@ import numpy as np
 import pandas as pd
 import pytest
 from helpers import LOOPBACK, ROOT, run_python, write
+from PIL import Image
+from scipy import sparse
 
 from keras_h5seq import H5Sequence, write_h5
 from keras_h5seq.cli.main import main
@@ -107,6 +110,57 @@ def test_distributed(tmp_path):
     assert run_python(tmp_path, code, env={**env, **LOOPBACK}).endswith("True\n")
 
 
+def test_remote():
+    """Its bucket is one in fsspec's memory, so that no request leaves the process."""
+    import fsspec
+
+    fsspec.filesystem("memory").put("train.h5", "/bucket/shards/1.h5")
+    names = {}
+    exec(blocks((ROOT / "docs/remote.md").read_text()).replace("s3://", "memory://"), names)
+    with h5py.File("train.h5") as file:
+        assert_matches_arrays(names["loader"], file["images"][:], file["labels"][:])
+
+
+def recipe(title):
+    code, names = sections("recipes.md"), {}
+    exec(code[""] + code[title], names)
+    return names["train"], names.get("val")
+
+
+def stacked(view, part=0):
+    return np.concatenate([batch[part] for batch in view])
+
+
+def test_captions_keep_their_image_on_one_side():
+    index = np.arange(60) // 3
+    tokens = [np.full(1 + k % 4, k // 3) for k in range(60)]
+    write_h5("captions.h5", {"images": np.arange(20), "image_index": index, "tokens": tokens})
+    train, val = recipe("Captions that share an image")
+    assert (stacked(train) == stacked(train, 1)[:, 0]).all()
+    assert not set(stacked(train)) & set(stacked(val))
+
+
+def test_triplets_stay_in_their_split():
+    write("faces.h5", images=np.arange(64), person=np.arange(64) // 4)
+    train, val = map(stacked, recipe("Triplets inside one split"))
+    assert not np.intersect1d(train, val).size
+    assert (train[:, 0] // 4 == train[:, 1] // 4).all()
+    assert (train[:, 0] // 4 != train[:, 2] // 4).all()
+
+
+def test_two_sets_mix_at_their_ratio():
+    write("real.h5", x=np.ones(9), y=np.ones(9))
+    write("synthetic.h5", x=np.zeros(500), y=np.zeros(500))
+    assert stacked(recipe("Mixing two data sets at a ratio")[0]).mean() == pytest.approx(0.3, 0.1)
+
+
+def test_foreground_is_drawn_more_often():
+    masks = np.zeros((2, 32, 32, 32), "u1")
+    masks[:, 4:14, 4:14, 4:14] = 1
+    write("ct.h5", images=masks * 1.0, masks=masks)
+    assert stacked(recipe("Patches by their share of foreground")[0], 1).mean() > 5 * masks.mean()
+
+
 def test_ci_runs_the_readmes_test_command():
     (command,) = re.findall(r"^python3 .*/tox$", (ROOT / "README.md").read_text(), re.MULTILINE)
     assert command in (ROOT / ".ci" / "run").read_text()
@@ -150,6 +204,50 @@ def group_for_each_sample(folder):
     write("scans.h5", **{f"p{number}/image": X[number] for number in range(40)})
     pd.DataFrame({"name": [f"p{n}" for n in range(40)], "label": Y})[::-1].to_csv("labels.csv")
     return X[::-1], Y[::-1]
+
+
+def labelled(folder):
+    kinds = np.arange(40) // 20
+    with h5py.File("sounds.h5", "w") as file:
+        for number, kind in enumerate(kinds):
+            dataset = file.create_dataset(f"{('bell', 'horn')[kind]}/{number}", data=X[number])
+            dataset.attrs["speaker"] = number % 5
+    return X, kinds
+
+
+def clips(folder):
+    """Most are of the full length, so that they share a bucket and a plain model can take them."""
+    with h5py.File("speech.h5", "w") as file:
+        for number, row in enumerate(X):
+            file[f"clips/{number}"] = row[: 4 if number else 2]
+            file[f"clips/{number}"].attrs["speaker"] = "ab"[Y[number]]
+    return np.vstack([X[0] * [1, 1, 0, 0], X[1:]]), Y
+
+
+def pictures(folder):
+    images, files = RNG.integers(40, size=(40, 8, 8, 3), dtype="u1"), {}
+    for number, image in enumerate(images):
+        Image.fromarray(image).save(stream := io.BytesIO(), "PNG")
+        files[f"{('cat', 'dog')[number // 20]}/{number}"] = np.void(stream.getvalue())
+    write("pets.h5", **files)
+    return images / 255, np.arange(40) // 20
+
+
+def cells(folder):
+    table = anndata.AnnData(sparse.csr_matrix(X * (X > 0.5)))
+    table.obs["cell_type"] = np.array(["B", "T"])[Y]
+    table.write_h5ad("pbmc.h5ad")
+    return X * (X > 0.5), Y
+
+
+def volumes(folder):
+    (folder / "ct").mkdir()
+    patches = []
+    for number in range(2):
+        image = RNG.random((4 + number, 5, 4))
+        write(f"ct/{number}.h5", image=image, mask=image > 0.5)
+        patches += [*np.lib.stride_tricks.sliding_window_view(image, (2, 2, 2)).reshape(-1, 2, 2, 2)]
+    return np.array(patches), np.array(patches) > 0.5
 
 
 def episodes(folder):
@@ -233,6 +331,11 @@ RECIPES = {
     "Shards": shards,
     "One file for each sample": file_for_each_sample,
     "One dataset or group for each sample": group_for_each_sample,
+    "Labels in attributes and names": labelled,
+    "Samples of differing shape": clips,
+    "Encoded pictures": pictures,
+    "Sparse matrices and groups of columns": cells,
+    "Patches of large samples": volumes,
     "Episodes and windows": episodes,
     "pandas frames": frames,
     "Compound records": records,
@@ -248,7 +351,8 @@ RECIPES = {
 def assert_trains_on(loader, x, y):
     assert_matches_arrays(loader, x, y)
     keras.utils.set_random_seed(0)
-    model = keras.Sequential([keras.layers.Flatten(), keras.layers.Dense(y[0].size)])
+    layers = [keras.layers.Flatten(), keras.layers.Dense(y[0].size)]
+    model = keras.Sequential(layers + [keras.layers.Reshape(y.shape[1:])] * (y.ndim > 2))
     model.compile(keras.optimizers.SGD(0.02), "mse")
     first, *_, last = model.fit(loader, epochs=3, verbose=0).history["loss"]
     assert last < first

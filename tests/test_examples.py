@@ -34,6 +34,10 @@ def run(*arguments, folder=ROOT):
         ("small_files", "variance explained"),
         ("from_tfrecords", "validation accuracy"),
         ("augmentation", "validation accuracy"),
+        ("clips", "validation accuracy"),
+        ("single_cell", "validation accuracy"),
+        ("segmentation", "dice score"),
+        ("forecast", "variance explained"),
     ],
 )
 def test_it_learns(name, figure):
