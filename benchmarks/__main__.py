@@ -60,7 +60,7 @@ def main():
     options = parser.parse_args()
     if unknown := set(options.cases) - set(CASES):
         parser.error(f"unknown case: {', '.join(unknown)}")
-    warnings.filterwarnings("ignore", "Each shuffled row")
+    warnings.filterwarnings("ignore", "Each shuffled row|This is the third pass")
     size = 0.02 if options.smoke else 1
     timing.SECONDS_A_TURN *= size
 

@@ -246,7 +246,9 @@ def volumes(folder):
     for number in range(2):
         image = RNG.random((4 + number, 5, 4))
         write(f"ct/{number}.h5", image=image, mask=image > 0.5)
-        patches += [*np.lib.stride_tricks.sliding_window_view(image, (2, 2, 2)).reshape(-1, 2, 2, 2)]
+        patches += [
+            *np.lib.stride_tricks.sliding_window_view(image, (2, 2, 2)).reshape(-1, 2, 2, 2)
+        ]
     return np.array(patches), np.array(patches) > 0.5
 
 

@@ -30,7 +30,7 @@ class Foresight:
         # The pass and the batch of the latest notice, and the first batch not yet asked for.
         self._latest: tuple[Any, int, int] = None, 0, 0
         self._watch, self._fits = ColdWatch(), False
-        self._is_local, self._due = False, 0.0
+        self._is_local, self._due, self._is_asked_for = False, 0.0, False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Foresight, ()
@@ -63,13 +63,14 @@ class Foresight:
             is_in_turn = order == coming.order and 0 < index - latest <= _BATCHES_AHEAD
             stop = min(coming.count, index + 1 + _BATCHES_AHEAD * is_in_turn)
             batches = range(max(index, reached) if is_in_turn else index, stop)
-            self._latest = coming.order, index, stop
+            self._latest, self._is_asked_for = (coming.order, index, stop), True
             if batches:
                 self._expect(contents, coming.rows_of(batches))
 
     def request(self, contents: Contents, rows: Rows) -> None:
         """Ask all the servers' files for these rows at once."""
-        if len(contents.guard.files) > 1 and not self._has_all(contents):
+        is_asked_for, self._is_asked_for = self._is_asked_for, False
+        if len(contents.guard.files) > 1 and not (is_asked_for or self._has_all(contents)):
             self._expect(contents, rows)
 
     def stop(self) -> None:

@@ -145,7 +145,8 @@ def open_files(paths: Sequence[str], locking: bool | None, cache: CacheSetting) 
 
 
 def _ask_remote(file: File, questions: list[Question]) -> Answers:
-    return without_holding_h5py(functools.partial(answer_all, file, questions))
+    assert isinstance(file, RemoteFile)
+    return without_holding_h5py(file, functools.partial(answer_all, file, questions))
 
 
 def _lasting(answers: Answers) -> Answers:

@@ -23,6 +23,8 @@ from keras_h5seq.io import scratch
 CacheSetting = str | Literal[False]
 
 PREFIX = "keras_h5seq-"
+# With more private files than this, their folder is not searched again for each.
+_FEW_PLACES = 32
 
 
 class NoRoomError(Exception):
@@ -113,7 +115,7 @@ class Place:
 
     def _clear_leftovers(self) -> None:
         if self.is_private:
-            if self.folder not in _swept or len(os.listdir(self.folder)) < 1000:
+            if self.folder not in _swept or len(_private) < _FEW_PLACES:
                 _swept.add(self.folder)
                 scratch.sweep(self.folder, PREFIX)
             return

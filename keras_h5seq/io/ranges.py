@@ -14,8 +14,9 @@ def merged(starts: Rows, stops: Rows, gap: int) -> tuple[Rows, Rows]:
     if not starts.size:
         return starts.ravel(), stops.ravel()
     starts, stops = np.sort(starts, axis=None), np.sort(stops, axis=None)
-    breaks = np.flatnonzero(starts[1:] > stops[:-1] + gap)
-    return starts[np.append(0, breaks + 1)], stops[np.append(breaks, -1)]
+    is_edge = np.ones(len(starts) + 1, bool)
+    is_edge[1:-1] = starts[1:] > stops[:-1] + gap
+    return starts[is_edge[:-1]], stops[is_edge[1:]]
 
 
 def gather(buffer: memoryview, offsets: Rows, size: int) -> Array:

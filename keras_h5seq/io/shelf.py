@@ -54,11 +54,13 @@ class Shelf:
 
     def mapped(self, *, random: bool = True) -> memoryview | None:
         """The map of the only file, if it can be read that way."""
-        if self._is_mappable() or self._try_maps():
-            with contextlib.suppress(OSError):  # plain reads will tell if the file is at fault
-                buffer = self.files[0].mapped(random=random)
-                return buffer if self._is_mappable() else None
-        return None
+        if not (self._is_mappable() or self._try_maps()):
+            return None
+        try:
+            buffer = self.files[0].mapped(random=random)
+        except OSError:  # plain reads will tell if the file is at fault
+            return None
+        return buffer if not self._is_remote or self._is_mappable() else None
 
     def gather(self, owners: Rows, offsets: Rows, size: int, is_in_order: bool = False) -> Array:
         """The `size` bytes at each offset. `offsets` has a row for each owner, or is flat."""

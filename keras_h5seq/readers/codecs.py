@@ -6,6 +6,7 @@ Each fills `out` from `data` and returns how many bytes it wrote. It raises `Val
 
 from __future__ import annotations
 
+import functools
 import math
 import struct
 from collections.abc import Callable
@@ -95,6 +96,9 @@ def blosc2(data: Any, out: Any, options: Options) -> int:
         raise ValueError("its shape is not the dataset's")
     raw: Any = np.empty(size, np.uint8)
     imagecodecs.blosc2_decode(chunk[:used], numthreads=1, out=raw)
+    if block[1:] == shape[1:]:  # the blocks simply follow one another
+        out[:] = raw[: len(out)]
+        return len(out)
     order = [k + side for k in range(rank) for side in (0, rank)]
     padded = raw.reshape(*grid, *block, width).transpose(*order, 2 * rank)
     padded = padded.reshape(*np.multiply(grid, block), width)
@@ -153,8 +157,12 @@ def _blosc2_boxes(header: bytes) -> tuple[list[int], list[int]] | None:
     if at < 0:
         return None
     at = struct.unpack_from(">I", header, at + 6)[0] + 7  # past the wrapping and the version
-    rank, lists = header[at], []
-    at += 1
+    return _boxes_in(header[at:])
+
+
+@functools.lru_cache(maxsize=64)
+def _boxes_in(header: bytes) -> tuple[list[int], list[int]] | None:
+    rank, lists, at = header[0], [], 1
     for code in "qii":
         lists.append(list(struct.unpack_from(">x" + f"x{code}" * rank, header, at)))
         at += 1 + rank * (1 + struct.calcsize(f">{code}"))

@@ -12,7 +12,7 @@ from keras_h5seq.io.ledger import Ledger
 from keras_h5seq.io.places import NoRoomError, Place
 from keras_h5seq.io.shelf import Ranges
 from keras_h5seq.readers.reader import Reader, files_of
-from keras_h5seq.rows import Array, Rows, bounds_of, spanned
+from keras_h5seq.rows import Array, Rows, bounds_of, run_of, spanned
 
 _ENTRIES_AT_ONCE = 2**21
 
@@ -45,26 +45,30 @@ class Sparse(Reader):
         self.pointers, self.label = pointers, label
 
     def read(self, rows: Rows) -> Array:
-        lines, columns, data = self.entries(rows)
-        values = np.zeros((len(rows), self.shape[1]), self.dtype)
-        lines *= self.shape[1]
-        lines += columns
-        np.add.at(values.reshape(-1), lines, data)
+        from scipy.sparse import csr_matrix  # it takes a while to import, and few need it
+
+        bounds, columns, data = self.entries(rows)
+        data = data.astype(np.float32) if data.dtype == np.float16 else data
+        matrix = csr_matrix((data, columns, bounds), (len(rows), self.shape[1]))
+        values: Array = matrix.toarray().astype(self.dtype, copy=False)
         return values
 
-    def entries(self, rows: Rows) -> tuple[Rows, Rows, Array]:
-        """For each stored value of these rows: its row's position, its column, and itself."""
+    def entries(self, rows: Rows) -> tuple[Rows, Array, Array]:
+        """The bounds of each row's stored values, their columns, and the values."""
         starts = self.pointers[rows]
         lengths = self.pointers[rows + 1] - starts
-        indices, data = (each.read_spans(starts, lengths) for each in self.inputs)
-        lines, columns = np.repeat(np.arange(len(rows)), lengths), indices.astype(np.int64)
-        if len(columns) and columns.view(np.uint64).max() >= self.shape[1]:
-            bad = (columns.view(np.uint64) >= self.shape[1]).argmax()
+        columns, data = (each.read_spans(starts, lengths) for each in self.inputs)
+        bounds = bounds_of(lengths)
+        # SciPy trusts the indices, and would write wherever they point.
+        if len(columns) and not 0 <= columns.min() <= columns.max() < self.shape[1]:
+            bad = ((columns < 0) | (columns >= self.shape[1])).argmax()
             raise ValueError(
-                f"The sparse matrix {self.label} has the index {indices[bad]:,} in its stored row "
-                f"{rows[lines[bad]]:,}, which has only {self.shape[1]:,} places. Write it again."
+                f"The sparse matrix {self.label} has the index {columns[bad]:,} in its stored row "
+                f"{rows[run_of(bounds, bad)]:,}, which has only {self.shape[1]:,} places. Write it "
+                "again."
             )
-        return lines, columns, data.astype(self.dtype, copy=False)
+        index = np.int32 if self.shape[1] < 2**31 else np.int64
+        return bounds, columns.astype(index, copy=False), data.astype(self.dtype, copy=False)
 
     def stretches(self) -> Iterator[Rows]:
         """All rows, a bounded number of stored values at a time."""
@@ -155,10 +159,10 @@ class Transposed(Reader):
             pointers[:] = bounds_of(counts)
             free = pointers[:-1].copy()
             for rows in source.stretches():
-                lines, columns, values = source.entries(rows)
+                bounds, columns, values = source.entries(rows)
                 order = columns.argsort(kind="stable")
                 distinct, counts = np.unique(columns[order], return_counts=True)
                 places = spanned(free[distinct], counts)
-                data[places], indices[places] = values[order], rows[lines[order]]
+                data[places], indices[places] = values[order], rows.repeat(np.diff(bounds))[order]
                 free[distinct] += counts
                 advance(len(rows))

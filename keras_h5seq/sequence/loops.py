@@ -51,6 +51,7 @@ def one_pass(loader: Loader) -> Iterator[Any]:
         if tally.handed == tally.span.length:
             note_pass()
         yield batch
+        del batch
 
 
 def epochs(loader: Loader, count: int) -> Iterator[Iterator[Any]]:
@@ -80,3 +81,4 @@ def _batches(loader: Loader, tally: _Tally) -> Iterator[Any]:
             batch = ahead.take(step)
             tally.handed = step + 1
             yield batch
+            del batch  # so that the next can take its place in memory

@@ -29,6 +29,7 @@ from keras_h5seq.rows import Array, Rows, spanned
 _THREADS = 48
 _LONGEST_REQUEST = 2**22
 _REQUESTS_AT_ONCE = 64
+_FEW_RANGES = 8
 # How long others wait for pages that someone has asked for, before they ask too.
 CLAIM_SECONDS = 4
 _RECHECK_SECONDS, _JUST_NOW_SECONDS = 30, 0.002
@@ -103,6 +104,8 @@ class RemoteFile(File):
 
     def expect(self, offsets: Rows, sizes: Rows | int) -> None:
         wanted, mirror = self.absent(self.pages_under(offsets, sizes)), self.mirror()
+        if not len(wanted):
+            return
         if mirror:
             wanted = wanted[~mirror.ledger.is_claimed(wanted)]
             mirror.ledger.claim(wanted, CLAIM_SECONDS)
@@ -163,6 +166,11 @@ class RemoteFile(File):
         return mirror
 
     def pages_under(self, offsets: Rows, sizes: Rows | int) -> Rows:
+        if offsets.size <= _FEW_RANGES:  # as with a batch over many files, where NumPy is slower
+            spans = zip(offsets.ravel().tolist(), (offsets + sizes).ravel().tolist(), strict=True)
+            runs = [range(at // PAGE, -(-min(end, self.size) // PAGE)) for at, end in spans]
+            if sum(map(len, runs)) <= 8 * _FEW_RANGES:
+                return np.array(sorted(set().union(*runs)), np.int64)
         firsts, stops = ranges.merged(
             offsets // PAGE, -(-np.minimum(offsets + sizes, self.size) // PAGE), 0
         )

@@ -26,7 +26,7 @@ _MOST_RESTARTS = 6
 _NODE_HEADER, _ADDRESS = 24, 8
 _CHUNK_NODE_CHILDREN, _GROUP_KEY = 64, 8
 
-_misses: contextvars.ContextVar[list[tuple[RemoteFile, Rows]] | None]
+_misses: contextvars.ContextVar[list[Rows] | None]
 _misses = contextvars.ContextVar("misses", default=None)
 
 
@@ -51,7 +51,7 @@ class Stream(io.RawIOBase):
             wanted = file.absent(file.pages_under(at, max(size, _READ_AHEAD)))
             misses = _misses.get()
             if misses is not None:
-                misses.append((file, wanted))
+                misses.append(wanted)
                 raise BlockingIOError("not fetched yet")
             file.expect(at, max(size, _READ_AHEAD))
         if size:
@@ -76,14 +76,16 @@ class Stream(io.RawIOBase):
             self._file.expect(np.array(inside, np.int64), len(node))
 
 
-def without_holding_h5py(scan: Callable[[], T]) -> T:
-    """Run `scan`, which may be repeated, so that other threads can use h5py while it waits.
+def without_holding_h5py(file: RemoteFile, scan: Callable[[], T]) -> T:
+    """Run `scan` of `file`, perhaps repeatedly, so that other threads can use h5py while it waits.
 
     h5py has one lock, which is held during a read. So a read that would wait fails, and is tried
     again once its pages have come.
     """
+    if len(head := file.absent(file.pages_under(np.zeros(1, np.int64), _READ_AHEAD))):
+        file.fetch(head)
     for _ in range(_MOST_RESTARTS):
-        misses: list[tuple[RemoteFile, Rows]] = []
+        misses: list[Rows] = []
         token = _misses.set(misses)
         try:
             result = scan()
@@ -94,6 +96,5 @@ def without_holding_h5py(scan: Callable[[], T]) -> T:
                 raise
         finally:
             _misses.reset(token)
-        for file, wanted in misses[:1]:
-            file.fetch(wanted)
+        file.fetch(misses[0])
     return scan()
