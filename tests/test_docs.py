@@ -128,7 +128,7 @@ def recipe(title):
 
 
 def stacked(view, part=0):
-    return np.concatenate([batch[part] for batch in view])
+    return np.concatenate([batch[part] for batch in next(view.epochs(1))])
 
 
 def test_captions_keep_their_image_on_one_side():
