@@ -55,7 +55,7 @@ class Foresight:
             self.begin(contents, coming.share)
         if contents.is_remote:
             is_due = not self._has_all(contents)
-        elif is_due := not self._fits and self._notices > _GLANCE:
+        elif is_due := not self._fits and self._notices > _GLANCE and _is_alone():
             self._watch.look()
             is_due = self._watch.cold > 0  # then the disk is kept busy while a batch is copied
         if is_due:
@@ -93,3 +93,9 @@ class Foresight:
                 self._is_local = all(file.can_map(at, sizes) for file, at, sizes in ranges)
             self._due = began + max(0.05, 50 * (time.monotonic() - began))
         return self._is_local
+
+
+def _is_alone() -> bool:
+    """Workers keep the disk busy between them, and would each ask for the others' rows."""
+    is_pooled = threading.current_thread().name.startswith("keras_h5seq")
+    return not (is_pooled or multiprocessing.current_process().daemon)

@@ -102,6 +102,10 @@ class LocalFile(File):
                 yield piece
 
     def expect(self, offsets: Rows, sizes: Rows | int) -> None:
+        # Through a descriptor, each range would hand the GIL to another thread and wait for it.
+        if buffer := self._handles.get(True):
+            prefetch.announce_mapped(buffer, offsets, sizes)
+            return
         with self._descriptor() as descriptor:
             prefetch.announce(descriptor, offsets, sizes)
 
