@@ -136,7 +136,7 @@ def test_captions_keep_their_image_on_one_side():
     tokens = [np.full(1 + k % 4, k // 3) for k in range(60)]
     write_h5("captions.h5", {"images": np.arange(20), "image_index": index, "tokens": tokens})
     train, val = recipe("Captions that share an image")
-    assert (stacked(train) == stacked(train, 1)[:, 0]).all()
+    assert (stacked(train.ordered()) == train.targets()[:, 0]).all()
     assert not set(stacked(train)) & set(stacked(val))
 
 
