@@ -15,7 +15,7 @@ from keras_h5seq import H5Array
 from keras_h5seq.array.h5array import lazy_of
 from keras_h5seq.array.pairing import marks_of
 from keras_h5seq.cli.families import Form, folded
-from keras_h5seq.formats import netcdf, packing
+from keras_h5seq.formats import netcdf, packing, steps
 from keras_h5seq.formats.pandas import describe_frame
 from keras_h5seq.formats.sparse import sparse_layout
 from keras_h5seq.index.describe import filters_of
@@ -212,7 +212,7 @@ def _describe_dataset(entry: Entry, dataset: h5py.Dataset | None) -> None:
     else:
         entry.dtype = str(dtype) if element is None else f"ragged {element}"
         entry.kind = "numbers" if element is None else "ragged"
-    if "keras_h5seq_step_shape" in dataset.attrs:
+    if steps.ATTRIBUTE in dataset.attrs:
         entry.kind, entry.fields = "ragged", []
     entry.is_packed, entry.is_coordinate = packing.is_packed(dataset.attrs), dataset.is_scale
     if netcdf.is_bare_dimension(dataset.attrs.get("NAME")):

@@ -12,7 +12,7 @@ from keras_h5seq.readers.composed import Constant
 from keras_h5seq.readers.dataset import Dataset, axis_first
 from keras_h5seq.readers.reader import Reader
 
-_NO_VARIABLE = "This is a netCDF dimension but not a netCDF variable"
+NO_VARIABLE = "This is a netCDF dimension but not a netCDF variable"
 _RENAMED = "_nc4_non_coord_"
 _DEFAULT_FILLS = {
     **{"i1": -127, "u1": 255, "i2": -32767, "u2": 65535, "i4": -2147483647, "u4": 4294967295},
@@ -23,7 +23,7 @@ _DEFAULT_FILLS = {
 
 def is_bare_dimension(name: object) -> bool:
     """By a dataset's attribute NAME."""
-    return _NO_VARIABLE in str(name)
+    return NO_VARIABLE in str(name)
 
 
 def variable_behind(dataset: Dataset, file: Scanned) -> Dataset:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_h5seq.order.streams import Stream, generator
+from keras_h5seq.order.streams import Stream, generator, order_by_class
 from keras_h5seq.rows import Array, Rows, bounds_of
 
 
@@ -68,8 +68,7 @@ class Buckets:
     def _make_schedule(self, cut: Cut, seed: int | None, number: int) -> tuple[Rows, Rows, Rows]:
         """Positions by bucket, and for each step where it starts there and a shard's share."""
         rng = None if seed is None else generator(seed, Stream.BUCKETS, number)
-        order = rng.permutation(len(self.numbers)) if rng else np.arange(len(self.numbers))
-        order = order[self.numbers[order].argsort(kind="stable")]
+        order = order_by_class(self.numbers, rng)
         starts, widths = [], []
         for first, whole, rest in zip(bounds_of(self.counts), *self.lengths(cut), strict=False):
             starts.append(first + np.arange(whole + (rest > 0)) * cut.batch_size * cut.shards)

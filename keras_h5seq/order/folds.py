@@ -7,13 +7,13 @@ import heapq
 import numpy as np
 
 from keras_h5seq.order.splits import class_shares
+from keras_h5seq.order.streams import order_by_class
 from keras_h5seq.rows import Rows
 
 
 def by_row(classes: Rows, count: int, rng: np.random.Generator | None) -> Rows:
     """Each class is cut into stretches, or dealt at random; folds differ by one row at most."""
-    order = np.arange(len(classes)) if rng is None else rng.permutation(len(classes))
-    order = order[classes[order].argsort(kind="stable")]
+    order = order_by_class(classes, rng)
     turns = np.arange(len(classes)) % count
     folds = np.empty(len(classes), np.int64)
     folds[order] = turns[np.lexsort((turns, classes[order]))]

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from keras_h5seq.order.streams import order_by_class
+
 Mask = NDArray[np.bool_]
 Codes = NDArray[np.integer[Any]]
 
@@ -31,9 +33,7 @@ def by_row(classes: Codes, fraction: float, rng: np.random.Generator | None) -> 
     claims = np.where(quotas + 1 < counts, shares - quotas, -1)
     quotas[np.argsort(-claims, kind="stable")[: held_out - quotas.sum()]] += 1
 
-    order = np.arange(size) if rng is None else rng.permutation(size)
-    order = order[classes[order].argsort(kind="stable")]
-    mask = np.zeros(size, bool)
+    order, mask = order_by_class(classes, rng), np.zeros(size, bool)
     for stop, quota in zip(counts.cumsum().tolist(), quotas.tolist(), strict=True):
         mask[order[stop - quota : stop]] = True
     return mask

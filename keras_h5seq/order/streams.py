@@ -6,6 +6,8 @@ import enum
 
 import numpy as np
 
+from keras_h5seq.rows import Array, Rows
+
 
 class Stream(enum.IntEnum):
     SHUFFLE = 1
@@ -20,3 +22,10 @@ def generator(seed: int, stream: Stream, *key: int) -> np.random.Generator:
     return np.random.Generator(
         np.random.PCG64(np.random.SeedSequence(seed, spawn_key=(stream, *key)))
     )
+
+
+def order_by_class(classes: Array, rng: np.random.Generator | None) -> Rows:
+    """All positions, class by class. Inside a class they ascend, or with `rng` are shuffled."""
+    order = np.arange(len(classes)) if rng is None else rng.permutation(len(classes))
+    by_class: Rows = order[classes[order].argsort(kind="stable")]
+    return by_class

@@ -7,11 +7,11 @@ from typing import Any
 
 import h5py
 
+from keras_h5seq.formats.netcdf import NO_VARIABLE
 from keras_h5seq.index.tree import Tree
 from keras_h5seq.io.opening import HDF5_ERRORS
 
 _STACKED = "sample"
-_NO_VARIABLE = "This is a netCDF dimension but not a netCDF variable."
 
 
 def dimensions_of(tree: Tree, names: list[str], axis: int | None) -> tuple[list[str], list[str]]:
@@ -56,7 +56,8 @@ def attach(source: h5py.File, target: h5py.File, outputs: Mapping[str, Any]) -> 
         if planned.axis is None:
             scales[-1] = _STACKED
             if _STACKED not in target:
-                target.create_dataset(_STACKED, planned.shape[:1], "f4").make_scale(_NO_VARIABLE)
+                mark = f"{NO_VARIABLE}."
+                target.create_dataset(_STACKED, planned.shape[:1], "f4").make_scale(mark)
         for new, old in enumerate(axes):
             scale = target.get(scales[old]) if old in scales else None
             if scale is not None and scale.is_scale and scale.shape == planned.shape[new : new + 1]:
