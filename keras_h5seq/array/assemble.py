@@ -12,23 +12,23 @@ from typing import Any
 import numpy as np
 
 from keras_h5seq import notify
-from keras_h5seq.array.bulk import Found, in_bulk
+from keras_h5seq.array.bulk import DatasetList, in_bulk
 from keras_h5seq.array.catalog import Catalog, Choice
 from keras_h5seq.array.request import Request
 from keras_h5seq.array.select import selected
+from keras_h5seq.cache.config import CacheConfig
+from keras_h5seq.cache.paths import digest_of
 from keras_h5seq.formats.choose import part_of
 from keras_h5seq.formats.joining import joined
 from keras_h5seq.formats.part import Options, Part
 from keras_h5seq.index.listing import listing
 from keras_h5seq.index.manifest import Manifest, open_files
-from keras_h5seq.index.questions import Question
-from keras_h5seq.io.guard import Guard, Zone
+from keras_h5seq.index.queries import MetadataQuery
+from keras_h5seq.io.changes import FileChangeDetector, Zone
 from keras_h5seq.io.opening import HDF5_ERRORS, damaged, was_raised_by_h5py
-from keras_h5seq.io.places import digest_of
 from keras_h5seq.readers.cache import Cache, is_costly
-from keras_h5seq.readers.keeping import Keeping
-from keras_h5seq.readers.reader import Reader
 from keras_h5seq.readers.row_copy import RowCopy
+from keras_h5seq.readers.source import Source
 from keras_h5seq.rows import bounds_of
 
 
@@ -36,10 +36,10 @@ from keras_h5seq.rows import bounds_of
 class Contents:
     """`forms` stands for the shapes of all the datasets, if they may differ."""
 
-    reader: Reader
+    reader: Source
     catalog: Catalog
-    guard: Guard
-    keeping: Keeping
+    guard: FileChangeDetector
+    cache_config: CacheConfig
     forms: str
     is_remote: bool
     piece_key: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
@@ -48,13 +48,13 @@ class Contents:
 def manifest_for(requests: Sequence[Request]) -> Manifest:
     first = requests[0]
     manifest = Manifest(open_files(first.paths, first.locking, first.cache), first.cache)
-    questions = list({q.text: q for request in requests for q in _questions(request)}.values())
-    manifest.ask_all(lambda _: questions)
+    queries = list({q.text: q for request in requests for q in _queries(request)}.values())
+    manifest.ask_all(lambda _: queries)
     return manifest
 
 
 def assemble(request: Request, manifest: Manifest) -> Contents:
-    found, keeping = _find(request, manifest), _keeping(request, manifest)
+    found, cache_config = _find(request, manifest), _cache_config(request, manifest)
     zones: list[Zone]
     if bulk := in_bulk(found, request):
         (reader, counts), kept = bulk, found
@@ -62,7 +62,12 @@ def assemble(request: Request, manifest: Manifest) -> Contents:
         zones = [(count, (file,)) for count, file in zip(totals, found.files, strict=True) if count]
     else:
         options = Options(
-            request.stack, request.axis, request.fields, request.unpack, request.ragged, keeping
+            request.stack,
+            request.axis,
+            request.fields,
+            request.unpack,
+            request.ragged,
+            cache_config,
         )
         kept, parts = _parts(found, manifest, options)
         if not parts:
@@ -77,37 +82,42 @@ def assemble(request: Request, manifest: Manifest) -> Contents:
     )
     if request.select is not None and bulk:
         reader = selected(reader, request.select, catalog.label)
-    guard = Guard(zones)
+    guard = FileChangeDetector(zones)
     for file in guard.files:
         file.drop_handles()
     if is_costly(reader):
-        reader = Cache(reader, keeping, guard.files, catalog.label)
+        reader = Cache(reader, cache_config, guard.files, catalog.label)
     elif reader.is_encoded and reader.row_bytes and not reader.dtype.hasobject:
-        reader = RowCopy(reader, keeping.place(guard.files), catalog.label)
+        reader = RowCopy(reader, cache_config.place(guard.files), catalog.label)
     is_remote = any(file.is_remote for file in guard.files)
     return Contents(
-        reader, catalog, guard, keeping, digest_of(kept.forms) if request.ragged else "", is_remote
+        reader,
+        catalog,
+        guard,
+        cache_config,
+        digest_of(kept.forms) if request.ragged else "",
+        is_remote,
     )
 
 
-def _questions(request: Request) -> list[Question]:
+def _queries(request: Request) -> list[MetadataQuery]:
     if request.keys is not None:
-        return [Question.of(listing, key) for key in request.keys]
+        return [MetadataQuery.of(listing, key) for key in request.keys]
     fields = request.fields if isinstance(request.fields, list | tuple) else [request.fields]
-    return [Question.of(listing, None, [name for name in fields if isinstance(name, str)])]
+    return [MetadataQuery.of(listing, None, [name for name in fields if isinstance(name, str)])]
 
 
-def _find(request: Request, manifest: Manifest) -> Found:
-    questions, sizes, is_glob = _questions(request), [], True
+def _find(request: Request, manifest: Manifest) -> DatasetList:
+    queries, sizes, is_glob = _queries(request), [], True
     keys, forms, places = list[str](), list[str](), list[Any]()
     for file in manifest.files:
         answers, before = manifest.answers[file], len(keys)
-        for question in questions:
-            if question.text not in answers:
+        for query in queries:
+            if query.text not in answers:
                 with manifest.of(file) as scanned:
-                    for each in questions:
+                    for each in queries:
                         scanned.ask(each)
-            was_matched, names, own_forms, own_places = answers[question.text]
+            was_matched, names, own_forms, own_places = answers[query.text]
             if not names and (request.stack or len(manifest.files) == 1):
                 wanted = f" {request.keys[0]!r}" if request.keys else ""
                 raise (KeyError if wanted else ValueError)(
@@ -120,10 +130,12 @@ def _find(request: Request, manifest: Manifest) -> Found:
             places += own_places
         sizes.append(len(keys) - before)
     owners = np.repeat(np.arange(len(sizes)), sizes)
-    return Found(manifest.files, owners, keys, forms, places, is_glob)
+    return DatasetList(manifest.files, owners, keys, forms, places, is_glob)
 
 
-def _parts(found: Found, manifest: Manifest, options: Options) -> tuple[Found, list[Part]]:
+def _parts(
+    found: DatasetList, manifest: Manifest, options: Options
+) -> tuple[DatasetList, list[Part]]:
     """Those that have rows, and what each gives."""
     numbers, parts, columns = [], [], None
     with notify.progress("Preparing datasets", len(found.keys)) as advance:
@@ -151,7 +163,7 @@ def _parts(found: Found, manifest: Manifest, options: Options) -> tuple[Found, l
     return found.only(numbers), parts
 
 
-def _joined(found: Found, parts: list[Part], request: Request) -> tuple[Reader, list[Zone]]:
+def _joined(found: DatasetList, parts: list[Part], request: Request) -> tuple[Source, list[Zone]]:
     places = [(n, k) for n, part in enumerate(parts) for k in range(len(part.readers))]
     readers = [parts[n].readers[k] for n, k in places]
     zones: list[Zone] = [
@@ -172,13 +184,13 @@ def _joined(found: Found, parts: list[Part], request: Request) -> tuple[Reader, 
     return reader if select is None else selected(reader, select, name(0)), zones
 
 
-def _choices(request: Request, found: Found) -> tuple[Choice, Choice]:
+def _choices(request: Request, found: DatasetList) -> tuple[Choice, Choice]:
     files: Choice = "matched" if request.is_matched else "listed"
     keys: Choice = "listed" if len(request.keys or ()) > 1 else "single"
     return files if len(found.files) > 1 else "single", "matched" if found.is_matched else keys
 
 
-def _keeping(request: Request, manifest: Manifest) -> Keeping:
+def _cache_config(request: Request, manifest: Manifest) -> CacheConfig:
     what = ""
     if request.cache and request.cache != "auto":
         # Pickled because the repr of a long index array leaves out its middle.
@@ -192,4 +204,4 @@ def _keeping(request: Request, manifest: Manifest) -> Keeping:
             request.ragged,
         )
         what = digest_of(([file.key for file in manifest.files], request.keys, options))
-    return Keeping(request.cache, what, request.repack_command())
+    return CacheConfig(request.cache, what, request.repack_command())

@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 
 from keras_h5seq.array.request import Request
+from keras_h5seq.index.dataset import Dataset, bytes_are_values, label_of
 from keras_h5seq.index.describe import Group, record_of
 from keras_h5seq.io.file import File
-from keras_h5seq.readers.dataset import Dataset, bytes_are_values, label_of
 from keras_h5seq.readers.extents import Extents
-from keras_h5seq.readers.reader import Reader
 from keras_h5seq.readers.scattered import Scattered
+from keras_h5seq.readers.source import Source
 from keras_h5seq.rows import Rows
 
 
 @dataclasses.dataclass(frozen=True)
-class Found:
+class DatasetList:
     """The objects that an array's keys stand for: `keys[n]` in `files[owners[n]]`."""
 
     files: list[File]
@@ -35,21 +35,21 @@ class Found:
     def label(self, number: int) -> str:
         return label_of(self.keys[number], self.files[self.owners[number]].path)
 
-    def only(self, numbers: list[int]) -> Found:
+    def only(self, numbers: list[int]) -> DatasetList:
         keys, forms, places = (
             [e[n] for n in numbers] for e in (self.keys, self.forms, self.places)
         )
-        return Found(self.files, self.owners[numbers], keys, forms, places, self.is_matched)
+        return DatasetList(self.files, self.owners[numbers], keys, forms, places, self.is_matched)
 
 
-def in_bulk(found: Found, request: Request) -> tuple[Reader, Rows] | None:
+def in_bulk(found: DatasetList, request: Request) -> tuple[Source, Rows] | None:
     """The reader, and each dataset's rows. None for anything that takes a closer look."""
     is_simple = request.fields is None and request.axis == 0
     if len(found.keys) < 2 or not is_simple or set(map(type, found.places)) != {int}:
         return None
     firsts = dict(zip(reversed(found.forms), range(len(found.forms) - 1, -1, -1), strict=True))
     kinds = [each for each in map(found.record, firsts.values()) if isinstance(each, Dataset)]
-    if any(each.marks or not each.nbytes or not bytes_are_values(each.datatype) for each in kinds):
+    if any(each.attrs or not each.nbytes or not bytes_are_values(each.datatype) for each in kinds):
         return None
     numbers = {form: number for number, form in enumerate(firsts)}
     kind_of = np.fromiter(map(numbers.__getitem__, found.forms), np.int64, len(found.forms))

@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from keras_h5seq.index.dataset import label_of
 from keras_h5seq.io.file import File
-from keras_h5seq.readers.dataset import label_of
 from keras_h5seq.rows import Rows, run_of
 
 # Who put several files, or several keys, in their order: the user, or a glob. Or there is but one.

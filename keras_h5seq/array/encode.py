@@ -10,7 +10,7 @@ import numpy as np
 from keras_h5seq import machine, notify
 from keras_h5seq.array.labels import PerDataset
 from keras_h5seq.array.lazy import Lazy, View
-from keras_h5seq.io.places import digest_of
+from keras_h5seq.cache.paths import digest_of
 from keras_h5seq.names import listing
 from keras_h5seq.rows import Array, Coming, Rows, as_rows
 

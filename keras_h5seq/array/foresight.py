@@ -10,7 +10,7 @@ import weakref
 from typing import Any
 
 from keras_h5seq.array.assemble import Contents
-from keras_h5seq.io.prefetch import ColdWatch
+from keras_h5seq.io.prefetch import ColdReadDetector
 from keras_h5seq.io.remote.file import RemoteFile, recheck_all
 from keras_h5seq.io.remote.filling import start_filling
 from keras_h5seq.io.sweep import start_sweep
@@ -29,7 +29,7 @@ class Foresight:
         self._notices = 0
         # The pass and the batch of the latest notice, and the first batch not yet asked for.
         self._latest: tuple[Any, int, int] = None, 0, 0
-        self._watch, self._fits = ColdWatch(), False
+        self._watch, self._fits = ColdReadDetector(), False
         self._is_local, self._due, self._is_asked_for = False, 0.0, False
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -11,8 +11,8 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from keras_h5seq import arguments, machine
 from keras_h5seq.array import labels
+from keras_h5seq.array.adapters import InMemory, lazy_from
 from keras_h5seq.array.encode import encoded
-from keras_h5seq.array.foreign import InMemory, lazy_from
 from keras_h5seq.array.images import Images
 from keras_h5seq.array.lazy import Lazy
 from keras_h5seq.array.pad import Padded
@@ -21,11 +21,11 @@ from keras_h5seq.array.request import CacheOption, make_request
 from keras_h5seq.array.segments import Segments
 from keras_h5seq.array.select import is_basic
 from keras_h5seq.array.stitch import Stitched
-from keras_h5seq.array.store import open_stores
+from keras_h5seq.array.stored import open_stored
 from keras_h5seq.array.take import taken
 from keras_h5seq.array.windows import Windows
 from keras_h5seq.index.paths import Files
-from keras_h5seq.readers.sparse import Held
+from keras_h5seq.readers.sparse import ArraySource
 from keras_h5seq.rows import BLOCK_BYTES, Array, Rows, as_rows
 
 Sizes = int | Sequence[int]
@@ -84,7 +84,7 @@ class H5Array:
             files, key, stack=stack, axis=axis, select=select, fields=fields, unpack=unpack,
             ragged=ragged, cache=cache, locking=locking, storage_options=storage_options,
         )  # fmt: skip
-        self._lazy: Lazy = open_stores([request])[0]
+        self._lazy: Lazy = open_stored([request])[0]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -241,7 +241,7 @@ class H5Array:
         if not isinstance(self._lazy, Patches):
             raise ValueError(f"{self!r} holds no patches. Call stitch() on what patches() gave.")
         lazy = values._lazy if isinstance(values, H5Array) else lazy_from(values)
-        return array_of(Stitched(self._lazy, lazy or InMemory(Held(np.asarray(values)))))
+        return array_of(Stitched(self._lazy, lazy or InMemory(ArraySource(np.asarray(values)))))
 
     # Resources
 

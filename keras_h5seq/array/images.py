@@ -12,8 +12,8 @@ from PIL import Image
 from keras_h5seq import arguments
 from keras_h5seq.array.lazy import Lazy, View
 from keras_h5seq.io.file import File
-from keras_h5seq.readers.reader import Reader
 from keras_h5seq.readers.row_copy import RowCopy
+from keras_h5seq.readers.source import Source
 from keras_h5seq.rows import Array, Rows, objects
 
 # Just under where Pillow starts to warn.
@@ -37,7 +37,7 @@ class Images(View):
             decoder.element,
             3,
         )
-        self._copy: tuple[tuple[File, ...], Reader] | None = None
+        self._copy: tuple[tuple[File, ...], Source] | None = None
         self._reader()  # so that workers agree on its place
 
     def read(self, rows: Rows) -> Array:
@@ -55,16 +55,16 @@ class Images(View):
         self._reader().close()
         self.base.close()
 
-    def _reader(self) -> Reader:
+    def _reader(self) -> Source:
         files = self.present_files()
         if self.element is not None:
             return self._decoder
         if self._copy is None or self._copy[0] is not files:
-            self._copy = files, RowCopy(self._decoder, self.keeping.place(files), self.label)
+            self._copy = files, RowCopy(self._decoder, self.cache_config.place(files), self.label)
         return self._copy[1]
 
 
-class _Decoder(Reader):
+class _Decoder(Source):
     def __init__(self, base: Lazy, size: tuple[int, ...] | None, mode: str) -> None:
         stored, rank = (
             (base.dtype, len(base.shape) - 1) if base.element is None else (base.element, base.rank)

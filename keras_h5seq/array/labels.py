@@ -9,12 +9,12 @@ import numpy as np
 
 from keras_h5seq.array.catalog import Catalog
 from keras_h5seq.array.lazy import Lazy, View
+from keras_h5seq.cache.paths import digest_of
 from keras_h5seq.index import attributes
 from keras_h5seq.index.manifest import Manifest
-from keras_h5seq.index.questions import Question
+from keras_h5seq.index.queries import MetadataQuery
+from keras_h5seq.io.changes import require_unchanged
 from keras_h5seq.io.file import File
-from keras_h5seq.io.guard import require_unchanged
-from keras_h5seq.io.places import digest_of
 from keras_h5seq.rows import Array, Coming, Rows, grouped, objects
 
 
@@ -40,20 +40,20 @@ def attribute(base: Lazy, name: Any) -> PerDataset:
         raise TypeError(f"`name` must be an attribute's name, but got {name!r:.80}.")
     catalog = _catalog_of(base, "attr")
     used, present = catalog.datasets_in_use(), {file.key: file for file in base.present_files()}
-    questions, places = dict[File, list[Question]](), {}
+    queries, places = dict[File, list[MetadataQuery]](), {}
     for owner, where in grouped(catalog.owners[used]):
         file = present.get(catalog.files[owner].key, catalog.files[owner])
         keys = [catalog.keys[each] for each in used[where].tolist()]
-        question = Question.of(attributes.inherited, name, keys)
-        questions.setdefault(file, []).append(question)
-        places[owner] = file, question, where
+        query = MetadataQuery.of(attributes.inherited, name, keys)
+        queries.setdefault(file, []).append(query)
+        places[owner] = file, query, where
     found = np.empty(len(used), object)
-    with Manifest(list(questions), base.keeping.cache) as manifest:
-        manifest.ask_all(questions.__getitem__)
-        for file, question, where in places.values():
+    with Manifest(list(queries), base.cache_config.cache) as manifest:
+        manifest.ask_all(queries.__getitem__)
+        for file, query, where in places.values():
             with manifest.of(file) as scanned:
-                found[where] = objects(scanned.ask(question))
-        require_unchanged(file for file in questions if not file.writer)
+                found[where] = objects(scanned.ask(query))
+        require_unchanged(file for file in queries if not file.writer)
 
     values: list[Any] = []
     for dataset, plain in zip(used.tolist(), found, strict=True):

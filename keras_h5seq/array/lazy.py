@@ -8,23 +8,23 @@ from typing import Any
 import numpy as np
 
 from keras_h5seq.array.catalog import Catalog
+from keras_h5seq.cache.config import CacheConfig
 from keras_h5seq.io.file import File
-from keras_h5seq.readers.keeping import Keeping
-from keras_h5seq.readers.reader import Reader
+from keras_h5seq.readers.source import Source
 from keras_h5seq.rows import Array, Coming, Rows
 
 
-class Lazy(Reader):
+class Lazy(Source):
     """Its values are in native byte order, and it checks that their files are unchanged.
 
     Attributes:
         catalog: None for data that is in memory.
-        keeping: Where copies of it may go.
+        cache_config: Where copies of it may go.
         classes: What its values stand for, if they came from `encode`.
     """
 
     catalog: Catalog | None
-    keeping: Keeping
+    cache_config: CacheConfig
     classes: Array | None = None
 
     @property
@@ -68,7 +68,7 @@ class View(Lazy):
         """`step` is all that decides how its values differ from those of `base`."""
         self.base, self.inputs, self.catalog = base, (base,), base.catalog
         self.shape, self.dtype = base.shape, base.dtype
-        self.keeping = base.keeping.then(type(self).__name__, *step)
+        self.cache_config = base.cache_config.then(type(self).__name__, *step)
 
     def under(self, rows: Rows) -> Rows:
         """The rows of `base` that these are made from."""

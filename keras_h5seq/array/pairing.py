@@ -18,7 +18,7 @@ from keras_h5seq.array.patches import Patches
 _WORDS = re.compile(r"\d+|[^\W\d_]+")
 
 
-class Mark(NamedTuple):
+class NameId(NamedTuple):
     """What sets a name apart from the others: 'img_07' and 'label_7' both give 7.
 
     Attributes:
@@ -59,10 +59,10 @@ def require_paired(names: tuple[str, str], first: Catalog, second: Catalog) -> N
             for each, stated in zip((paths, catalog.keys), is_stated, strict=True)
             if is_matched and not stated
         ]
-        marks = marks_of(map("/".join, zip(*parts, strict=True)) if parts else [""] * len(paths))
+        ids = ids_of(map("/".join, zip(*parts, strict=True)) if parts else [""] * len(paths))
         counts = np.diff(catalog.bounds).tolist()
-        sides.append([(d, marks[d], count) for d, count in enumerate(counts) if count])
-    spellings = collections.Counter(map(frozenset, {mark.words for _, mark, _ in sides[0]}))
+        sides.append([(d, ids[d], count) for d, count in enumerate(counts) if count])
+    spellings = collections.Counter(map(frozenset, {name_id.words for _, name_id, _ in sides[0]}))
     for one, other in zip(*sides, strict=False):  # equal totals: a fault shows before either ends
         if one[2] != other[2] or not _agree(one[1], other[1], spellings):
             raise ValueError(
@@ -109,11 +109,11 @@ def require_same_patches(names: tuple[str, str], first: Lazy, second: Lazy) -> N
             )
 
 
-def marks_of(names: Iterable[str]) -> list[Mark]:
+def ids_of(names: Iterable[str]) -> list[NameId]:
     split = [[w.lstrip("0") or "0" for w in _WORDS.findall(name.casefold())] for name in names]
     # Words are compared by position, so that the 1 of 'run1/part1' still counts.
     shared = set.intersection(*map(_placed, split))
-    marks = []
+    ids = []
     for words in split:
         apart = [at for at, w in enumerate(words) if not {(at, w), (at - len(words), w)} & shared]
         pairs = [
@@ -122,11 +122,11 @@ def marks_of(names: Iterable[str]) -> list[Mark]:
             if words[at].isdigit() and not word.isdigit()
         ]
         varying = frozenset(word for at, word, _ in pairs if at in apart)
-        marks.append(Mark(tuple(words[at] for at in apart), {w: n for _, w, n in pairs}, varying))
-    return marks
+        ids.append(NameId(tuple(words[at] for at in apart), {w: n for _, w, n in pairs}, varying))
+    return ids
 
 
-def _agree(one: Mark, other: Mark, spellings: collections.Counter[frozenset[str]]) -> bool:
+def _agree(one: NameId, other: NameId, spellings: collections.Counter[frozenset[str]]) -> bool:
     shared = (one.varying | other.varying) & one.numbers.keys() & other.numbers.keys()
     if set(one.words) != set(other.words) or any(
         one.numbers[w] != other.numbers[w] for w in shared

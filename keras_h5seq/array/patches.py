@@ -11,7 +11,7 @@ from keras_h5seq.array.lazy import Lazy, View
 from keras_h5seq.io.file import File
 from keras_h5seq.readers.cache import is_costly
 from keras_h5seq.readers.chunk_copy import ChunkCopy
-from keras_h5seq.readers.reader import Reader
+from keras_h5seq.readers.source import Source
 from keras_h5seq.rows import Array, Coming, Rows, bounds_of, run_of
 
 
@@ -41,7 +41,7 @@ class Patches(View):
             base.classes,
         )
         self.catalog = base.catalog and base.catalog.renumbered(self.first_of)
-        self._boxes: tuple[tuple[File, ...], Reader] | None = None
+        self._boxes: tuple[tuple[File, ...], Source] | None = None
 
     def first_of(self, samples: Rows) -> Rows:
         """The number of each sample's first patch."""
@@ -94,12 +94,12 @@ class Patches(View):
     def overlaps(self) -> list[tuple[Any, Rows | None]]:
         return [(self, None)]
 
-    def _reader(self) -> Reader:
+    def _reader(self) -> Source:
         base, files = self.base, self.present_files()
         if not base.is_encoded or not base.chunk or is_costly(base) or self.dtype.hasobject:
             return base
         if self._boxes is None or self._boxes[0] is not files:
-            place = base.keeping.then("chunks").place(files)
+            place = base.cache_config.then("chunks").place(files)
             self._boxes = files, ChunkCopy(base, self.sample_shapes, place, base.label)
         return self._boxes[1]
 

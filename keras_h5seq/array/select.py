@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from keras_h5seq.arguments import is_integer
+from keras_h5seq.cache.config import Front
 from keras_h5seq.readers.composed import Derived
 from keras_h5seq.readers.cropped import Cropped
-from keras_h5seq.readers.keeping import Front
-from keras_h5seq.readers.reader import Reader
+from keras_h5seq.readers.source import Source
 from keras_h5seq.rows import Array, Box, Rows, objects, size_of
 
 # Rows smaller than the first, and runs smaller than the second, are quicker to read whole.
@@ -33,7 +33,7 @@ class _Select:
 class _SelectEach(Front):
     """For ragged rows."""
 
-    def __init__(self, source: Reader, index: tuple[Any, ...], label: str) -> None:
+    def __init__(self, source: Source, index: tuple[Any, ...], label: str) -> None:
         super().__init__(source)
         distinct, kinds = np.unique(source.shapes(), axis=0, return_inverse=True)
         shapes = [_shape_of(tuple(each), index, label) for each in distinct.tolist()]
@@ -52,7 +52,7 @@ def is_basic(index: tuple[Any, ...]) -> bool:
     return all(i is None or i is ... or isinstance(i, slice) or is_integer(i) for i in index)
 
 
-def selected(reader: Reader, select: Any, label: str, ragged: bool = False) -> Reader:
+def selected(reader: Source, select: Any, label: str, ragged: bool = False) -> Source:
     index = select if isinstance(select, tuple) else (select,)
     if ragged and reader.element is not None:
         return _SelectEach(reader, index, label)

@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_h5seq import arguments
 from keras_h5seq.array.lazy import Lazy, View
-from keras_h5seq.io.places import digest_of
+from keras_h5seq.cache.paths import digest_of
 from keras_h5seq.rows import Array, Box, Coming, Rows, as_rows
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_h5seq import arguments, notify
 from keras_h5seq.array.lazy import Lazy, View
-from keras_h5seq.io.places import digest_of
+from keras_h5seq.cache.paths import digest_of
 from keras_h5seq.rows import Array, Coming, Rows, as_rows, bounds_of, run_of
 
 

@@ -14,8 +14,8 @@ from typing import Any
 
 from keras_h5seq import H5Array
 from keras_h5seq.array.h5array import lazy_of
-from keras_h5seq.cli.advice import advise
 from keras_h5seq.cli.inspection import like_files, printable
+from keras_h5seq.cli.suggest.advice import advise
 from keras_h5seq.cli.survey import is_picture
 
 # `check` reads a sample, which is no reason to decode more than this into a copy.

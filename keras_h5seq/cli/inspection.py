@@ -13,8 +13,8 @@ from rich.table import Table
 from rich.text import Text
 
 from keras_h5seq import machine, notify
-from keras_h5seq.cli.advice import Advice, advise
 from keras_h5seq.cli.families import SPLIT
+from keras_h5seq.cli.suggest.advice import Advice, advise
 from keras_h5seq.cli.survey import Entry, Survey, survey
 from keras_h5seq.index.manifest import open_files
 from keras_h5seq.index.paths import find_files

@@ -13,19 +13,19 @@ import numpy as np
 
 from keras_h5seq import H5Array
 from keras_h5seq.array.h5array import lazy_of
-from keras_h5seq.array.pairing import marks_of
+from keras_h5seq.array.pairing import ids_of
+from keras_h5seq.cache.paths import digest_of
 from keras_h5seq.cli.families import Form, folded
 from keras_h5seq.formats import netcdf, packing, steps
 from keras_h5seq.formats.pandas import describe_frame
 from keras_h5seq.formats.sparse import sparse_layout
 from keras_h5seq.index.describe import filters_of
 from keras_h5seq.index.keys import refuse_keras_model
-from keras_h5seq.index.manifest import Scanned
+from keras_h5seq.index.manifest import ScannedFile
 from keras_h5seq.index.tree import Tree
 from keras_h5seq.index.walk import walk
 from keras_h5seq.io.file import File
 from keras_h5seq.io.opening import HDF5_ERRORS
-from keras_h5seq.io.places import digest_of
 from keras_h5seq.io.remote.file import RemoteFile
 from keras_h5seq.readers.cache import COSTLY, waste_of
 
@@ -96,7 +96,7 @@ def message_of(error: BaseException) -> str:
 def survey(file: File, shown: str) -> Survey:
     """Raises only if the file cannot be opened or walked."""
     found = Survey(file, False, [], [], shown)
-    with contextlib.closing(Scanned(file, {})) as scanned:
+    with contextlib.closing(ScannedFile(file, {})) as scanned:
         tree = scanned.tree
         try:
             refuse_keras_model(tree)
@@ -105,7 +105,7 @@ def survey(file: File, shown: str) -> Survey:
         forms = _forms_in(tree)
         for pattern, names in folded(forms).items():
             entry = Entry(
-                pattern, len(names), digest_of([sorted(m.words) for m in marks_of(names)])[:8]
+                pattern, len(names), digest_of([sorted(m.words) for m in ids_of(names)])[:8]
             )
             entry.is_uniform = len({forms[name][1] for name in names}) == 1
             with contextlib.suppress(*HDF5_ERRORS):  # opening it gives the reason in plain words
@@ -159,7 +159,9 @@ def _form_of(identifier: Any) -> Form:
         dtype, shape = identifier.dtype, identifier.shape
     except HDF5_ERRORS:
         return "unknown", identifier.shape
-    if any(h5py.h5a.exists(identifier, mark) for mark in (b"DIMENSION_LIST", b"_Netcdf4Dimid")):
+    if any(
+        h5py.h5a.exists(identifier, name_id) for name_id in (b"DIMENSION_LIST", b"_Netcdf4Dimid")
+    ):
         return "variable", shape
     is_opaque = dtype.kind == "V" and not dtype.names and shape == ()
     if is_opaque or (dtype == np.uint8 and len(shape or ()) == 1):
@@ -167,7 +169,7 @@ def _form_of(identifier: Any) -> Form:
     return dtype.name if dtype.kind in "biuf" else dtype.kind, shape
 
 
-def _describe(entry: Entry, file: Scanned, key: str, form: Form) -> None:
+def _describe(entry: Entry, file: ScannedFile, key: str, form: Form) -> None:
     node = file.tree.get(key)
     if isinstance(node, h5py.Dataset):
         _describe_dataset(entry, node)

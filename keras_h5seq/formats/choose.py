@@ -6,14 +6,17 @@ from collections.abc import Hashable
 
 from keras_h5seq.formats import columns, dense, frames, matlab, netcdf, references, sparse
 from keras_h5seq.formats.part import Options, Part
+from keras_h5seq.index.dataset import Dataset, holds_references
 from keras_h5seq.index.describe import Group
 from keras_h5seq.index.keys import not_a_dataset
-from keras_h5seq.index.manifest import Scanned
-from keras_h5seq.readers.dataset import Dataset, holds_references
+from keras_h5seq.index.manifest import ScannedFile
 
 
 def part_of(
-    record: Dataset | Group, file: Scanned, options: Options, expected: list[Hashable] | None = None
+    record: Dataset | Group,
+    file: ScannedFile,
+    options: Options,
+    expected: list[Hashable] | None = None,
 ) -> Part:
     """`expected` holds the columns of the frames that came before."""
     matlab.refuse_objects(record)

@@ -15,11 +15,11 @@ from keras_h5seq.formats.fields import column_dtype, no_such_field
 from keras_h5seq.formats.joining import enum_meanings, joined
 from keras_h5seq.formats.part import Options, Part
 from keras_h5seq.index.describe import Group
-from keras_h5seq.index.manifest import Scanned
-from keras_h5seq.index.questions import Question
+from keras_h5seq.index.manifest import ScannedFile
+from keras_h5seq.index.queries import MetadataQuery
 from keras_h5seq.index.tree import Tree
 from keras_h5seq.readers.composed import Derived
-from keras_h5seq.readers.reader import Reader
+from keras_h5seq.readers.source import Source
 from keras_h5seq.rows import Array
 
 
@@ -37,9 +37,9 @@ class SideBySide:
         return table
 
 
-def read(group: Group, file: Scanned, options: Options, part_of: Callable[..., Part]) -> Part:
-    present = file.ask(Question.of(members, group.key))
-    is_list, readers, is_packed = isinstance(options.fields, list | tuple), list[Reader](), False
+def read(group: Group, file: ScannedFile, options: Options, part_of: Callable[..., Part]) -> Part:
+    present = file.ask(MetadataQuery.of(members, group.key))
+    is_list, readers, is_packed = isinstance(options.fields, list | tuple), list[Source](), False
     for name in options.field_names:
         if name not in present:
             raise no_such_field(name, present, group.label)

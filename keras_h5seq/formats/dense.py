@@ -8,14 +8,14 @@ from keras_h5seq.formats import netcdf, packing, steps
 from keras_h5seq.formats.fields import Field, find_field, record_columns
 from keras_h5seq.formats.joining import enum_meanings
 from keras_h5seq.formats.part import Options, Part
-from keras_h5seq.index.manifest import Scanned
+from keras_h5seq.index.dataset import Dataset, axis_first
+from keras_h5seq.index.manifest import ScannedFile
 from keras_h5seq.readers.choose import readers_for
 from keras_h5seq.readers.composed import Constant, Derived, as_one_row, join, through
-from keras_h5seq.readers.dataset import Dataset, axis_first
-from keras_h5seq.readers.reader import Reader
+from keras_h5seq.readers.source import Source
 
 
-def read(dataset: Dataset, file: Scanned, options: Options) -> Part:
+def read(dataset: Dataset, file: ScannedFile, options: Options) -> Part:
     label = dataset.label
     if dataset.rank == 0 and not options.stack:
         raise ValueError(
@@ -39,7 +39,7 @@ def read(dataset: Dataset, file: Scanned, options: Options) -> Part:
         readers = [Derived([each], columns, kept) for each in readers]
     elif fields:
         readers = [through(each, picked, kept) for each in readers]
-    if options.unpack and (unpack := packing.unpacking(dataset.marks, readers[0].dtype, label)):
+    if options.unpack and (unpack := packing.unpacking(dataset.attrs, readers[0].dtype, label)):
         readers = [Derived([each], unpack, len(each.shape) - 1) for each in readers]
     readers = [steps.shaped(each, dataset) for each in readers]
     if options.stack and dataset.rank:
@@ -51,7 +51,7 @@ def read(dataset: Dataset, file: Scanned, options: Options) -> Part:
                 for f in fields
                 for m in enum_meanings(f(np.empty(0, dataset.dtype)).dtype, f.names)
             ]
-    return Part(readers, options.unpack is None and packing.is_packed(dataset.marks))
+    return Part(readers, options.unpack is None and packing.is_packed(dataset.attrs))
 
 
 def without_values(empty: Constant, dataset: Dataset, options: Options) -> Part:
@@ -61,7 +61,7 @@ def without_values(empty: Constant, dataset: Dataset, options: Options) -> Part:
     return Part([Constant(shape, empty.dtype)] if options.stack or all(shape[1:]) else [])
 
 
-def stacked(readers: list[Reader]) -> Reader:
+def stacked(readers: list[Source]) -> Source:
     return as_one_row(join(readers, readers[0].dtype))
 
 

@@ -9,18 +9,20 @@ from keras_h5seq.formats.fields import Columns, Piece, column_dtype, no_such_fie
 from keras_h5seq.formats.pandas import KINDS, Block, Frame, canonical, describe_frame
 from keras_h5seq.formats.part import Options, Part
 from keras_h5seq.index.describe import Group
-from keras_h5seq.index.manifest import Scanned
+from keras_h5seq.index.manifest import ScannedFile
 from keras_h5seq.names import listing
 from keras_h5seq.readers.choose import readers_for
 from keras_h5seq.readers.composed import Derived, join
-from keras_h5seq.readers.reader import Reader
+from keras_h5seq.readers.source import Source
 
 
 def is_frame(group: Group) -> bool:
-    return str(group.marks.get("pandas_type")) in KINDS
+    return str(group.attrs.get("pandas_type")) in KINDS
 
 
-def read(group: Group, file: Scanned, options: Options, expected: list[Hashable] | None) -> Part:
+def read(
+    group: Group, file: ScannedFile, options: Options, expected: list[Hashable] | None
+) -> Part:
     label = group.label
     if options.axis != 0:
         raise ValueError(
@@ -47,7 +49,7 @@ def read(group: Group, file: Scanned, options: Options, expected: list[Hashable]
         picked.append(position)
         placed.append(target)
 
-    inputs: dict[str, Reader] = {}
+    inputs: dict[str, Source] = {}
     pieces, dtypes = [], []
     for block, (picked, placed) in picks.items():
         if block.dataset not in inputs:

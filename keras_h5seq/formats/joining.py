@@ -10,15 +10,15 @@ import numpy as np
 
 from keras_h5seq.formats.fields import common_dtype
 from keras_h5seq.readers.composed import Constant, Derived, Joined, join
-from keras_h5seq.readers.reader import Reader
+from keras_h5seq.readers.source import Source
 
 # From a reader's number to its name in messages.
 Namer = Callable[[int], str]
 
 
 def joined(
-    readers: Sequence[Reader], name: Namer, *, ragged: bool = False, stack: bool = True
-) -> Reader:
+    readers: Sequence[Source], name: Namer, *, ragged: bool = False, stack: bool = True
+) -> Source:
     if all(each.element is not None for each in readers):
         ragged = len(readers) > 1
     elif _are_opaque(readers) and (ragged or len({each.dtype for each in readers}) > 1):
@@ -45,11 +45,11 @@ def joined(
     return Joined(readers, np.dtype(object), element)
 
 
-def _is_void(reader: Reader) -> bool:
+def _is_void(reader: Source) -> bool:
     return isinstance(reader, Constant) and 0 in reader.shape[1:]
 
 
-def _are_opaque(readers: Sequence[Reader]) -> bool:
+def _are_opaque(readers: Sequence[Source]) -> bool:
     return all(len(e.shape) == 1 and e.dtype.kind == "V" and not e.dtype.names for e in readers)
 
 
@@ -57,7 +57,7 @@ def _as_bytes(values: Any) -> Any:
     return np.ascontiguousarray(values).view(np.uint8).reshape(len(values), values.dtype.itemsize)
 
 
-def _require_one_shape(readers: Sequence[Reader], name: Namer, stack: bool) -> None:
+def _require_one_shape(readers: Sequence[Source], name: Namer, stack: bool) -> None:
     for number, other in enumerate(readers):
         if other.shape[1:] != readers[0].shape[1:]:
             remedy = (
@@ -73,7 +73,7 @@ def _require_one_shape(readers: Sequence[Reader], name: Namer, stack: bool) -> N
 
 
 def _joint_dtype(
-    dtypes: list[np.dtype[Any]], readers: Sequence[Reader], name: Namer
+    dtypes: list[np.dtype[Any]], readers: Sequence[Source], name: Namer
 ) -> np.dtype[Any]:
     numbers = [n for n, each in enumerate(readers) if not _is_void(each)] or [0]
     joint, labels = dtypes[numbers[0]], dict[Any, tuple[Any, int]]()

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from keras_h5seq.index.dataset import Dataset
 from keras_h5seq.index.describe import Group
 from keras_h5seq.readers.choose import readers_for
 from keras_h5seq.readers.composed import Constant
-from keras_h5seq.readers.dataset import Dataset
 
 _DTYPES = {
     **{"double": "f8", "single": "f4", "logical": "u1", "char": "u2"},
@@ -17,9 +17,9 @@ _CONTAINERS = ("cell", "struct", "canonical empty")
 
 
 def refuse_objects(record: Dataset | Group) -> None:
-    kind = record.marks.get("MATLAB_class")
+    kind = record.attrs.get("MATLAB_class")
     is_known = not isinstance(kind, str) or kind in _DTYPES or kind in _CONTAINERS
-    if "MATLAB_object_decode" in record.marks or not is_known:
+    if "MATLAB_object_decode" in record.attrs or not is_known:
         raise TypeError(
             f"{record.label} is a MATLAB {kind!r:.40} object, of which the file shows only a "
             "handle. Save its values in MATLAB, as with double(), char() or table2array()."
@@ -27,7 +27,7 @@ def refuse_objects(record: Dataset | Group) -> None:
 
 
 def is_empty(dataset: Dataset) -> bool:
-    return bool(np.any(dataset.marks.get("MATLAB_empty", 0)))
+    return bool(np.any(dataset.attrs.get("MATLAB_empty", 0)))
 
 
 def empty_array(dataset: Dataset) -> Constant:
@@ -39,5 +39,5 @@ def empty_array(dataset: Dataset) -> Constant:
         raise ValueError(
             f"{dataset.label} is marked as empty, but has no empty axis. Save it again."
         )
-    dtype = np.dtype(_DTYPES.get(str(dataset.marks.get("MATLAB_class")), "f8"))
+    dtype = np.dtype(_DTYPES.get(str(dataset.attrs.get("MATLAB_class")), "f8"))
     return Constant(tuple(sizes[::-1].tolist()), dtype)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import h5py
 import numpy as np
 
-from keras_h5seq.index.manifest import Scanned
-from keras_h5seq.index.questions import Question
+from keras_h5seq.index.dataset import Dataset, axis_first
+from keras_h5seq.index.manifest import ScannedFile
+from keras_h5seq.index.queries import MetadataQuery
 from keras_h5seq.index.tree import Tree
 from keras_h5seq.readers.composed import Constant
-from keras_h5seq.readers.dataset import Dataset, axis_first
-from keras_h5seq.readers.reader import Reader
+from keras_h5seq.readers.source import Source
 
 NO_VARIABLE = "This is a netCDF dimension but not a netCDF variable"
 _RENAMED = "_nc4_non_coord_"
@@ -26,9 +26,9 @@ def is_bare_dimension(name: object) -> bool:
     return NO_VARIABLE in str(name)
 
 
-def variable_behind(dataset: Dataset, file: Scanned) -> Dataset:
+def variable_behind(dataset: Dataset, file: ScannedFile) -> Dataset:
     """A variable that has a dimension's name without being its coordinate is stored aside."""
-    if not is_bare_dimension(dataset.marks.get("NAME")):
+    if not is_bare_dimension(dataset.attrs.get("NAME")):
         return dataset
     group, slash, name = dataset.key.rpartition("/")
     aside = f"{group}{slash}{_RENAMED}{name}"
@@ -40,21 +40,21 @@ def variable_behind(dataset: Dataset, file: Scanned) -> Dataset:
     return file.dataset(aside)
 
 
-def lacking_steps(dataset: Dataset, file: Scanned) -> dict[int, int]:
+def lacking_steps(dataset: Dataset, file: ScannedFile) -> dict[int, int]:
     """By axis, how much shorter a variable is than its unlimited dimension, where it is."""
-    has_dimensions = "DIMENSION_LIST" in dataset.marks or "NAME" in dataset.marks
+    has_dimensions = "DIMENSION_LIST" in dataset.attrs or "NAME" in dataset.attrs
     if not has_dimensions or not dataset.chunks:
         return {}
-    lengths = file.ask(Question.of(dimension_lengths, dataset.key))
+    lengths = file.ask(MetadataQuery.of(dimension_lengths, dataset.key))
     pairs = enumerate(zip(lengths, dataset.extent, strict=True))
     return {axis: full - own for axis, (full, own) in pairs if full > own}
 
 
-def filling(dataset: Dataset, lacking: dict[int, int], axis: int) -> list[Reader]:
+def filling(dataset: Dataset, lacking: dict[int, int], axis: int) -> list[Source]:
     """The rows that netCDF gives past the end of such a variable."""
     if not lacking:
         return []
-    fill = dataset.marks.get("_FillValue", _DEFAULT_FILLS.get(dataset.dtype.str[1:]))
+    fill = dataset.attrs.get("_FillValue", _DEFAULT_FILLS.get(dataset.dtype.str[1:]))
     if list(lacking) != [axis] or dataset.dtype.kind not in "iuf" or fill is None:
         raise ValueError(
             f"{dataset.label} was written only in part: it is shorter than its unlimited dimension "

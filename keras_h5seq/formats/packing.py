@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_h5seq.rows import Array
 
-Marks = Mapping[str, Any]
+Attrs = Mapping[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,11 +35,11 @@ class Unpack:
         return values
 
 
-def is_packed(attrs: Marks) -> bool:
+def is_packed(attrs: Attrs) -> bool:
     return "scale_factor" in attrs or "add_offset" in attrs or _unsigned(attrs) == "true"
 
 
-def unpacking(attrs: Marks, stored: np.dtype[Any], label: str) -> Unpack | None:
+def unpacking(attrs: Attrs, stored: np.dtype[Any], label: str) -> Unpack | None:
     """How to unpack values of dtype `stored` with those marks; None if there is nothing to do."""
     if stored.kind not in "iuf":
         return None
@@ -73,7 +73,7 @@ def _float_type(stored: np.dtype[Any], scale: list[Any], offset: list[Any]) -> A
     return np.float32 if stored.itemsize <= 2 else np.float64
 
 
-def _numbers(attrs: Marks, name: str, label: str) -> list[Any]:
+def _numbers(attrs: Attrs, name: str, label: str) -> list[Any]:
     values = np.ravel(attrs.get(name, []))
     if values.dtype.kind not in "iuf":
         raise ValueError(
@@ -83,6 +83,6 @@ def _numbers(attrs: Marks, name: str, label: str) -> list[Any]:
     return list(values)
 
 
-def _unsigned(attrs: Marks) -> str:
+def _unsigned(attrs: Attrs) -> str:
     value = np.ravel(attrs.get("_Unsigned", ""))[0]
     return (value.decode() if isinstance(value, bytes) else str(value)).lower()

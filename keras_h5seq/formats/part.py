@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Hashable
 
-from keras_h5seq.readers.keeping import Keeping
-from keras_h5seq.readers.reader import Reader
+from keras_h5seq.cache.config import CacheConfig
+from keras_h5seq.readers.source import Source
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Options:
     fields: Hashable | list[Hashable]
     unpack: bool | None
     ragged: bool
-    keeping: Keeping
+    cache_config: CacheConfig
 
     @property
     def field_names(self) -> list[Hashable]:
@@ -40,6 +40,6 @@ class Part:
         columns: A frame's labels, if all were asked for.
     """
 
-    readers: list[Reader]
+    readers: list[Source]
     is_packed: bool = False
     columns: list[Hashable] | None = None

@@ -14,15 +14,17 @@ from keras_h5seq import machine
 from keras_h5seq.formats.dense import sample_axis, stacked
 from keras_h5seq.formats.joining import joined
 from keras_h5seq.formats.part import Options, Part
-from keras_h5seq.index.manifest import Scanned
-from keras_h5seq.index.questions import Question
+from keras_h5seq.index.dataset import Dataset, holds_references
+from keras_h5seq.index.manifest import ScannedFile
+from keras_h5seq.index.queries import MetadataQuery
 from keras_h5seq.index.tree import Tree
 from keras_h5seq.names import decoded
-from keras_h5seq.readers.dataset import Dataset, holds_references
-from keras_h5seq.readers.reader import Reader
+from keras_h5seq.readers.source import Source
 
 
-def read(dataset: Dataset, file: Scanned, options: Options, part_of: Callable[..., Part]) -> Part:
+def read(
+    dataset: Dataset, file: ScannedFile, options: Options, part_of: Callable[..., Part]
+) -> Part:
     """A vector gives a row for each reference. A table gives rows that are stacks of them."""
     label = dataset.label
     if h5py.check_ref_dtype(dataset.dtype) is not h5py.Reference or dataset.rank == 0:
@@ -31,13 +33,13 @@ def read(dataset: Dataset, file: Scanned, options: Options, part_of: Callable[..
             "values. Name the datasets they point to."
         )
     axis = sample_axis(dataset.shape, 0, dataset.rank, options.axis, label)
-    keys = file.ask(Question.of(targets, dataset.key))
+    keys = file.ask(MetadataQuery.of(targets, dataset.key))
     if None in keys:
         raise ValueError(
             f"Row {keys.index(None):,} of {label} is a null or dangling reference: it points to "
             "nothing. Write the file again, or name the datasets that are there."
         )
-    readers: list[Reader] = []
+    readers: list[Source] = []
     for row, target in enumerate(file.records(keys)):
         if not isinstance(target, Dataset) or holds_references(target.dtype):
             raise TypeError(

@@ -13,14 +13,14 @@ from keras_h5seq.formats.dense import sample_axis, stacked
 from keras_h5seq.formats.part import Options, Part
 from keras_h5seq.formats.values import whole
 from keras_h5seq.index.describe import Group
-from keras_h5seq.index.manifest import Scanned
-from keras_h5seq.index.questions import Question
+from keras_h5seq.index.manifest import ScannedFile
+from keras_h5seq.index.queries import MetadataQuery
 from keras_h5seq.index.tree import Tree
 from keras_h5seq.readers.cache import Cache, is_costly
 from keras_h5seq.readers.choose import readers_for
 from keras_h5seq.readers.composed import Derived, join
-from keras_h5seq.readers.reader import Reader, files_of
-from keras_h5seq.readers.sparse import Held, Sparse, Transposed
+from keras_h5seq.readers.source import Source, files_of
+from keras_h5seq.readers.sparse import ArraySource, Sparse, Transposed
 from keras_h5seq.rows import Array
 
 
@@ -33,8 +33,8 @@ class Layout:
     names: list[str | None]  # of the pointers, the indices and the data
 
 
-def layout_of(group: Group, file: Scanned) -> Layout | None:
-    found = file.ask(Question.of(sparse_layout, group.key))
+def layout_of(group: Group, file: ScannedFile) -> Layout | None:
+    found = file.ask(MetadataQuery.of(sparse_layout, group.key))
     return found and Layout(*found)
 
 
@@ -68,13 +68,13 @@ def sparse_layout(tree: Tree, key: str) -> list[Any] | None:
     )
 
 
-def read(layout: Layout, group: Group, file: Scanned, options: Options) -> Part:
+def read(layout: Layout, group: Group, file: ScannedFile, options: Options) -> Part:
     label, count = group.label, layout.shape[layout.axis]
     machine.require_memory(8 * max(layout.shape), f"One line of {label}", "Check its shape.")
 
-    def flat(name: str | None, dtype: str) -> Reader:
+    def flat(name: str | None, dtype: str) -> Source:
         if name is None:
-            return Held(np.zeros(0, dtype))
+            return ArraySource(np.zeros(0, dtype))
         dataset = file.dataset(f"{group.key}/{name}")
         if len(dataset.shape) != 1:
             raise ValueError(f"{dataset.label} must have one axis, as part of a sparse matrix.")
@@ -99,21 +99,21 @@ def read(layout: Layout, group: Group, file: Scanned, options: Options) -> Part:
         pointers, min(indices.shape[0], data.shape[0]), f"The pointers of the sparse matrix {label}"
     )
 
-    width, keeping = (
+    width, cache_config = (
         layout.shape[1 - layout.axis],
-        options.keeping.then(group.origin.key, group.key),
+        options.cache_config.then(group.origin.key, group.key),
     )
     files = tuple(dict.fromkeys([group.origin, *files_of([starts, indices, data])]))
-    matrix: Reader
+    matrix: Source
     if sample_axis(tuple(layout.shape), 0, 2, options.axis, label) == layout.axis:
         indices, data = (
-            Cache(each, keeping.then(name), files, label) if is_costly(each) else each
+            Cache(each, cache_config.then(name), files, label) if is_costly(each) else each
             for name, each in (("indices", indices), ("data", data))
         )
         matrix = Sparse(pointers, indices, data, width, label)
     else:
         stored = Sparse(pointers, indices, data, width, label)
-        matrix = Transposed(stored, keeping.place(files))
+        matrix = Transposed(stored, cache_config.place(files))
     matrix.files = files
     return Part([stacked([matrix]) if options.stack else matrix])
 

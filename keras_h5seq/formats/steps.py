@@ -11,24 +11,24 @@ from typing import Any
 
 import numpy as np
 
+from keras_h5seq.cache.config import Front
+from keras_h5seq.index.dataset import Dataset
 from keras_h5seq.names import encoded
-from keras_h5seq.readers.dataset import Dataset
-from keras_h5seq.readers.keeping import Front
-from keras_h5seq.readers.reader import Reader
+from keras_h5seq.readers.source import Source
 from keras_h5seq.readers.vlen import element_of
 from keras_h5seq.rows import Array, Rows, objects
 
 ATTRIBUTE, ANY_SHAPE = "keras_h5seq_step_shape", -1
 
 
-def shaped(reader: Reader, dataset: Dataset) -> Reader:
-    if ATTRIBUTE not in dataset.marks or len(reader.shape) != 1:
+def shaped(reader: Source, dataset: Dataset) -> Source:
+    if ATTRIBUTE not in dataset.attrs or len(reader.shape) != 1:
         return reader
     if reader.dtype.names == ("shape", "values"):
         return _Reshaped(reader, dataset)
     if reader.element is None:
         return reader
-    step = np.ravel(dataset.marks[ATTRIBUTE])
+    step = np.ravel(dataset.attrs[ATTRIBUTE])
     if step.dtype.kind not in "iu" or (step < 1).any():
         raise ValueError(
             f"The attribute {ATTRIBUTE} of {dataset.label} is no shape. Write it again."
@@ -37,7 +37,7 @@ def shaped(reader: Reader, dataset: Dataset) -> Reader:
 
 
 class _Unflattened(Front):
-    def __init__(self, source: Reader, step: tuple[int, ...], label: str) -> None:
+    def __init__(self, source: Source, step: tuple[int, ...], label: str) -> None:
         super().__init__(source)
         self._step, self._label, self.rank = step, label, 1 + len(step)
 
@@ -64,7 +64,7 @@ class _Unflattened(Front):
 
 
 class _Reshaped(Front):
-    def __init__(self, source: Reader, dataset: Dataset) -> None:
+    def __init__(self, source: Source, dataset: Dataset) -> None:
         super().__init__(source)
         self.element, self.rank = element_of(source.dtype["values"]), source.dtype["shape"].shape[0]
         self.dtype, self._dataset, self._label = np.dtype(object), dataset, dataset.label

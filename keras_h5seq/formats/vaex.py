@@ -6,21 +6,23 @@ import numpy as np
 
 from keras_h5seq.formats.sparse import require_ascending
 from keras_h5seq.formats.values import Masked, reader_of, whole
+from keras_h5seq.index.dataset import Dataset
 from keras_h5seq.index.describe import Group
-from keras_h5seq.index.manifest import Scanned
-from keras_h5seq.index.questions import Question
+from keras_h5seq.index.manifest import ScannedFile
+from keras_h5seq.index.queries import MetadataQuery
 from keras_h5seq.index.tree import Tree
-from keras_h5seq.readers.dataset import Dataset
-from keras_h5seq.readers.reader import Reader
-from keras_h5seq.readers.sparse import Held
+from keras_h5seq.readers.source import Source
+from keras_h5seq.readers.sparse import ArraySource
 from keras_h5seq.rows import Array, Rows, objects
 
 _PARTS = {"data", "mask", "indices", "null_bitmap"}
 
 
-def column(record: Dataset | Group, file: Scanned) -> Reader | None:
+def column(record: Dataset | Group, file: ScannedFile) -> Source | None:
     """None if this is no such column."""
-    parts = file.ask(Question.of(column_parts, record.key)) if isinstance(record, Group) else None
+    parts = (
+        file.ask(MetadataQuery.of(column_parts, record.key)) if isinstance(record, Group) else None
+    )
     if not parts:
         return None
     data = reader_of(file, f"{record.key}/data")
@@ -31,7 +33,7 @@ def column(record: Dataset | Group, file: Scanned) -> Reader | None:
     if "null_bitmap" in parts:
         bits = whole(reader_of(file, f"{record.key}/null_bitmap")).view(np.uint8)
         is_null = np.unpackbits(bits, count=data.shape[0], bitorder="little") == 0
-        return Masked.over(data, Held(is_null), record.label)
+        return Masked.over(data, ArraySource(is_null), record.label)
     return (
         Masked.over(data, reader_of(file, f"{record.key}/mask"), record.label)
         if "mask" in parts
@@ -44,8 +46,8 @@ def column_parts(tree: Tree, key: str) -> list[str]:
     return names if "data" in names and set(names) <= _PARTS else []
 
 
-class _Strings(Reader):
-    def __init__(self, letters: Reader, offsets: Rows) -> None:
+class _Strings(Source):
+    def __init__(self, letters: Source, offsets: Rows) -> None:
         self._letters, self._offsets, self.files = letters, offsets, letters.files
         self.shape, self.dtype = (len(offsets) - 1,), np.dtype(object)
 

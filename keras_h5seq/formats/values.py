@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from keras_h5seq import machine
-from keras_h5seq.index.manifest import Scanned
+from keras_h5seq.index.manifest import ScannedFile
 from keras_h5seq.readers.choose import readers_for
 from keras_h5seq.readers.composed import Derived, join
-from keras_h5seq.readers.reader import Reader
+from keras_h5seq.readers.source import Source
 from keras_h5seq.rows import Array, as_rows, objects
 
 
@@ -46,7 +46,7 @@ class Masked:
     dtype: np.dtype[Any]
 
     @staticmethod
-    def over(values: Reader, mask: Reader, label: str) -> Reader:
+    def over(values: Source, mask: Source, label: str) -> Source:
         """Without any missing value, whole numbers and booleans keep their type."""
         if mask.shape != values.shape:
             raise ValueError(f"The mask of {label} does not fit its values. Write it again.")
@@ -69,12 +69,12 @@ def decoded_text(values: Array) -> Array:
     return objects(texts).reshape(values.shape)
 
 
-def reader_of(file: Scanned, key: str) -> Reader:
+def reader_of(file: ScannedFile, key: str) -> Source:
     dataset = file.dataset(key)
     return join(readers_for(dataset), dataset.dtype)
 
 
-def whole(reader: Reader) -> Array:
+def whole(reader: Source) -> Array:
     machine.require_memory(
         reader.shape[0] * reader.row_bytes, "A list of codes or offsets", "Check the file."
     )

@@ -13,7 +13,7 @@ from keras_h5seq.io.opening import HDF5_ERRORS
 from keras_h5seq.names import decoded, encoded
 
 # The attributes that change what stored values mean. The scan reads them for every object.
-MARKS = frozenset(
+CONVENTION_ATTRS = frozenset(
     [
         *(b"scale_factor", b"add_offset", b"_FillValue", b"missing_value", b"_Unsigned"),
         *(b"CLASS", b"NAME", b"DIMENSION_LIST", b"pandas_type", b"encoding-type"),
@@ -23,12 +23,12 @@ MARKS = frozenset(
 )
 
 
-def marks_of(identifier: Any) -> dict[str, Any]:
+def attrs_of(identifier: Any) -> dict[str, Any]:
     if not h5a.get_num_attrs(identifier):
         return {}
     names: list[bytes] = []
     h5a.iterate(identifier, names.append)
-    return {decoded(name): _read(identifier, name) for name in names if name in MARKS}
+    return {decoded(name): _read(identifier, name) for name in names if name in CONVENTION_ATTRS}
 
 
 def inherited(tree: Tree, name: str, keys: list[str]) -> list[Any]:

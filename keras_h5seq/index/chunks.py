@@ -10,8 +10,8 @@ from typing import Any
 import h5py
 import numpy as np
 
+from keras_h5seq.index.chunk_index import ChunkIndex
 from keras_h5seq.io.file import File
-from keras_h5seq.readers.chunk_index import ChunkIndex
 from keras_h5seq.rows import Rows
 
 

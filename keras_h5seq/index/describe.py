@@ -17,12 +17,11 @@ import h5py
 from h5py import h5d, h5g, h5i
 
 from keras_h5seq.index import attributes, chunks, virtual
+from keras_h5seq.index.dataset import DESCRIPTOR, Dataset, Filter, VirtualSource, dtype_of, label_of
 from keras_h5seq.index.tree import Tree
 from keras_h5seq.io.file import File
 from keras_h5seq.io.local import file_at, file_of
 from keras_h5seq.io.opening import HDF5_ERRORS
-from keras_h5seq.readers.dataset import Dataset, Filter, Source, dtype_of, label_of
-from keras_h5seq.readers.vlen import DESCRIPTOR
 
 _VLEN_CLASSES = (h5py.h5t.VLEN, h5py.h5t.STRING)
 _MOST_NESTED_SOURCES = 16
@@ -32,7 +31,7 @@ _MOST_NESTED_SOURCES = 16
 class Group:
     key: str
     origin: File
-    marks: Mapping[str, Any]
+    attrs: Mapping[str, Any]
 
     @property
     def label(self) -> str:
@@ -52,12 +51,12 @@ class Describer:
         status, file = h5g.get_objinfo(identifier), self._tree.file
         if status.fileno != self._number:
             file = file_of(identifier, file.locking)
-        identity, marks = (file.path, status.objno), attributes.marks_of(identifier)
-        noted = json.dumps(marks) if marks else "{}"
+        identity, attrs = (file.path, status.objno), attributes.attrs_of(identifier)
+        noted = json.dumps(attrs) if attrs else "{}"
         place: dict[str, Any] = {} if file is self._tree.file else {"file": plain_file(file)}
         if not isinstance(identifier, h5d.DatasetID):
             kind = "group" if isinstance(identifier, h5g.GroupID) else "type"
-            return json.dumps([kind, marks]), place, identity
+            return json.dumps([kind, attrs]), place, identity
 
         datatype, extent, offset = identifier.get_type(), identifier.shape, identifier.get_offset()
         # Behind a user block, a dataset that was never written still reports an offset.
@@ -113,7 +112,7 @@ def filters_of(properties: Any) -> tuple[Any, ...]:
 
 
 def plain_file(file: File) -> list[Any]:
-    return [file.path, file.stamp, file.writer]
+    return [file.path, file.fingerprint, file.writer]
 
 
 def is_self_contained(place: Any) -> bool:
@@ -133,29 +132,29 @@ def _has_dtype(datatype: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _form(extent: Any, datatype: bytes, layout: int, shape: Any, filters: Any, marks: str) -> str:
+def _form(extent: Any, datatype: bytes, layout: int, shape: Any, filters: Any, attrs: str) -> str:
     return json.dumps(
-        ["dataset", json.loads(marks), extent, datatype.hex(), layout, shape, filters]
+        ["dataset", json.loads(attrs), extent, datatype.hex(), layout, shape, filters]
     )
 
 
 @functools.lru_cache(maxsize=4096)
 def _parsed(form: str) -> tuple[Any, ...]:
-    kind, marks, *rest = json.loads(form)
-    marks = {name: attributes.value_of(value) for name, value in marks.items()}
+    kind, attrs, *rest = json.loads(form)
+    attrs = {name: attributes.value_of(value) for name, value in attrs.items()}
     if kind != "dataset":
-        return kind, marks
+        return kind, attrs
     extent, datatype, layout, shape, filters = rest
     steps = tuple(Filter(number, name, tuple(options)) for number, name, options in filters)
     extent, shape = (None if each is None else tuple(each) for each in (extent, shape))
-    return kind, marks, extent, bytes.fromhex(datatype), layout, shape, steps
+    return kind, attrs, extent, bytes.fromhex(datatype), layout, shape, steps
 
 
 def record_of(origin: File, key: str, form: str, place: Any) -> Dataset | Group:
     """Raises for an object that can hold no data."""
-    kind, marks, *rest = _parsed(form)
+    kind, attrs, *rest = _parsed(form)
     if kind == "group":
-        return Group(key, origin, marks)
+        return Group(key, origin, attrs)
     label = functools.partial(label_of, key, origin.path)
     if kind == "type":
         raise TypeError(f"{label()} is a named type, which holds no data. Name a dataset.")
@@ -173,19 +172,21 @@ def record_of(origin: File, key: str, form: str, place: Any) -> Dataset | Group:
             "integer or float type in the program that made it."
         ) from error
     if not isinstance(place, dict):
-        return Dataset(key, origin, origin, extent, datatype, layout, shape, filters, marks, place)
+        return Dataset(key, origin, origin, extent, datatype, layout, shape, filters, attrs, place)
 
     def file_from(plain: list[Any]) -> File:
         return file_at(plain[0], origin.locking, tuple(plain[1]), plain[2])
 
-    def source_from(mapping: int, file: Any, key: str, form: str, place: Any, rows: Any) -> Source:
+    def source_from(
+        mapping: int, file: Any, key: str, form: str, place: Any, rows: Any
+    ) -> VirtualSource:
         dataset = record_of(file_from(file), key, form, place)
         assert isinstance(dataset, Dataset)
-        return Source(mapping, dataset, rows and range(*rows))
+        return VirtualSource(mapping, dataset, rows and range(*rows))
 
     dataset = Dataset(
         *(key, origin, file_from(place["file"]) if "file" in place else origin),
-        *(extent, datatype, layout, shape, filters, marks, place.get("offset")),
+        *(extent, datatype, layout, shape, filters, attrs, place.get("offset")),
         base=place.get("base"),
         sources=tuple(source_from(*each) for each in place.get("sources", ())),
         raw_files=tuple(map(file_from, place.get("raw", ()))),

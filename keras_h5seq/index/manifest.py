@@ -15,18 +15,18 @@ from typing import Any
 import h5py
 
 from keras_h5seq import notify
-from keras_h5seq.index import helpers, kept
+from keras_h5seq.cache.paths import CacheSetting
+from keras_h5seq.index import manifest_cache, parallel_scan
+from keras_h5seq.index.dataset import Dataset
 from keras_h5seq.index.describe import Group, is_self_contained, record_of
 from keras_h5seq.index.listing import exact_listing
-from keras_h5seq.index.questions import Answers, Question, answer, answer_all
+from keras_h5seq.index.queries import Answers, MetadataQuery, answer, answer_all
 from keras_h5seq.index.tree import Tree
 from keras_h5seq.io.file import File
 from keras_h5seq.io.local import file_at, file_of, inodes_open_in_hdf5
-from keras_h5seq.io.places import CacheSetting
 from keras_h5seq.io.remote.file import RemoteFile, background, remote_file
-from keras_h5seq.io.remote.stream import without_holding_h5py
+from keras_h5seq.io.remote.file_object import without_holding_h5py
 from keras_h5seq.io.remote.urls import Url
-from keras_h5seq.readers.dataset import Dataset
 
 _remembered: weakref.WeakKeyDictionary[File, Answers] = weakref.WeakKeyDictionary()
 
@@ -36,7 +36,7 @@ class Manifest:
 
     def __init__(self, files: list[File], cache: CacheSetting) -> None:
         self.files, self._cache = files, cache
-        self._kept = kept.load(cache, files)
+        self._kept = manifest_cache.load(cache, files)
         self.answers: dict[File, Answers] = {
             file: _remembered.get(file) or self._kept.answers_for(file) for file in files
         }
@@ -58,12 +58,12 @@ class Manifest:
                 "whole, once, before training can start."
             )
 
-    def ask_all(self, questions: Callable[[File], Sequence[Question]]) -> None:
+    def ask_all(self, queries: Callable[[File], Sequence[MetadataQuery]]) -> None:
         """Scan whatever is not known yet. A failure is left for whoever needs that answer."""
         work = [
             (file, unknown)
             for file, answers in self.answers.items()
-            if (unknown := [each for each in questions(file) if each.text not in answers])
+            if (unknown := [each for each in queries(file) if each.text not in answers])
         ]
         remote = [(f, background().submit(_ask_remote, f, q)) for f, q in work if f.is_remote]
         local = [each for each in work if not each[0].is_remote]
@@ -73,7 +73,7 @@ class Manifest:
         ):
             for _, future in remote:
                 stack.callback(future.cancel)
-            for file, answers in stack.enter_context(contextlib.closing(helpers.scan(local))):
+            for file, answers in stack.enter_context(contextlib.closing(parallel_scan.scan(local))):
                 self.answers[file] |= answers
                 advance(1)
             for file, future in remote:
@@ -81,12 +81,12 @@ class Manifest:
                 advance(1)
 
     @contextlib.contextmanager
-    def of(self, file: File) -> Iterator[Scanned]:
-        with contextlib.closing(Scanned(file, self.answers[file])) as scanned:
+    def of(self, file: File) -> Iterator[ScannedFile]:
+        with contextlib.closing(ScannedFile(file, self.answers[file])) as scanned:
             yield scanned
 
 
-class Scanned:
+class ScannedFile:
     """One file of a manifest. It is opened only if something about it is not known yet."""
 
     def __init__(self, file: File, answers: Answers) -> None:
@@ -96,13 +96,13 @@ class Scanned:
     def tree(self) -> Tree:
         return Tree(self.file.hdf5(), self.file)
 
-    def ask(self, question: Question) -> Any:
-        if question.text not in self._answers:
-            self._answers[question.text] = answer(self.tree, question)
-        return self._answers[question.text]
+    def ask(self, query: MetadataQuery) -> Any:
+        if query.text not in self._answers:
+            self._answers[query.text] = answer(self.tree, query)
+        return self._answers[query.text]
 
     def records(self, keys: list[str]) -> list[Dataset | Group]:
-        _, _, forms, places = self.ask(Question.of(exact_listing, keys))
+        _, _, forms, places = self.ask(MetadataQuery.of(exact_listing, keys))
         return [record_of(self.file, *each) for each in zip(keys, forms, places, strict=True)]
 
     def dataset(self, key: str) -> Dataset:
@@ -134,7 +134,7 @@ def open_files(paths: Sequence[str], locking: bool | None, cache: CacheSetting) 
     try:
         for number, path in enumerate(paths):
             file: File = urls[number].result() if number in urls else file_at(path, locking)
-            if written and file.stamp[0] in written and not file.is_remote:
+            if written and file.fingerprint[0] in written and not file.is_remote:
                 with file.hdf5() as root:
                     file = file_of(root.id, locking)
             files.append(file)
@@ -144,9 +144,9 @@ def open_files(paths: Sequence[str], locking: bool | None, cache: CacheSetting) 
     return files
 
 
-def _ask_remote(file: File, questions: list[Question]) -> Answers:
+def _ask_remote(file: File, queries: list[MetadataQuery]) -> Answers:
     assert isinstance(file, RemoteFile)
-    return without_holding_h5py(file, functools.partial(answer_all, file, questions))
+    return without_holding_h5py(file, functools.partial(answer_all, file, queries))
 
 
 def _lasting(answers: Answers) -> Answers:
@@ -154,5 +154,5 @@ def _lasting(answers: Answers) -> Answers:
     return {
         text: value
         for text, value in answers.items()
-        if not kept.is_listing(text) or all(map(is_self_contained, value[3]))
+        if not manifest_cache.is_listing(text) or all(map(is_self_contained, value[3]))
     }

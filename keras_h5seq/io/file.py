@@ -28,13 +28,13 @@ class File(abc.ABC):
     Attributes:
         path: Its name in messages. That of a remote file holds no secrets.
         key: Its name in caches.
-        stamp: Plain data that tells this version from any other.
+        fingerprint: Plain data that tells this version from any other.
         writer: The id of the process that scanned it, if that had it open for writing; else 0.
     """
 
     path: str
     key: str
-    stamp: tuple[Any, ...]
+    fingerprint: tuple[Any, ...]
     size: int
     locking: bool | None = None
     writer = 0

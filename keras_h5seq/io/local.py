@@ -28,7 +28,7 @@ _known: weakref.WeakValueDictionary[tuple[str, bool | None], LocalFile]
 _known = weakref.WeakValueDictionary()
 
 # The change time catches a rewrite that kept the size and the modification time, as `cp -p` can.
-stamp_of: Callable[[os.stat_result], tuple[int, ...]] = operator.attrgetter(
+fingerprint_of: Callable[[os.stat_result], tuple[int, ...]] = operator.attrgetter(
     *("st_ino", "st_size", "st_mtime_ns", "st_ctime_ns", "st_mode", "st_nlink", "st_uid", "st_gid")
 )
 
@@ -36,43 +36,43 @@ stamp_of: Callable[[os.stat_result], tuple[int, ...]] = operator.attrgetter(
 class LocalFile(File):
     """Get it from `file_at`, so that all readers share its handles."""
 
-    def __init__(self, path: str, locking: bool | None, stamp: tuple[int, ...]) -> None:
+    def __init__(self, path: str, locking: bool | None, fingerprint: tuple[int, ...]) -> None:
         super().__init__()
-        self.path, self.key, self.locking, self.stamp, self.size = (
+        self.path, self.key, self.locking, self.fingerprint, self.size = (
             path,
             path,
             locking,
-            stamp,
-            stamp[1],
+            fingerprint,
+            fingerprint[1],
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return file_at, (self.path, self.locking, self.stamp, self.writer)
+        return file_at, (self.path, self.locking, self.fingerprint, self.writer)
 
     def is_unchanged(self) -> bool:
-        return self._present_stamp() == self.stamp
+        return self._present_fingerprint() == self.fingerprint
 
     def is_same_inode(self) -> bool:
-        return self._present_stamp()[:1] == self.stamp[:1]
+        return self._present_fingerprint()[:1] == self.fingerprint[:1]
 
     def has_only_new_rights(self) -> bool:
         """Whether `chmod`, `chown` or `ln` accounts for the change."""
-        now = self._present_stamp()
-        return now[:3] == self.stamp[:3] and now[4:] != self.stamp[4:]
+        now = self._present_fingerprint()
+        return now[:3] == self.fingerprint[:3] and now[4:] != self.fingerprint[4:]
 
     def is_settled(self) -> bool:
         # File systems keep time by a coarse clock, and some in steps of two seconds.
-        changed: int = self.stamp[3]
+        changed: int = self.fingerprint[3]
         return time.time_ns() - changed > (20 * 10**6 if changed % 10**9 else 2 * 10**9)
 
     def change_error(self) -> OSError:
-        now = self._present_stamp()
+        now = self._present_fingerprint()
         if not now:
             return FileNotFoundError(
                 f"{self.path} was deleted or moved after it was opened. Put it back, then create "
                 "the H5Sequence or H5Array again."
             )
-        if now[0] != self.stamp[0]:
+        if now[0] != self.fingerprint[0]:
             how = "replaced"
         else:
             how = "truncated" if now[1] < self.size else "modified, or opened for writing"
@@ -120,7 +120,7 @@ class LocalFile(File):
             descriptor = os.open(self.path, _READ_ONLY)
         except FileNotFoundError:
             raise self.change_error() from None
-        if stamp_of(os.fstat(descriptor))[:3] != self.stamp[:3]:
+        if fingerprint_of(os.fstat(descriptor))[:3] != self.fingerprint[:3]:
             os.close(descriptor)
             raise self.change_error()
         return descriptor
@@ -138,9 +138,9 @@ class LocalFile(File):
         except (OSError, ValueError):
             return None
 
-    def _present_stamp(self) -> tuple[int, ...]:
+    def _present_fingerprint(self) -> tuple[int, ...]:
         try:
-            return stamp_of(os.stat(self.path))
+            return fingerprint_of(os.stat(self.path))
         except (FileNotFoundError, NotADirectoryError):
             return ()
 
@@ -178,16 +178,19 @@ def map_of(file: File, random: bool) -> memoryview:
 
 
 def file_at(
-    path: str, locking: bool | None = None, stamp: tuple[int, ...] | None = None, writer: int = 0
+    path: str,
+    locking: bool | None = None,
+    fingerprint: tuple[int, ...] | None = None,
+    writer: int = 0,
 ) -> LocalFile:
-    """The shared `File` for `path`, as it is now or as `stamp` says it was."""
-    stamp = stamp or stamp_of(os.stat(path))
+    """The shared `File` for `path`, as it is now or as `fingerprint` says it was."""
+    fingerprint = fingerprint or fingerprint_of(os.stat(path))
     file = _known.get((path, locking))
-    if file is None or file.stamp != stamp:
+    if file is None or file.fingerprint != fingerprint:
         if file is not None:
             # HDF5 would answer a new open of this path from the old handle's cached metadata.
             file.close()
-        file = _known[path, locking] = LocalFile(path, locking, stamp)
+        file = _known[path, locking] = LocalFile(path, locking, fingerprint)
     file.writer = file.writer or writer
     return file
 

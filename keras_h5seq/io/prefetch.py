@@ -27,7 +27,7 @@ _PATIENCE = 3
 _LONGEST_REQUEST = 128 * 1024
 
 
-class ColdWatch:
+class ColdReadDetector:
     """Tracks whether a reader's recent batches came from disk. Only speed depends on it."""
 
     __slots__ = ("_disk_reads", "cold")

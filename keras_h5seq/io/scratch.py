@@ -37,7 +37,7 @@ def local_owner(path: str) -> int | None:
     return owner
 
 
-def sweep(folder: str, prefix: str) -> None:
+def remove_abandoned(folder: str, prefix: str) -> None:
     """Remove what dead processes left in `folder` under `new_name(prefix)`."""
     for name in os.listdir(folder):
         tag = _TAG.match(name, len(prefix)) if name.startswith(prefix) else None

@@ -8,7 +8,7 @@ from keras_h5seq import machine
 from keras_h5seq.rows import Rows, as_rows, bounds_of, run_of, spanned
 
 
-class Stretches:
+class RowRanges:
     """So many consecutive rows from each start, end to end."""
 
     def __init__(self, starts: Rows, lengths: Rows) -> None:
@@ -23,18 +23,18 @@ class Stretches:
         rows: Rows = self.starts[runs] + positions - self._bounds[runs]
         return rows
 
-    def between(self, start: int, stop: int) -> Stretches:
+    def between(self, start: int, stop: int) -> RowRanges:
         lows, highs = self._bounds[:-1].clip(start, stop), self._bounds[1:].clip(start, stop)
-        return Stretches(self.starts + lows - self._bounds[:-1], highs - lows)
+        return RowRanges(self.starts + lows - self._bounds[:-1], highs - lows)
 
 
-Members = range | Rows | Stretches
+Members = range | Rows | RowRanges
 
 
 def pick(members: Members, positions: range | Rows) -> Members:
     if not isinstance(positions, range):
         return take(members, positions)
-    if isinstance(members, Stretches):
+    if isinstance(members, RowRanges):
         is_plain = positions.step == 1
         return (
             members.between(positions.start, positions.stop)
@@ -47,7 +47,7 @@ def pick(members: Members, positions: range | Rows) -> Members:
 
 
 def take(members: Members, positions: Rows) -> Rows:
-    if isinstance(members, Stretches):
+    if isinstance(members, RowRanges):
         return members.at(positions)
     if not isinstance(members, range):
         return members[positions]
@@ -62,16 +62,16 @@ def listed(members: Members, purpose: str) -> Rows:
     machine.require_memory(32 * len(members), f"{purpose} for {len(members):,} rows", remedy)
     return (
         spanned(members.starts, members.lengths)
-        if isinstance(members, Stretches)
+        if isinstance(members, RowRanges)
         else as_rows(members)
     )
 
 
-def stretches_of(members: Members) -> Stretches | None:
+def row_ranges_of(members: Members) -> RowRanges | None:
     """None for rows that are held one by one."""
     if isinstance(members, range) and (members.step == 1 or len(members) < 2):
-        return Stretches(np.array([members.start]), np.array([len(members)]))
-    return members if isinstance(members, Stretches) else None
+        return RowRanges(np.array([members.start]), np.array([len(members)]))
+    return members if isinstance(members, RowRanges) else None
 
 
 def without(members: Members, positions: range) -> Members:
@@ -82,9 +82,9 @@ def without(members: Members, positions: range) -> Members:
     )
     if not len(parts[0]) or not len(parts[1]):
         return max(parts, key=len)
-    before, after = map(stretches_of, parts)
+    before, after = map(row_ranges_of, parts)
     if before is None or after is None:
         return np.concatenate([listed(part, "A fold") for part in parts])
-    return Stretches(
+    return RowRanges(
         np.append(before.starts, after.starts), np.append(before.lengths, after.lengths)
     )

@@ -10,13 +10,13 @@ from collections.abc import Callable
 import numpy as np
 
 from keras_h5seq import notify
+from keras_h5seq.cache.config import CacheConfig, Front
+from keras_h5seq.cache.paths import NoRoomError
 from keras_h5seq.io.file import File
-from keras_h5seq.io.places import NoRoomError
-from keras_h5seq.io.shelf import Ranges
+from keras_h5seq.io.range_reader import Ranges
 from keras_h5seq.readers.copy_file import open_copy, write_copy
-from keras_h5seq.readers.keeping import Front, Keeping
 from keras_h5seq.readers.lookahead import Lookahead
-from keras_h5seq.readers.reader import Reader
+from keras_h5seq.readers.source import Source
 from keras_h5seq.rows import Array, Box, Coming, Rows
 
 # A layout is costly if a shuffled row takes this many times its size to decode.
@@ -29,12 +29,12 @@ _FAIR_PART = 1 / 8
 warned: contextvars.ContextVar[list[bool] | None] = contextvars.ContextVar("warned", default=None)
 
 
-def waste_of(reader: Reader) -> float:
+def waste_of(reader: Source) -> float:
     """How many times its own size one shuffled row takes to decode."""
     return reader.cost / reader.row_bytes if reader.row_bytes else 0
 
 
-def is_costly(reader: Reader) -> bool:
+def is_costly(reader: Source) -> bool:
     return waste_of(reader) >= COSTLY and not reader.dtype.hasobject
 
 
@@ -47,11 +47,15 @@ class Cache(Front):
     """
 
     def __init__(
-        self, source: Reader, keeping: Keeping, files: tuple[File, ...], label: str
+        self, source: Source, cache_config: CacheConfig, files: tuple[File, ...], label: str
     ) -> None:
         super().__init__(source)
-        self._place, self._label, self._repack = keeping.place(files), label, keeping.repack
-        self._copy: Reader | None = None
+        self._place, self._label, self._repack = (
+            cache_config.place(files),
+            label,
+            cache_config.repack,
+        )
+        self._copy: Source | None = None
         self._lookahead, self._wasted = Lookahead(source), 0.0
         self._is_declined, self._warned = False, list[bool]()
 
@@ -101,7 +105,7 @@ class Cache(Front):
         return (self.shape[0] * self.row_bytes - _SMALL_COPY) * _FAIR_PART
 
     def _served(
-        self, starts: Rows, count: int, read: Callable[[Reader], Array], lengths: Rows | None = None
+        self, starts: Rows, count: int, read: Callable[[Source], Array], lengths: Rows | None = None
     ) -> Array:
         copy = self._copy
         if copy is None or not copy.files[0].is_unchanged():

@@ -7,21 +7,21 @@ from collections.abc import Collection
 import numpy as np
 
 from keras_h5seq import machine
+from keras_h5seq.index.dataset import Dataset, bytes_are_values
 from keras_h5seq.readers import filters
 from keras_h5seq.readers.cache import waste_of
 from keras_h5seq.readers.chunked import Chunked
 from keras_h5seq.readers.composed import as_one_row
-from keras_h5seq.readers.dataset import Dataset, bytes_are_values
+from keras_h5seq.readers.contiguous import Strided
 from keras_h5seq.readers.fallback import Fallback
-from keras_h5seq.readers.reader import Reader, files_of
-from keras_h5seq.readers.strided import Strided
+from keras_h5seq.readers.source import Source, files_of
 from keras_h5seq.readers.tiles import read_in_place
 from keras_h5seq.readers.vlen import Vlen, descriptors_of
 
 
 def readers_for(
     dataset: Dataset, axis: int = 0, fields: Collection[str] | None = None
-) -> list[Reader]:
+) -> list[Source]:
     """Readers that give the dataset's rows along `axis`, end to end; one unless it is virtual.
 
     Of a record, only `fields` are sure to be right.
@@ -34,7 +34,7 @@ def readers_for(
     return [_direct(dataset, axis, fields) or Fallback(dataset, axis, dataset.raw_files)]
 
 
-def _direct(dataset: Dataset, axis: int, fields: Collection[str] | None) -> Reader | None:
+def _direct(dataset: Dataset, axis: int, fields: Collection[str] | None) -> Source | None:
     if not dataset.nbytes or not bytes_are_values(dataset.datatype, fields):
         return None
     if dataset.offset is not None and dataset.offset + dataset.nbytes <= dataset.file.size:
@@ -47,10 +47,10 @@ def _direct(dataset: Dataset, axis: int, fields: Collection[str] | None) -> Read
     return Chunked(dataset, axis) if dataset.chunk_bytes < 2**31 else None  # the codecs' limit
 
 
-def _virtual(dataset: Dataset, axis: int, fields: Collection[str] | None) -> list[Reader]:
+def _virtual(dataset: Dataset, axis: int, fields: Collection[str] | None) -> list[Source]:
     """Read the sources themselves where they simply follow one another; else ask HDF5."""
-    pieces: list[tuple[range, list[Reader]]] = []
-    every: list[Reader] = []
+    pieces: list[tuple[range, list[Source]]] = []
+    every: list[Source] = []
     is_plain = axis == 0
     for _, source, rows in dataset.sources:
         readers = readers_for(source, axis if source.rank == dataset.rank else 0, fields)

@@ -7,16 +7,16 @@ from __future__ import annotations
 
 import numpy as np
 
-from keras_h5seq.io.places import Place
-from keras_h5seq.readers.reader import Reader
+from keras_h5seq.cache.paths import CachePath
 from keras_h5seq.readers.row_copy import Gradual
+from keras_h5seq.readers.source import Source
 from keras_h5seq.rows import Array, Rows, bounds_of, box_at
 
 
 class ChunkCopy(Gradual):
     """`shapes` are the samples' own; one stands for all if they are dense."""
 
-    def __init__(self, source: Reader, shapes: Rows, place: Place | None, label: str) -> None:
+    def __init__(self, source: Source, shapes: Rows, place: CachePath | None, label: str) -> None:
         super().__init__(source, place, label)
         assert source.chunk is not None
         self._stored = self.dtype if self.element is None else self.element

@@ -10,20 +10,20 @@ from typing import Any
 
 import numpy as np
 
+from keras_h5seq.index.dataset import Dataset, axis_first
 from keras_h5seq.io.opening import damaged
-from keras_h5seq.io.prefetch import ColdWatch
-from keras_h5seq.io.shelf import Ranges
+from keras_h5seq.io.prefetch import ColdReadDetector
+from keras_h5seq.io.range_reader import Ranges
 from keras_h5seq.readers import filters
 from keras_h5seq.readers.bands import bands_of, cuts_of
 from keras_h5seq.readers.boxes import dense_strides
 from keras_h5seq.readers.codecs import Unfamiliar
-from keras_h5seq.readers.dataset import Dataset, axis_first
 from keras_h5seq.readers.fallback import Fallback
-from keras_h5seq.readers.reader import Reader
+from keras_h5seq.readers.source import Source
 from keras_h5seq.rows import Array, Box, Rows, size_of
 
 
-class Chunked(Reader):
+class Chunked(Source):
     """Decodes each chunk under a batch once, along any axis."""
 
     chunk: tuple[int, ...]
@@ -37,7 +37,7 @@ class Chunked(Reader):
         self._chunk_strides = axis_first(dense_strides(dataset.chunk, self.dtype.itemsize), axis)
         # How far apart neighbouring chunks are in the index, along each axis.
         self._steps = axis_first(dense_strides(dataset.grid, 1), axis)
-        self._chunk_bytes, self._watch = dataset.chunk_bytes, ColdWatch()
+        self._chunk_bytes, self._watch = dataset.chunk_bytes, ColdReadDetector()
         self._is_row_a_chunk = self.chunk == (1, *self.shape[1:]) and self._index.is_complete
 
     def read(self, rows: Rows) -> Array:

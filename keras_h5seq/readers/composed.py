@@ -7,33 +7,33 @@ from typing import Any
 
 import numpy as np
 
-from keras_h5seq.io.shelf import Ranges
+from keras_h5seq.io.range_reader import Ranges
+from keras_h5seq.readers.contiguous import Strided
 from keras_h5seq.readers.extents import Extents
-from keras_h5seq.readers.reader import Reader, files_of
-from keras_h5seq.readers.strided import Strided
+from keras_h5seq.readers.source import Source, files_of
 from keras_h5seq.rows import Array, Box, Rows, as_rows, bounds_of, grouped, objects, run_of, size_of
 
 
-def join(readers: Sequence[Reader], dtype: np.dtype[Any]) -> Reader:
+def join(readers: Sequence[Source], dtype: np.dtype[Any]) -> Source:
     """`readers` end to end. Their rows have one shape, and dtypes that promote to `dtype`."""
     return readers[0] if len(readers) == 1 else Extents.merged(readers) or Joined(readers, dtype)
 
 
-def as_one_row(reader: Reader) -> Reader:
+def as_one_row(reader: Source) -> Source:
     viewed = reader.viewed(lambda whole: whole[None]) if isinstance(reader, Strided) else None
     return viewed or OneRow(reader)
 
 
-def through(reader: Reader, view: Callable[[Array], Array], kept_axes: int = 0) -> Reader:
+def through(reader: Source, view: Callable[[Array], Array], kept_axes: int = 0) -> Source:
     """Apply a NumPy view that keeps the rows: before reading if possible, else after."""
     return reader.viewed(view) or Derived([reader], view, kept_axes)
 
 
-class Joined(Reader):
+class Joined(Source):
     """With an `element`, the result is ragged, and `inputs` may be dense or ragged."""
 
     def __init__(
-        self, inputs: Sequence[Reader], dtype: np.dtype[Any], element: np.dtype[Any] | None = None
+        self, inputs: Sequence[Source], dtype: np.dtype[Any], element: np.dtype[Any] | None = None
     ) -> None:
         self.inputs, self.files = list(inputs), files_of(inputs)
         self._bounds = bounds_of([each.shape[0] for each in inputs])
@@ -66,7 +66,7 @@ class Joined(Reader):
         if is_crossing or (self.element is not None and len(size) == 1):
             return super().read_boxes(corners, size)
 
-        def boxes(part: Reader, inside: Rows, where: Rows) -> Array:
+        def boxes(part: Source, inside: Rows, where: Rows) -> Array:
             return part.read_boxes(np.column_stack([inside, corners[where, 1:]]), size)
 
         return self._each(rows, boxes)
@@ -82,7 +82,7 @@ class Joined(Reader):
             for part, inside, _ in self._shares(rows):
                 yield from part.ranges(inside)
 
-    def viewed(self, view: Callable[[Array], Array]) -> Reader | None:
+    def viewed(self, view: Callable[[Array], Array]) -> Source | None:
         parts = []
         for part in self.inputs:
             narrowed = part.viewed(view)
@@ -96,12 +96,12 @@ class Joined(Reader):
             for block in part.blocks():
                 yield range(start + block.start, start + block.stop)
 
-    def _shares(self, rows: Rows) -> Iterator[tuple[Reader, Rows, Rows]]:
+    def _shares(self, rows: Rows) -> Iterator[tuple[Source, Rows, Rows]]:
         """Each input under `rows`, its own numbers for them, and their positions."""
         for number, where in grouped(run_of(self._bounds, rows)):
             yield self.inputs[number], rows[where] - self._bounds[number], where
 
-    def _each(self, rows: Rows, read: Callable[[Reader, Rows, Rows], Array]) -> Array:
+    def _each(self, rows: Rows, read: Callable[[Source, Rows, Rows], Array]) -> Array:
         values, dtype = None, self.dtype if self.element is None else self.element
         for part, inside, where in self._shares(rows):
             share = read(part, inside, where)
@@ -111,10 +111,10 @@ class Joined(Reader):
         return values
 
 
-class OneRow(Reader):
+class OneRow(Source):
     """A whole dataset as a single row."""
 
-    def __init__(self, whole: Reader) -> None:
+    def __init__(self, whole: Source) -> None:
         self.inputs, self.files, self.is_encoded = (whole,), whole.files, whole.is_encoded
         self.shape, self.dtype = (1, *whole.shape), whole.dtype
         self.cost, self.chunk = self.row_bytes, whole.chunk and (1, *whole.chunk)
@@ -140,7 +140,7 @@ class OneRow(Reader):
         return self.inputs[0].ranges()
 
 
-class Derived(Reader):
+class Derived(Source):
     """A picklable function, which treats each row on its own, of the same rows of `inputs`.
 
     Args:
@@ -149,7 +149,7 @@ class Derived(Reader):
     """
 
     def __init__(
-        self, inputs: Sequence[Reader], function: Callable[..., Array], kept_axes: int = 0
+        self, inputs: Sequence[Source], function: Callable[..., Array], kept_axes: int = 0
     ) -> None:
         self.inputs, self.files = list(inputs), files_of(inputs)
         self._function, self._kept = function, kept_axes
@@ -185,7 +185,7 @@ class Derived(Reader):
         return max(self.inputs, key=lambda each: each.row_bytes).blocks()
 
 
-class Constant(Reader):
+class Constant(Source):
     """Rows that are stored nowhere, and all hold one value."""
 
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any], value: Any = 0) -> None:

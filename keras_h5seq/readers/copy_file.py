@@ -13,17 +13,17 @@ import time
 import numpy as np
 
 from keras_h5seq import machine, notify
-from keras_h5seq.io.guard import require_unchanged
-from keras_h5seq.io.local import file_at, stamp_of
-from keras_h5seq.io.places import Place, digest_of
-from keras_h5seq.readers.reader import Reader
-from keras_h5seq.readers.strided import Strided
+from keras_h5seq.cache.paths import CachePath, digest_of
+from keras_h5seq.io.changes import require_unchanged
+from keras_h5seq.io.local import file_at, fingerprint_of
+from keras_h5seq.readers.contiguous import Strided
+from keras_h5seq.readers.source import Source
 from keras_h5seq.rows import as_rows
 
 _HEADER_BYTES = 4096
 
 
-def open_copy(place: Place, source: Reader) -> Reader | None:
+def open_copy(place: CachePath, source: Source) -> Source | None:
     try:
         with open(place.path, "rb") as stream:
             status, header = os.fstat(stream.fileno()), stream.read(_HEADER_BYTES)
@@ -33,11 +33,11 @@ def open_copy(place: Place, source: Reader) -> Reader | None:
     is_whole = status.st_size == size and header == _header(place, source, status.st_mtime_ns)
     if not is_whole or place.is_foreign(status):
         return None
-    file = file_at(place.path, stamp=stamp_of(status))
+    file = file_at(place.path, fingerprint=fingerprint_of(status))
     return Strided(file, _HEADER_BYTES, source.shape, source.dtype)
 
 
-def write_copy(place: Place, source: Reader, label: str) -> None:
+def write_copy(place: CachePath, source: Source, label: str) -> None:
     """Make the copy, or wait for whichever thread or process is already making it."""
     require_unchanged(source.files)
     size = source.shape[0] * source.row_bytes
@@ -78,6 +78,6 @@ def write_copy(place: Place, source: Reader, label: str) -> None:
                 place.publish(draft)
 
 
-def _header(place: Place, source: Reader, modified: int) -> bytes:
+def _header(place: CachePath, source: Source, modified: int) -> bytes:
     digest = digest_of((os.path.basename(place.path), source.shape, source.dtype.str, modified))
     return f"keras_h5seq decoded copy 2\n{digest}\n".encode().ljust(_HEADER_BYTES, b"\0")

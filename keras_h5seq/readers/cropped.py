@@ -7,16 +7,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from keras_h5seq.io.shelf import Ranges
+from keras_h5seq.io.range_reader import Ranges
 from keras_h5seq.readers.bands import cuts_of
-from keras_h5seq.readers.reader import Reader
+from keras_h5seq.readers.source import Source
 from keras_h5seq.rows import Array, Box, Rows, size_of
 
 
-class Cropped(Reader):
+class Cropped(Source):
     """`box` covers every axis of a sample."""
 
-    def __init__(self, whole: Reader, box: Box) -> None:
+    def __init__(self, whole: Source, box: Box) -> None:
         self.inputs, self.files, self._box = (whole,), whole.files, box
         self.shape, self.dtype = (whole.shape[0], *size_of(box)), whole.dtype
         self.chunk, self.is_encoded = whole.chunk, whole.is_encoded

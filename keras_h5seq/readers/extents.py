@@ -9,14 +9,14 @@ import numpy as np
 
 from keras_h5seq.io.file import File
 from keras_h5seq.io.prefetch import is_in_order
-from keras_h5seq.io.shelf import Ranges, Shelf
+from keras_h5seq.io.range_reader import RangeReader, Ranges
 from keras_h5seq.readers.boxes import dense_strides, runs_of
-from keras_h5seq.readers.reader import Reader
-from keras_h5seq.readers.strided import Strided, corners_of
+from keras_h5seq.readers.contiguous import Strided, corners_of
+from keras_h5seq.readers.source import Source
 from keras_h5seq.rows import Array, Box, Rows, size_of, spanned
 
 
-class Extents(Reader):
+class Extents(Source):
     """Extent `e` holds `counts[e]` consecutive rows at `offsets[e]` in `files[owners[e]]`."""
 
     def __init__(
@@ -34,10 +34,10 @@ class Extents(Reader):
         self._origins = offsets - (self._stops - counts) * self._size
         is_regular = (counts[:-1] == counts[0]).all() and counts[-1] <= counts[0]
         self._every = int(counts[0]) if is_regular else 0
-        self._shelf = Shelf(files, self._owners, offsets, counts * self._size)
+        self._shelf = RangeReader(files, self._owners, offsets, counts * self._size)
 
     @staticmethod
-    def merged(readers: Sequence[Reader]) -> Extents | None:
+    def merged(readers: Sequence[Source]) -> Extents | None:
         """One reader for all of `readers` end to end, if all are of this kind and one dtype."""
         numbers: dict[File, int] = {}
         tables = []

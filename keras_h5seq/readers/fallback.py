@@ -9,15 +9,15 @@ from collections.abc import Iterator
 import h5py
 import numpy as np
 
+from keras_h5seq.index.dataset import Dataset, axis_first
 from keras_h5seq.io.file import File
 from keras_h5seq.io.opening import HDF5_ERRORS, damaged, open_apart, open_hdf5, was_raised_by_h5py
-from keras_h5seq.io.shelf import Ranges
+from keras_h5seq.io.range_reader import Ranges
 from keras_h5seq.names import encoded
 from keras_h5seq.readers.bands import bands_of, cuts_of, is_run
-from keras_h5seq.readers.dataset import Dataset, axis_first
 from keras_h5seq.readers.filters import compresses
-from keras_h5seq.readers.reader import Reader
-from keras_h5seq.readers.standin import needs_stand_in, open_stand_in
+from keras_h5seq.readers.resolved_vds import needs_resolving, open_resolved
+from keras_h5seq.readers.source import Source
 from keras_h5seq.readers.vlen import element_of
 from keras_h5seq.rows import BLOCK_BYTES, Array, Box, Rows, size_of
 
@@ -26,7 +26,7 @@ _CALL_BYTES = 32 * 1024
 _DATASETS_KEPT_OPEN = 64
 
 
-class Fallback(Reader):
+class Fallback(Source):
     """Reads slices only, as h5py's index lists are slow, and each chunk at most once a batch."""
 
     def __init__(
@@ -90,8 +90,8 @@ class Fallback(Reader):
         if name not in datasets and len(datasets) >= _DATASETS_KEPT_OPEN:
             datasets.clear()
         dataset = datasets.get(name)
-        if dataset is None and needs_stand_in(self._dataset):
-            dataset = open_stand_in(self._dataset, _despite_writers, self._reopen)
+        if dataset is None and needs_resolving(self._dataset):
+            dataset = open_resolved(self._dataset, _despite_writers, self._reopen)
         elif dataset is None:
             dataset = origin.handle("hdf5", lambda: _despite_writers(origin))[encoded(key)]
         yield datasets.setdefault(name, dataset)
@@ -100,15 +100,15 @@ class Fallback(Reader):
         return open_hdf5(path, self._dataset.origin.locking)
 
     def _open_beside_writer(self, writer: int, stack: contextlib.ExitStack) -> h5py.Dataset:
-        is_plain = len(self.files) == 1 and not needs_stand_in(self._dataset)
+        is_plain = len(self.files) == 1 and not needs_resolving(self._dataset)
 
         def opened(path: str) -> h5py.File:
             if writer == os.getpid():
                 return stack.enter_context(self._reopen(path))
             return stack.enter_context(open_apart(path, is_self_contained=is_plain))
 
-        if needs_stand_in(self._dataset):
-            return open_stand_in(self._dataset, lambda file: opened(file.path), opened)
+        if needs_resolving(self._dataset):
+            return open_resolved(self._dataset, lambda file: opened(file.path), opened)
         return opened(self._dataset.origin.path)[encoded(self._dataset.key)]
 
     def _spans(self, rows: Rows) -> Iterator[tuple[slice, slice | Rows, slice | Rows]]:

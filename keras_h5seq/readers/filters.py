@@ -10,8 +10,8 @@ import imagecodecs
 import numpy as np
 from h5py import h5z
 
+from keras_h5seq.index.dataset import Filter
 from keras_h5seq.readers import codecs
-from keras_h5seq.readers.dataset import Filter
 from keras_h5seq.rows import Array
 
 _CHECKSUM_BYTES = 4

@@ -19,10 +19,10 @@ from typing import Any
 import numpy as np
 
 from keras_h5seq import machine
-from keras_h5seq.io.guard import require_unchanged
-from keras_h5seq.io.places import digest_of
-from keras_h5seq.readers.keeping import Front
-from keras_h5seq.readers.reader import Reader
+from keras_h5seq.cache.config import Front
+from keras_h5seq.cache.paths import digest_of
+from keras_h5seq.io.changes import require_unchanged
+from keras_h5seq.readers.source import Source
 from keras_h5seq.rows import Array, Box, Coming, Rows
 
 if sys.platform != "win32":
@@ -43,7 +43,7 @@ def budget() -> float:
 
 
 class Lookahead(Front):
-    def __init__(self, source: Reader, shared: str | None = None) -> None:
+    def __init__(self, source: Source, shared: str | None = None) -> None:
         super().__init__(source)
         self._shared, self._own = shared, os.getpid()
         self._memory: _Memory | None = None

@@ -7,22 +7,22 @@ from typing import Any
 import numpy as np
 
 from keras_h5seq import machine, notify
-from keras_h5seq.io.ledger import Ledger
-from keras_h5seq.io.places import NoRoomError, Place
-from keras_h5seq.io.shelf import Ranges
+from keras_h5seq.cache.block_store import BlockStore
+from keras_h5seq.cache.config import Front
+from keras_h5seq.cache.paths import CachePath, NoRoomError
+from keras_h5seq.io.range_reader import Ranges
 from keras_h5seq.readers.bands import is_run
-from keras_h5seq.readers.keeping import Front
-from keras_h5seq.readers.reader import Reader
+from keras_h5seq.readers.source import Source
 from keras_h5seq.rows import Array, Box, Rows
 
 
 class Gradual(Front):
     """A copy that is filled cell by cell. It is begun only if all of it would fit."""
 
-    def __init__(self, source: Reader, place: Place | None, label: str) -> None:
+    def __init__(self, source: Source, place: CachePath | None, label: str) -> None:
         super().__init__(source)
         self._place, self._label = place, label
-        self._ledger: Ledger | None = None
+        self._ledger: BlockStore | None = None
         self._is_declined = place is None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -34,7 +34,7 @@ class Gradual(Front):
         if self._place:
             self._place.release()
 
-    def ledger(self, size: int, cells: int, *, may_begin: bool) -> Ledger | None:
+    def ledger(self, size: int, cells: int, *, may_begin: bool) -> BlockStore | None:
         ledger, place = self._ledger, self._place
         if ledger and ledger.is_intact():
             return ledger
@@ -43,7 +43,7 @@ class Gradual(Front):
             try:
                 if size > machine.memory_limit() / 2:
                     raise NoRoomError("it would not fit in half of the memory")
-                ledger = self._ledger = Ledger(place, size, cells)
+                ledger = self._ledger = BlockStore(place, size, cells)
                 size_text = machine.format_size(size)
                 notify.log.info(
                     "Keeping decoded rows of %s in %s (%s)", self._label, place.path, size_text
@@ -105,5 +105,5 @@ class RowCopy(Gradual):
         self._served = self.shape[0]
         self._opened(may_begin=share > 0)
 
-    def _opened(self, may_begin: bool) -> Ledger | None:
+    def _opened(self, may_begin: bool) -> BlockStore | None:
         return self.ledger(self.shape[0] * self.row_bytes, self.shape[0], may_begin=may_begin)

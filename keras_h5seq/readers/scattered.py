@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from keras_h5seq.io.file import File
-from keras_h5seq.io.shelf import Ranges, Shelf
+from keras_h5seq.io.range_reader import RangeReader, Ranges
 from keras_h5seq.readers.boxes import dense_strides, runs_of
-from keras_h5seq.readers.reader import Reader
-from keras_h5seq.readers.strided import corners_of
+from keras_h5seq.readers.contiguous import corners_of
+from keras_h5seq.readers.source import Source
 from keras_h5seq.rows import Array, Box, Rows, objects, size_of
 
 
-class Scattered(Reader):
+class Scattered(Source):
     """Row `r` has `shapes[r]`, and starts at `offsets[r]` in `files[owners[r]]`."""
 
     def __init__(
@@ -31,7 +31,7 @@ class Scattered(Reader):
         self._owners, self._offsets, self._shapes = owners, offsets, shapes
         self.rank = shapes.shape[1]
         self._sizes = shapes.prod(axis=1) * stored.itemsize
-        self._shelf = Shelf(files, owners, offsets, self._sizes)
+        self._shelf = RangeReader(files, owners, offsets, self._sizes)
 
     def shapes(self) -> Rows:
         return self._shapes

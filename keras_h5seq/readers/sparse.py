@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from keras_h5seq import machine, notify
-from keras_h5seq.io.ledger import Ledger
-from keras_h5seq.io.places import NoRoomError, Place
-from keras_h5seq.io.shelf import Ranges
-from keras_h5seq.readers.reader import Reader, files_of
+from keras_h5seq.cache.block_store import BlockStore
+from keras_h5seq.cache.paths import CachePath, NoRoomError
+from keras_h5seq.io.range_reader import Ranges
+from keras_h5seq.readers.source import Source, files_of
 from keras_h5seq.rows import Array, Rows, bounds_of, run_of, spanned
 
 _ENTRIES_AT_ONCE = 2**21
 
 
-class Held(Reader):
+class ArraySource(Source):
     """An array that is in memory."""
 
     def __init__(self, values: Array) -> None:
@@ -31,14 +31,14 @@ class Held(Reader):
         return np.concatenate([self._values[start:stop] for start, stop in spans])
 
 
-class Sparse(Reader):
+class Sparse(Source):
     """Row `r` has the values `data[pointers[r]:pointers[r + 1]]` at those `indices`.
 
     Indices need not ascend, and values at the same index add, as in SciPy.
     """
 
     def __init__(
-        self, pointers: Rows, indices: Reader, data: Reader, width: int, label: str
+        self, pointers: Rows, indices: Source, data: Source, width: int, label: str
     ) -> None:
         self.inputs, self.files = (indices, data), files_of([indices, data])
         self.shape, self.dtype = (len(pointers) - 1, width), data.dtype.newbyteorder("=")
@@ -87,16 +87,16 @@ class Sparse(Reader):
         return super().ranges(rows) if rows is None or len(rows) else iter(())
 
 
-class Transposed(Reader):
+class Transposed(Source):
     """The columns of `source`. It is converted once, into the cache or else into memory."""
 
-    def __init__(self, source: Sparse, place: Place | None) -> None:
+    def __init__(self, source: Sparse, place: CachePath | None) -> None:
         self.inputs, self.files, self._source, self._place = (source,), source.files, source, place
         self.shape, self.dtype = source.shape[::-1], source.dtype
         count, index = int(source.pointers[-1]), np.dtype("i4" if source.shape[0] < 2**31 else "i8")
         self._parts = [(np.dtype("i8"), self.shape[0] + 1), (self.dtype, count), (index, count)]
         self._bounds = bounds_of([-(-kind.itemsize * n // 16) * 16 for kind, n in self._parts])
-        self._converted: tuple[Sparse, Ledger | None] | None = None
+        self._converted: tuple[Sparse, BlockStore | None] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_converted": None}
@@ -121,15 +121,17 @@ class Transposed(Reader):
         if converted is None or (converted[1] and not converted[1].is_intact()):
             raw, ledger = self._filled()
             pointers, data, indices = self._views(raw)
-            matrix = Sparse(pointers, Held(indices), Held(data), self.shape[1], self._source.label)
+            matrix = Sparse(
+                pointers, ArraySource(indices), ArraySource(data), self.shape[1], self._source.label
+            )
             converted = self._converted = matrix, ledger
         return converted[0]
 
-    def _filled(self) -> tuple[Array, Ledger | None]:
+    def _filled(self) -> tuple[Array, BlockStore | None]:
         size, only = int(self._bounds[-1]), np.zeros(1, np.int64)
         try:
             if self._place:
-                ledger = Ledger(self._place, size, 1)
+                ledger = BlockStore(self._place, size, 1)
                 with self._place.locked():
                     if len(ledger.missing(only, lambda _: ledger.data)):
                         self._convert(ledger.data)

@@ -6,15 +6,15 @@ import math
 
 import numpy as np
 
-from keras_h5seq.io.shelf import Shelf
+from keras_h5seq.index.dataset import Dataset
+from keras_h5seq.io.range_reader import RangeReader
 from keras_h5seq.readers.chunked import Chunked
-from keras_h5seq.readers.dataset import Dataset
 from keras_h5seq.readers.extents import Extents
-from keras_h5seq.readers.reader import Reader
+from keras_h5seq.readers.source import Source
 from keras_h5seq.rows import Array, Rows
 
 
-def read_in_place(dataset: Dataset) -> Reader:
+def read_in_place(dataset: Dataset) -> Source:
     """A reader along the first axis, for a dataset whose chunks were all written."""
     assert dataset.index is not None
     height, *tile = dataset.chunk
@@ -33,7 +33,7 @@ class Tiles(Chunked):
         self._tile, self._grid = self.chunk[1:], dataset.grid[1:]
         self._tile_bytes = math.prod(self._tile) * self.dtype.itemsize
         self._offsets = self._index.offsets.reshape(dataset.grid[0], -1)
-        self._shelf = Shelf.of(dataset.file, self._index.offsets, dataset.chunk_bytes)
+        self._shelf = RangeReader.of(dataset.file, self._index.offsets, dataset.chunk_bytes)
         # Nothing is decoded, but small tiles are slow to piece together and waste most of each
         # page read from disk.
         self.cost = self._offsets.shape[1] * max(self._tile_bytes, 1024)

@@ -15,14 +15,13 @@ import h5py
 import numpy as np
 from h5py import h5t
 
+from keras_h5seq.index.dataset import DESCRIPTOR, Dataset, is_plain_type
 from keras_h5seq.io.opening import damaged
-from keras_h5seq.io.prefetch import ColdWatch
-from keras_h5seq.io.shelf import Ranges
-from keras_h5seq.readers.dataset import Dataset, is_plain_type
-from keras_h5seq.readers.reader import Reader
+from keras_h5seq.io.prefetch import ColdReadDetector
+from keras_h5seq.io.range_reader import Ranges
+from keras_h5seq.readers.source import Source
 from keras_h5seq.rows import Array, Rows, as_rows, objects
 
-DESCRIPTOR = np.dtype([("length", "<u4"), ("address", "<i8"), ("number", "<u4")])
 _COLLECTION, _OBJECT = struct.Struct("<4sB3xQ"), struct.Struct("<H6xQ")
 _SMALLEST_COLLECTION = 4096
 
@@ -52,8 +51,8 @@ def descriptors_of(dataset: Dataset) -> Dataset | None:
     return dataclasses.replace(dataset, datatype=h5t.py_create(DESCRIPTOR, logical=True).encode())
 
 
-class Vlen(Reader):
-    def __init__(self, dataset: Dataset, descriptors: Reader) -> None:
+class Vlen(Source):
+    def __init__(self, dataset: Dataset, descriptors: Source) -> None:
         self.files, self.inputs = (dataset.file,), (descriptors,)
         self.shape, self.dtype = descriptors.shape, dataset.dtype
         self._stored = element_of(dataset.dtype)
@@ -62,7 +61,7 @@ class Vlen(Reader):
         self._width = 1 if self._stored is None else self._stored.itemsize
         # For each collection that has been looked into: each object's offset and size, by number.
         self._heaps: dict[int, array.array[int]] = {}
-        self._watch = ColdWatch()
+        self._watch = ColdReadDetector()
 
     def read(self, rows: Rows) -> Array:
         samples = self.peek(rows)

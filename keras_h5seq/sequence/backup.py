@@ -20,7 +20,7 @@ from keras_h5seq.io import scratch
 from keras_h5seq.io.opening import HDF5_ERRORS
 from keras_h5seq.sequence import lifecycle
 from keras_h5seq.sequence.core import Loader, core_of
-from keras_h5seq.sequence.feed import FitTally
+from keras_h5seq.sequence.feed import FitCounter
 
 VERSION = 1
 _ATTRIBUTE = "keras_h5seq_backup"
@@ -62,7 +62,7 @@ class Backup(keras.callbacks.BackupAndRestore):
         lifecycle.begin_fit_at(self.model, None)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        if self._step < 0 and not isinstance(core_of(self._loader).progress.tally, FitTally):
+        if self._step < 0 and not isinstance(core_of(self._loader).progress.counter, FitCounter):
             raise ValueError(
                 "backup() must be called on the very loader that fit() is given, not on one that "
                 "it was split from or that another dataset wraps."
@@ -90,7 +90,7 @@ class Backup(keras.callbacks.BackupAndRestore):
             "seeds": [each.numpy().tolist() for each in _seeds(self.model)],
         }
         self._folder.mkdir(parents=True, exist_ok=True)
-        scratch.sweep(str(self._folder), _PARTIAL)
+        scratch.remove_abandoned(str(self._folder), _PARTIAL)
         partial = self._folder / f"{scratch.new_name(_PARTIAL)}.weights.h5"
         latest, spare = self._folder / _LATEST, self._folder / scratch.new_name(_PARTIAL)
         try:

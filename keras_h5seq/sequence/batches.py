@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_h5seq.array.foreign import is_sparse
+from keras_h5seq.array.adapters import is_sparse
 from keras_h5seq.sequence import nests
 
 Batch = tuple[Any, ...]

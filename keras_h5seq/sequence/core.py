@@ -12,8 +12,8 @@ from keras_h5seq import arguments
 from keras_h5seq.order.plan import Plan
 from keras_h5seq.order.span import Position
 from keras_h5seq.sequence.sources import Sources
-from keras_h5seq.workers.crew import Crew
 from keras_h5seq.workers.job import Setting
+from keras_h5seq.workers.manager import WorkerManager
 
 L = TypeVar("L", bound="Loader")
 
@@ -25,13 +25,13 @@ class Progress:
     Attributes:
         position: Where the next `fit(steps_per_epoch=)` goes on from.
         is_resumed: Whether any other loop starts there too, and not at the top of the epoch.
-        tally: Gives the plan and the position of the latest loop, as it goes.
+        counter: Gives the plan and the position of the latest loop, as it goes.
         passes: Plain loops that have gone through all of this epoch.
     """
 
     position: Position
     is_resumed: bool = False
-    tally: Callable[[], tuple[Plan, Position]] | None = None
+    counter: Callable[[], tuple[Plan, Position]] | None = None
     passes: int = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -48,7 +48,7 @@ class Core:
 
     sources: Sources
     plan: Plan
-    crew: Crew
+    manager: WorkerManager
     progress: Progress
     is_training: bool = True
 

@@ -18,7 +18,7 @@ from keras_h5seq.sequence.serving import Steps, finish_epoch, prepare, read_ahea
 from keras_h5seq.workers.ahead import ReadAhead
 
 
-class FitTally:
+class FitCounter:
     """Where `fit` stands: by the steps that it has taken, as Keras reads ahead of those."""
 
     def __init__(self, span: Span, call: Call) -> None:
@@ -33,7 +33,7 @@ class FitTally:
         self._final = self._call.steps_taken(error)
 
 
-class Feed(keras.utils.PyDataset):
+class KerasDataset(keras.utils.PyDataset):
     """Serves a span of steps in each of Keras's epochs, and tells Keras that it needs no workers.
 
     For training that is the loader itself, which is advanced once for each epoch really trained.
@@ -46,7 +46,7 @@ class Feed(keras.utils.PyDataset):
         # `fit` may take a batch to build the model. Then it resets, which fires `on_epoch_end`.
         self._is_building = self._is_training
         self._ahead: ReadAhead | None = None
-        self._tally: FitTally | None = None
+        self._counter: FitCounter | None = None
         self._shapes_to_show: list[Any] = []
         self._error: Exception | None = None
         self._steps = self._next_steps()
@@ -84,8 +84,8 @@ class Feed(keras.utils.PyDataset):
         is_final = self._is_training and (call.steps_per_epoch or 0) <= span.per_epoch
         call.set_epoch_length(span.length, is_final=is_final)
         if self._is_training:
-            self._tally = FitTally(span, call)
-            note_progress(loader, tally=self._tally)
+            self._counter = FitCounter(span, call)
+            note_progress(loader, counter=self._counter)
         self._ahead = read_ahead(self._steps)
 
     def on_epoch_end(self) -> None:
@@ -113,8 +113,8 @@ class Feed(keras.utils.PyDataset):
         return ahead is not None
 
     def _on_error(self, error: BaseException) -> None:
-        if self._stop_reading() and self._tally:
-            self._tally.stop(error)
+        if self._stop_reading() and self._counter:
+            self._counter.stop(error)
         ours, self._error = self._error, None
         if ours is not None and type(error).__module__.startswith("tensorflow."):
             raise ours from ours.__cause__  # TensorFlow keeps only its text

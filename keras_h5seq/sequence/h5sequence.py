@@ -31,12 +31,12 @@ from keras_h5seq.sequence.core import (
     setting_of,
     view_of,
 )
-from keras_h5seq.sequence.feed import Feed
-from keras_h5seq.sequence.moments import Axis
+from keras_h5seq.sequence.feed import KerasDataset
+from keras_h5seq.sequence.running_stats import Axis
 from keras_h5seq.sequence.sources import Sources
 from keras_h5seq.sequence.splitting import Rules, fold_members, split_members
 from keras_h5seq.sequence.state import progress_from, state_of
-from keras_h5seq.workers.crew import Crew
+from keras_h5seq.workers.manager import WorkerManager
 
 Self = TypeVar("Self", bound="H5Sequence")
 
@@ -125,7 +125,7 @@ class H5Sequence(Loader):
         }
         sources = Sources(files, (x, y, sample_weight), **options)
         plan = _checked(plan.but(members=range(sources.num_rows)), sources)
-        self._core = Core(sources, plan, Crew(), Progress(Position(0)))
+        self._core = Core(sources, plan, WorkerManager(), Progress(Position(0)))
         if shuffle and block_size > 1 and batch_size < _FEWEST_RUNS * block_size:
             notify.warn(
                 f"With block_size={block_size}, a batch of {batch_size} holds fewer than "
@@ -201,7 +201,7 @@ class H5Sequence(Loader):
             size = arguments.integer("batch_size", size, 1)
             if size != self.batch_size:  # a loop that is under way keeps the size it began with
                 plan = _checked(self._plan.but(batch_size=size), self._sources)
-                progress = Progress(Position(self.epoch), tally=self._core.progress.tally)
+                progress = Progress(Position(self.epoch), counter=self._core.progress.counter)
                 change(self, plan=plan, progress=progress)
 
     # Epochs
@@ -250,7 +250,7 @@ class H5Sequence(Loader):
     def workers(self) -> Any:
         # Reading this is the first thing Keras does with a dataset. It must start none of its own.
         if call := lifecycle.current_call(self):
-            Feed(self, call)
+            KerasDataset(self, call)
         elif lifecycle.keras_function_reading(self):
             lifecycle.warn_unrecognised()
         else:
@@ -394,7 +394,7 @@ class H5Sequence(Loader):
 
     def close(self) -> None:
         """End the workers; free handles and temporary copies. Any view starts again at need."""
-        self._core.crew.close()
+        self._core.manager.close()
         self._sources.close()
 
     def __enter__(self: Self) -> Self:

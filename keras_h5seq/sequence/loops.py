@@ -15,7 +15,7 @@ from keras_h5seq.sequence.serving import Steps, finish_epoch, prepare, read_ahea
 _SUSPECT_PASSES = 3
 
 
-class _Tally:
+class _BatchCounter:
     """Counts the batches that a loop over the rest of the present epoch has been handed."""
 
     def __init__(self, loader: Loader) -> None:
@@ -29,14 +29,14 @@ class _Tally:
 
 
 def one_pass(loader: Loader) -> Iterator[Any]:
-    tally = _Tally(loader)
-    note_progress(loader, tally=tally)
+    counter = _BatchCounter(loader)
+    note_progress(loader, counter=counter)
 
     def note_pass() -> None:
         core = core_of(loader)
-        if core.epoch != tally.span.start.epoch:
+        if core.epoch != counter.span.start.epoch:
             return
-        passes = core.progress.passes + (tally.span.start.batches == 0)
+        passes = core.progress.passes + (counter.span.start.batches == 0)
         note_progress(loader, passes=passes, is_resumed=False)
         if passes == _SUSPECT_PASSES and core.plan.is_random:
             notify.warn(
@@ -45,10 +45,10 @@ def one_pass(loader: Loader) -> Iterator[Any]:
                 "or call loader.on_epoch_end() after each pass; for scoring, use loader.ordered()."
             )
 
-    if not tally.span.length:
+    if not counter.span.length:
         note_pass()
-    for batch in _batches(loader, tally):
-        if tally.handed == tally.span.length:
+    for batch in _batches(loader, counter):
+        if counter.handed == counter.span.length:
             note_pass()
         yield batch
         del batch
@@ -58,12 +58,12 @@ def epochs(loader: Loader, count: int) -> Iterator[Iterator[Any]]:
     for _ in range(count):
         loader.on_epoch_begin()
         prepare(loader)
-        tally = _Tally(loader)
-        note_progress(loader, tally=tally)
+        counter = _BatchCounter(loader)
+        note_progress(loader, counter=counter)
         # Closed by whichever comes first: the end of the batches, or a call for the next epoch.
         ending = contextlib.ExitStack()
         ending.callback(finish_epoch, loader)
-        yield _then(_batches(loader, tally), ending.close)
+        yield _then(_batches(loader, counter), ending.close)
         ending.close()
 
 
@@ -72,13 +72,13 @@ def _then(batches: Iterator[Any], finish: Callable[[], None]) -> Iterator[Any]:
     finish()
 
 
-def _batches(loader: Loader, tally: _Tally) -> Iterator[Any]:
+def _batches(loader: Loader, counter: _BatchCounter) -> Iterator[Any]:
     setting = setting_of(loader)
     if setting.is_processes and not setting.is_alone:
         prepare(loader)
-    with contextlib.closing(read_ahead(Steps(loader, tally.span))) as ahead:
-        for step in range(tally.span.length):
+    with contextlib.closing(read_ahead(Steps(loader, counter.span))) as ahead:
+        for step in range(counter.span.length):
             batch = ahead.take(step)
-            tally.handed = step + 1
+            counter.handed = step + 1
             yield batch
             del batch  # so that the next can take its place in memory

@@ -6,7 +6,7 @@ import numpy as np
 
 from keras_h5seq.array.patches import Patches
 from keras_h5seq.array.windows import Windows
-from keras_h5seq.order.members import Members, Stretches, listed, stretches_of
+from keras_h5seq.order.members import Members, RowRanges, listed, row_ranges_of
 from keras_h5seq.rows import Array, Rows, grouped
 from keras_h5seq.sequence.sources import Sources
 
@@ -45,7 +45,7 @@ def apart(
 
 def _outside(pieces: Windows | Patches, train: Members, validation: Members) -> Members | None:
     """For stretches of rows, which may be billions long; None if each must be looked at."""
-    kept, held = stretches_of(train), stretches_of(validation)
+    kept, held = row_ranges_of(train), row_ranges_of(validation)
     if kept is None or held is None:
         return None
     if (
@@ -69,10 +69,10 @@ def _outside(pieces: Windows | Patches, train: Members, validation: Members) -> 
         low, high = _layers_touching(pieces, first)[0], _layers_touching(pieces, last)[1]
     stops = kept.starts + kept.lengths
     starts = np.column_stack([kept.starts, np.maximum(kept.starts, high)]).ravel()
-    return Stretches(starts, np.column_stack([np.minimum(stops, low), stops]).ravel() - starts)
+    return RowRanges(starts, np.column_stack([np.minimum(stops, low), stops]).ravel() - starts)
 
 
-def _ends(patches: Patches, stretches: Stretches) -> Rows:
+def _ends(patches: Patches, stretches: RowRanges) -> Rows:
     """The samples in which stretches begin or end. Those between them are whole."""
     return patches.under(np.append(stretches.starts, stretches.starts + stretches.lengths - 1))
 

@@ -12,7 +12,7 @@ from keras_h5seq.array.lazy import Lazy
 from keras_h5seq.order.plan import Plan
 from keras_h5seq.rows import BLOCK_BYTES, Rows
 from keras_h5seq.sequence import nests
-from keras_h5seq.sequence.moments import Axis, Moments
+from keras_h5seq.sequence.running_stats import Axis, RunningStats
 from keras_h5seq.sequence.sources import Sources
 
 
@@ -60,13 +60,13 @@ def stats_of(sources: Sources, plan: Plan, axis: Axis) -> Any:
         # With the usual axis=-1, samples that are only as long as they happen to be are one
         # feature.
         assert dtype is not None
-        moments = Moments(
+        stats = RunningStats(
             name,
             tuple(size or 1 for size in shape),
             dtype,
             None if axis == -1 and shape[-1] is None else axis,
         )
-        if any(shape[kept] is None for kept in moments.kept):
+        if any(shape[kept] is None for kept in stats.kept):
             raise ValueError(
                 f"`axis` must name axes that all samples of `{name}` have alike, but got {axis!r}."
             )
@@ -75,9 +75,9 @@ def stats_of(sources: Sources, plan: Plan, axis: Axis) -> Any:
             for rows in _blocks(plan, int(size)):
                 block = source.read(rows) if isinstance(source, Lazy) else source[rows]
                 for values in (sample[None] for sample in block) if is_ragged else [block]:
-                    moments.add(values)
+                    stats.add(values)
                 advance(len(rows))
-        results.append(moments.result())
+        results.append(stats.result())
     return nests.mapped(lambda _: results.pop(0), x)
 
 

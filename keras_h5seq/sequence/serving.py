@@ -88,7 +88,7 @@ class Steps:
 def read_ahead(steps: Steps) -> ReadAhead:
     """Start on `steps` with the loader as it is now."""
     core = core_of(steps.loader)
-    return ReadAhead(core.crew, steps, setting_of(steps.loader), core.is_training)
+    return ReadAhead(core.manager, steps, setting_of(steps.loader), core.is_training)
 
 
 def prepare(loader: Loader) -> None:

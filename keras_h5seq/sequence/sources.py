@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 
 from keras_h5seq import arguments
+from keras_h5seq.array.adapters import lazy_from
 from keras_h5seq.array.catalog import Catalog
-from keras_h5seq.array.foreign import lazy_from
 from keras_h5seq.array.h5array import H5Array, lazy_of
 from keras_h5seq.array.lazy import Lazy
 from keras_h5seq.array.pairing import require_paired, require_same_patches
 from keras_h5seq.array.request import cache_option, keys_of, make_request
-from keras_h5seq.array.store import open_stores
+from keras_h5seq.array.stored import open_stored
 from keras_h5seq.order.buckets import Buckets
 from keras_h5seq.order.members import take
 from keras_h5seq.order.plan import Plan
@@ -78,7 +78,7 @@ class Sources:
         keys = list(dict.fromkeys(s for _, s in nests.batch_leaves(parts) if isinstance(s, _Name)))
         if request and keys:
             requests = [dataclasses.replace(request, keys=keys_of(each.key)) for each in keys]
-            stores = dict(zip(keys, open_stores(requests), strict=True))
+            stores = dict(zip(keys, open_stored(requests), strict=True))
             parts = nests.mapped(lambda s: stores[s] if isinstance(s, _Name) else s, parts)
         self._hold(parts)
         self.num_rows, self._warned = self._common_length(), list[bool]()

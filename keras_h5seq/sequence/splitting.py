@@ -13,7 +13,7 @@ import numpy as np
 from keras_h5seq import arguments
 from keras_h5seq.array.patches import Patches
 from keras_h5seq.order import folds, splits
-from keras_h5seq.order.members import Members, Stretches, listed, pick, stretches_of, without
+from keras_h5seq.order.members import Members, RowRanges, listed, pick, row_ranges_of, without
 from keras_h5seq.order.plan import Plan
 from keras_h5seq.order.streams import Stream, generator
 from keras_h5seq.rows import Array, Rows, bounds_of, spanned
@@ -47,7 +47,7 @@ class _Units:
     def pair(self, is_held: Array) -> Pair:
         if self.weights is None:
             return self.rows[~is_held], self.rows[is_held]
-        return Stretches(self.rows[~is_held], self.weights[~is_held]), Stretches(
+        return RowRanges(self.rows[~is_held], self.weights[~is_held]), RowRanges(
             self.rows[is_held], self.weights[is_held]
         )
 
@@ -106,7 +106,7 @@ def _or_zeros(units: _Units) -> Rows:
 def _units(sources: Sources, members: Members, rules: Rules) -> _Units | None:
     """None if a cut in the view's order is all it takes."""
     patches, picks = next((e for e in sources.overlaps if isinstance(e[0], Patches)), (None, None))
-    stretches = stretches_of(members) if picks is None else None
+    stretches = row_ranges_of(members) if picks is None else None
     weights = positions = samples = None
     if (
         patches
@@ -132,7 +132,7 @@ def _units(sources: Sources, members: Members, rules: Rules) -> _Units | None:
     return _Units(rows, classes, groups, weights)
 
 
-def _by_sample(patches: Patches, stretches: Stretches) -> tuple[Rows, Rows]:
+def _by_sample(patches: Patches, stretches: RowRanges) -> tuple[Rows, Rows]:
     """The stretches, cut wherever a new sample begins."""
     stops = stretches.starts + stretches.lengths
     firsts = patches.under(stretches.starts)

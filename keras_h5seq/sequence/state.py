@@ -16,7 +16,7 @@ _COUNTS = ("epoch", "batches", "steps")
 
 def state_of(core: Core) -> dict[str, Any]:
     progress = core.progress
-    plan, position = progress.tally() if progress.tally else (core.plan, progress.position)
+    plan, position = progress.counter() if progress.counter else (core.plan, progress.position)
     counts = {name: getattr(position, name) for name in _COUNTS}
     return {"version": VERSION, **counts, **_what_fixes_the_order(plan)}
 

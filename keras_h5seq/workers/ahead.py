@@ -8,8 +8,8 @@ from typing import Any
 
 from keras_h5seq import notify
 from keras_h5seq.workers import auto
-from keras_h5seq.workers.crew import Crew
-from keras_h5seq.workers.job import Job, Runner, Setting, Ticket
+from keras_h5seq.workers.job import BatchFuture, Job, Runner, Setting
+from keras_h5seq.workers.manager import WorkerManager
 from keras_h5seq.workers.processes import ForkDeadlock, ProcessesFailed
 
 
@@ -20,15 +20,15 @@ class ReadAhead:
         kind: Equal for jobs on which `workers="auto"` should choose alike.
     """
 
-    def __init__(self, crew: Crew, job: Job, setting: Setting, kind: object) -> None:
-        self._crew, self._job, self._is_auto = crew, job, setting.count == "auto"
+    def __init__(self, manager: WorkerManager, job: Job, setting: Setting, kind: object) -> None:
+        self._manager, self._job, self._is_auto = manager, job, setting.count == "auto"
         self._made: dict[int, Any] = {}
         if self._is_auto:
-            setting, self._made = auto.choose(crew, job, kind, setting.depth)
+            setting, self._made = auto.choose(manager, job, kind, setting.depth)
         self._setting, self._lock = setting, threading.Lock()
-        self._tickets: dict[int, Ticket] = {}
-        self._runners: list[Runner] = [] if setting.is_alone else [crew.runner(job, setting)]
-        self._finalizer = weakref.finalize(self, _abandon, self._tickets, self._runners)
+        self._futures: dict[int, BatchFuture] = {}
+        self._runners: list[Runner] = [] if setting.is_alone else [manager.runner(job, setting)]
+        self._finalizer = weakref.finalize(self, _abandon, self._futures, self._runners)
 
     def take(self, number: int) -> Any:
         if not self._runners:
@@ -38,16 +38,16 @@ class ReadAhead:
                 self._request(number)
                 if number in self._made:
                     return self._made.pop(number)
-                ticket = self._tickets.pop(number, None)
-            return self._waited_for(ticket) if ticket else self._job(number)
+                future = self._futures.pop(number, None)
+            return self._waited_for(future) if future else self._job(number)
         except ProcessesFailed as error:
             if not (self._is_auto or isinstance(error, ForkDeadlock)):
                 raise
             notify.warn(f"{error} Threads take over from the processes, with the same results.")
         with self._lock:
-            self._crew.can_use_processes = False
-            _abandon(self._tickets, self._runners)
-            self._runners.append(self._crew.runner(self._job, self._setting))
+            self._manager.can_use_processes = False
+            _abandon(self._futures, self._runners)
+            self._runners.append(self._manager.runner(self._job, self._setting))
         return self.take(number)
 
     def close(self) -> None:
@@ -57,24 +57,24 @@ class ReadAhead:
 
     def _request(self, first: int) -> None:
         wanted = range(first, min(first + self._setting.depth + 1, len(self._job)))
-        for number in [number for number in self._tickets if number not in wanted]:
-            self._tickets.pop(number).cancel()
+        for number in [number for number in self._futures if number not in wanted]:
+            self._futures.pop(number).cancel()
         for runner in self._runners:
             for number in wanted:
-                if number not in self._tickets and number not in self._made:
-                    self._tickets[number] = runner.submit(number)
+                if number not in self._futures and number not in self._made:
+                    self._futures[number] = runner.submit(number)
 
     @staticmethod
-    def _waited_for(ticket: Ticket) -> Any:
+    def _waited_for(future: BatchFuture) -> Any:
         try:
-            return ticket.result()
+            return future.result()
         except BaseException:
-            ticket.cancel()
+            future.cancel()
             raise
 
 
-def _abandon(tickets: dict[int, Ticket], runners: list[Runner]) -> None:
-    while tickets:
-        tickets.popitem()[1].cancel()
+def _abandon(futures: dict[int, BatchFuture], runners: list[Runner]) -> None:
+    while futures:
+        futures.popitem()[1].cancel()
     while runners:
         runners.pop().close()

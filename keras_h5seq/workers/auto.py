@@ -7,9 +7,9 @@ import time
 from typing import Any
 
 from keras_h5seq import machine, notify
-from keras_h5seq.workers import parcel
-from keras_h5seq.workers.crew import Crew, start_method
+from keras_h5seq.workers import serialization
 from keras_h5seq.workers.job import Job, Setting
+from keras_h5seq.workers.manager import WorkerManager, start_method
 
 # Below these times for a batch, handing it over costs as much as making it.
 _LEAST_FOR_THREADS = 0.0005
@@ -23,11 +23,13 @@ _MOST_WORKERS = 16
 _PASSES_TIMED = 2
 
 
-def choose(crew: Crew, job: Job, kind: object, depth: int) -> tuple[Setting, dict[int, Any]]:
+def choose(
+    manager: WorkerManager, job: Job, kind: object, depth: int
+) -> tuple[Setting, dict[int, Any]]:
     """The setting for this kind of job, and the batches that were made in timing it."""
-    choices, made = crew.choices.setdefault(kind, []), dict[int, Any]()
+    choices, made = manager.choices.setdefault(kind, []), dict[int, Any]()
     if len(choices) < _PASSES_TIMED:
-        setting, reason = _timed(crew, job, depth, made)
+        setting, reason = _timed(manager, job, depth, made)
         if setting not in choices:
             workers = f"{setting.count} {'processes' if setting.is_processes else 'threads'}"
             notify.log.info(
@@ -37,7 +39,9 @@ def choose(crew: Crew, job: Job, kind: object, depth: int) -> tuple[Setting, dic
     return choices[-1], made
 
 
-def _timed(crew: Crew, job: Job, depth: int, made: dict[int, Any]) -> tuple[Setting, str]:
+def _timed(
+    manager: WorkerManager, job: Job, depth: int, made: dict[int, Any]
+) -> tuple[Setting, str]:
     alone, times, busy = Setting(1, False, depth), list[float](), list[float]()
     most = min(_MOST_BATCHES_TIMED, len(job) // 2)
     while len(times) < most and (len(times) < 2 or sum(times[1:]) < _MOST_SECONDS_TIMED):
@@ -58,23 +62,23 @@ def _timed(crew: Crew, job: Job, depth: int, made: dict[int, Any]) -> tuple[Sett
         return Setting(count, False, depth), f"{reason}, mostly waiting"
 
     if (
-        _suits_processes(crew, job, each) and start_method(job) == "fork"
+        _suits_processes(manager, job, each) and start_method(job) == "fork"
     ):  # they cost next to nothing
         return Setting(count, True, depth), reason
     numbers, began = range(len(times), len(times) + len(times) // 2 * 2), time.perf_counter()
-    made.update(zip(numbers, crew.executor(2).map(job, numbers), strict=True))
+    made.update(zip(numbers, manager.executor(2).map(job, numbers), strict=True))
     speed_up = each * len(numbers) / (time.perf_counter() - began)
     reason += f", and two threads are {speed_up:.1f} times as fast as one"
-    is_processes = speed_up < _GOOD_SPEED_UP and _suits_processes(crew, job, each)
+    is_processes = speed_up < _GOOD_SPEED_UP and _suits_processes(manager, job, each)
     return Setting(count, is_processes, depth), reason
 
 
-def _suits_processes(crew: Crew, job: Job, seconds: float) -> bool:
+def _suits_processes(manager: WorkerManager, job: Job, seconds: float) -> bool:
     is_long = start_method(job) == "fork" or seconds * len(job) >= _LEAST_EPOCH_FOR_SPAWNING
-    if not (crew.can_use_processes and seconds >= _LEAST_FOR_PROCESSES and is_long):
+    if not (manager.can_use_processes and seconds >= _LEAST_FOR_PROCESSES and is_long):
         return False
     try:
-        parcel.pack(job)
+        serialization.pack(job)
     except Exception:
         return False
     return True

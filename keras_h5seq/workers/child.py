@@ -22,7 +22,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from keras_h5seq import machine
-from keras_h5seq.workers import forks, parcel
+from keras_h5seq.workers import forks, serialization
 from keras_h5seq.workers.failures import Failure
 from keras_h5seq.workers.slots import Slot, deposit
 
@@ -42,7 +42,7 @@ def serve(
         forks.keep_torch_to_one_thread()
         forks.show_stack_on_request(stack_pipe)
     machine.keep_freed_memory()
-    parcel.received.update(pieces)
+    serialization.received.update(pieces)
     inbox: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
     dropped: set[int] = set()
     threading.Thread(target=_listen, args=(connection, inbox, dropped), daemon=True).start()
@@ -64,9 +64,9 @@ def serve(
                     jobs.pop(job, None)
                     dropped.discard(job)
                 case "pieces", new, kept:
-                    for key in parcel.received.keys() - kept:
-                        del parcel.received[key]
-                    parcel.received.update(pickle.loads(new))
+                    for key in serialization.received.keys() - kept:
+                        del serialization.received[key]
+                    serialization.received.update(pickle.loads(new))
 
 
 def _made(jobs: dict[int, Any], job: int, number: int, slot: Slot | None) -> Any:

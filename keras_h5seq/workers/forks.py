@@ -41,7 +41,7 @@ def show_stack_on_request(descriptor: int) -> None:
         faulthandler.register(signal.SIGURG, descriptor, all_threads=False)
 
 
-class DeadlockWatch:
+class DeadlockDetector:
     """Tells a fork that waits for a backend's threads, which it did not inherit, from a slow one.
 
     A slow worker uses the processor, or waits somewhere else than inside the backend.

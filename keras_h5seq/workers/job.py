@@ -33,7 +33,7 @@ class Job(Protocol):
         """How processes must be started for it; None for the program's own choice."""
 
 
-class Ticket(Protocol):
+class BatchFuture(Protocol):
     def result(self) -> Any: ...
 
     def cancel(self) -> object: ...
@@ -42,6 +42,6 @@ class Ticket(Protocol):
 class Runner(Protocol):
     """Workers at the service of one job."""
 
-    def submit(self, number: int) -> Ticket: ...
+    def submit(self, number: int) -> BatchFuture: ...
 
     def close(self) -> None: ...

@@ -19,9 +19,9 @@ from keras_h5seq import notify
 from keras_h5seq.workers import child
 from keras_h5seq.workers.failures import Failure
 from keras_h5seq.workers.job import Job
-from keras_h5seq.workers.parcel import Parcel
+from keras_h5seq.workers.serialization import SerializedJob
 from keras_h5seq.workers.slots import Slots
-from keras_h5seq.workers.worker import Order, Task, Worker
+from keras_h5seq.workers.worker import PooledJob, Task, Worker
 
 _POLL_SECONDS = 0.05
 # Training, validation and a callback's `predict` take turns, and each keeps its pieces.
@@ -41,30 +41,30 @@ class Pool:
         self._context = multiprocessing.get_context(method)
         self._lock = threading.RLock()
         self._workers: list[Worker] = []
-        self._orders: weakref.WeakSet[Order] = weakref.WeakSet()
-        self._closed: collections.deque[Order] = collections.deque()
+        self._pooled_jobs: weakref.WeakSet[PooledJob] = weakref.WeakSet()
+        self._closed: collections.deque[PooledJob] = collections.deque()
         self._recent: collections.deque[set[Hashable]] = collections.deque(maxlen=_RECENT_JOBS)
         self._unassigned: collections.deque[Task] = collections.deque()
         self._slots, self._ids = Slots(), itertools.count()
         self._warnings: list[str] = []
 
-    def accept(self, job: Job, parcel: Parcel | None, count: int) -> Order:
+    def accept(self, job: Job, serialized: SerializedJob | None, count: int) -> PooledJob:
         with self._exclusively():
-            order = Order(next(self._ids), job, parcel, count)
-            self._orders.add(order)
-            if parcel is None:  # only a new fork can have it
-                self._dismiss_all()
+            pooled = PooledJob(next(self._ids), job, serialized, count)
+            self._pooled_jobs.add(pooled)
+            if serialized is None:  # only a new fork can have it
+                self._stop_all()
             else:
-                self._recent.append(set(parcel.pieces))
-            self._hire(count)
-        return order
+                self._recent.append(set(serialized.pieces))
+            self._start_workers(count)
+        return pooled
 
-    def forget(self, order: Order) -> None:
+    def forget(self, pooled: PooledJob) -> None:
         """It takes no lock, since the garbage collector may call it in mid-message."""
-        self._closed.append(order)
+        self._closed.append(pooled)
 
-    def submit(self, order: Order, number: int) -> Task:
-        task = Task(order, number)
+    def submit(self, pooled: PooledJob, number: int) -> Task:
+        task = Task(pooled, number)
         with self._exclusively():
             self._unassigned.append(task)
             self._assign()
@@ -91,7 +91,7 @@ class Pool:
     def close(self) -> None:
         """End the processes. A loop that is still under way starts others."""
         with self._lock:
-            self._dismiss_all()
+            self._stop_all()
             self._slots = Slots()
 
     @contextlib.contextmanager
@@ -100,27 +100,27 @@ class Pool:
             try:
                 yield
             except BaseException:  # Ctrl-C may have cut a message in two
-                self._dismiss_all()
+                self._stop_all()
                 raise
 
-    def _hire(self, count: int) -> None:
+    def _start_workers(self, count: int) -> None:
         while len(self._workers) < count:
-            self._workers.append(Worker(self._context, list(self._orders)))
+            self._workers.append(Worker(self._context, list(self._pooled_jobs)))
 
     def _assign(self) -> None:
         while self._closed:
-            order = self._closed.popleft()
-            self._orders.discard(order)
+            pooled = self._closed.popleft()
+            self._pooled_jobs.discard(pooled)
             for worker in self._workers:
-                worker.drop(order)
+                worker.drop(pooled)
         while self._unassigned:
             task = self._unassigned[0]
             if not task.is_cancelled:
-                self._hire(task.order.count)
+                self._start_workers(task.pooled.count)
                 task.slot = self._slots.acquire()
-                worker = min(self._workers[: task.order.count], key=lambda each: len(each.tasks))
-                parcel = task.order.parcel
-                in_use = set(parcel.pieces if parcel else ()).union(*self._recent)
+                worker = min(self._workers[: task.pooled.count], key=lambda each: len(each.tasks))
+                serialized = task.pooled.serialized
+                in_use = set(serialized.pieces if serialized else ()).union(*self._recent)
                 worker.give(self._unassigned.popleft(), in_use)
             else:
                 self._unassigned.popleft()
@@ -140,7 +140,7 @@ class Pool:
                 if connection in ready:
                     self._receive(worker)
                 elif not ready or (worker.watch and worker.watch.is_due):
-                    self._look_at(worker)
+                    self._check_alive(worker)
 
     def _receive(self, worker: Worker) -> None:
         try:
@@ -156,25 +156,25 @@ class Pool:
                 if task.is_cancelled or not isinstance(reply, tuple):
                     self._free_slot(task)
         except (EOFError, OSError):
-            self._bury(worker)
+            self._handle_death(worker)
 
-    def _look_at(self, worker: Worker) -> None:
+    def _check_alive(self, worker: Worker) -> None:
         if not worker.process.is_alive():  # a process that it started may hold its pipe open
             self._receive(worker)
             if worker in self._workers:
-                self._bury(worker)
+                self._handle_death(worker)
         elif worker.watch and (backend := worker.watch.stuck_in(worker.process.pid)):
-            self._dismiss_all()
+            self._stop_all()
             while self._unassigned:
                 self._unassigned.pop().reply = ForkDeadlock(
                     f"A forked worker hangs inside {backend}, whose threads do not survive a fork: "
                     "`preprocess` uses keras.ops, a Keras layer or the backend itself."
                 )
 
-    def _bury(self, worker: Worker) -> None:
+    def _handle_death(self, worker: Worker) -> None:
         cause = worker.cause_of_death()
         task = next(iter(worker.tasks), None)
-        self._dismiss(worker)
+        self._stop_worker(worker)
         if task is None or task.is_cancelled:
             return
         task.deaths += 1
@@ -188,16 +188,16 @@ class Pool:
                 "system killed it for memory, lower `workers` or `max_queue_size`."
             )
 
-    def _dismiss(self, worker: Worker) -> None:
+    def _stop_worker(self, worker: Worker) -> None:
         worker.stop()
         self._workers.remove(worker)
         for task in worker.tasks:
             self._free_slot(task)
         self._unassigned += worker.tasks
 
-    def _dismiss_all(self) -> None:
+    def _stop_all(self) -> None:
         for worker in list(self._workers):
-            self._dismiss(worker)
+            self._stop_worker(worker)
 
     def _free_slot(self, task: Task) -> None:
         if slot := vars(task).pop("slot", None):  # in one step, as two threads may be at it
@@ -212,7 +212,7 @@ def _death_error(task: Task, cause: str, had_started: bool) -> RuntimeError:
         )
     return RuntimeError(
         f"A worker process died twice ({cause}) while making "
-        f"{task.order.job.describe(task.number)}. Read that batch as loader[index] to find a "
+        f"{task.pooled.job.describe(task.number)}. Read that batch as loader[index] to find a "
         "crash in native code; if the system killed it for memory, lower `batch_size`, `workers` "
         "or `max_queue_size`."
     )
@@ -221,17 +221,17 @@ def _death_error(task: Task, cause: str, had_started: bool) -> RuntimeError:
 class Processes:
     """A pool at the service of one job."""
 
-    def __init__(self, pool: Pool, order: Order, depth: int) -> None:
-        self._pool, self._order, self._depth = pool, order, depth
+    def __init__(self, pool: Pool, pooled: PooledJob, depth: int) -> None:
+        self._pool, self._order, self._depth = pool, pooled, depth
 
-    def submit(self, number: int) -> _Ticket:
-        return _Ticket(self._pool, self._pool.submit(self._order, number), self._depth)
+    def submit(self, number: int) -> _BatchFuture:
+        return _BatchFuture(self._pool, self._pool.submit(self._order, number), self._depth)
 
     def close(self) -> None:
         self._pool.forget(self._order)
 
 
-class _Ticket:
+class _BatchFuture:
     def __init__(self, pool: Pool, task: Task, depth: int) -> None:
         self._pool, self._task, self._depth = pool, task, depth
 

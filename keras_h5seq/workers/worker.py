@@ -15,19 +15,19 @@ from typing import Any
 import cloudpickle
 
 from keras_h5seq.workers import child
-from keras_h5seq.workers.forks import DeadlockWatch
+from keras_h5seq.workers.forks import DeadlockDetector
 from keras_h5seq.workers.job import Job
-from keras_h5seq.workers.parcel import Parcel
+from keras_h5seq.workers.serialization import SerializedJob
 from keras_h5seq.workers.slots import Slot
 
 
 @dataclasses.dataclass(eq=False)
-class Order:
+class PooledJob:
     """A job as the pool holds it. It has no parcel if it cannot be pickled, and must be forked."""
 
     id: int
     job: Job
-    parcel: Parcel | None
+    serialized: SerializedJob | None
     count: int
 
 
@@ -35,7 +35,7 @@ class Order:
 class Task:
     """One batch. `reply` is the worker's answer, or the exception to raise in its place."""
 
-    order: Order
+    pooled: PooledJob
     number: int
     slot: Slot | None = None
     reply: Any = None
@@ -44,16 +44,19 @@ class Task:
 
 
 class Worker:
-    def __init__(self, context: Any, orders: list[Order]) -> None:
+    def __init__(self, context: Any, pooled_jobs: list[PooledJob]) -> None:
         is_fork = context.get_start_method() == "fork"
-        inherited = orders if is_fork else []
-        jobs = {order.id: order.job for order in inherited if order.parcel is None}
+        inherited = pooled_jobs if is_fork else []
+        jobs = {pooled.id: pooled.job for pooled in inherited if pooled.serialized is None}
         pieces = {
-            k: v for order in inherited if order.parcel for k, v in order.parcel.pieces.items()
+            k: v
+            for pooled in inherited
+            if pooled.serialized
+            for k, v in pooled.serialized.pieces.items()
         }
         self.tasks: collections.deque[Task] = collections.deque()
         self.is_ready = False
-        self.watch = DeadlockWatch() if is_fork else None
+        self.watch = DeadlockDetector() if is_fork else None
         self._jobs, self._pieces, self._slots = set(jobs), set(pieces), set[int]()
         self.connection, theirs = context.Pipe()
         with theirs:
@@ -65,30 +68,30 @@ class Worker:
         self.stop = weakref.finalize(self, _stop, self.process, self.connection, os.getpid())
 
     def give(self, task: Task, pieces_in_use: set[Hashable]) -> None:
-        order, slot = task.order, task.slot
+        pooled, slot = task.pooled, task.slot
         if self.watch and not self.tasks:
             self.watch.reset()
         self.tasks.append(task)
         with contextlib.suppress(ConnectionError):  # it has died, which the pool will find
-            if order.id not in self._jobs and order.parcel:
-                new = {k: v for k, v in order.parcel.pieces.items() if k not in self._pieces}
+            if pooled.id not in self._jobs and pooled.serialized:
+                new = {k: v for k, v in pooled.serialized.pieces.items() if k not in self._pieces}
                 self._pieces = (self._pieces | new.keys()) & pieces_in_use
                 self.connection.send(("pieces", cloudpickle.dumps(new, 5), self._pieces))
-                self.connection.send(("job", order.id, order.parcel.body))
-                self._jobs.add(order.id)
+                self.connection.send(("job", pooled.id, pooled.serialized.body))
+                self._jobs.add(pooled.id)
             if slot and slot.number not in self._slots:
                 self.connection.send(("slot", slot.number))
                 multiprocessing.reduction.send_handle(
                     self.connection, slot.descriptor, self.process.pid
                 )
                 self._slots.add(slot.number)
-            self.connection.send(("make", order.id, task.number, slot and slot.number))
+            self.connection.send(("make", pooled.id, task.number, slot and slot.number))
 
-    def drop(self, order: Order) -> None:
-        if order.id in self._jobs:
-            self._jobs.remove(order.id)
+    def drop(self, pooled: PooledJob) -> None:
+        if pooled.id in self._jobs:
+            self._jobs.remove(pooled.id)
             with contextlib.suppress(ConnectionError):
-                self.connection.send(("drop", order.id))
+                self.connection.send(("drop", pooled.id))
 
     def cause_of_death(self) -> str:
         self.process.join(1)

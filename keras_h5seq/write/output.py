@@ -76,7 +76,7 @@ def new_file(
         raise exists
     os.makedirs(folder, exist_ok=True)
     prefix = f".{name[:40]}.part-"
-    scratch.sweep(folder, prefix)
+    scratch.remove_abandoned(folder, prefix)
     partial = os.path.join(folder, scratch.new_name(prefix))
     try:
         with io.FileIO(partial, "x+") as stream:

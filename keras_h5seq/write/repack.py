@@ -12,14 +12,14 @@ import h5py
 import numpy as np
 
 from keras_h5seq import machine, notify
+from keras_h5seq.index.dataset import Dataset
 from keras_h5seq.index.manifest import open_files
 from keras_h5seq.index.paths import find_files
 from keras_h5seq.io.opening import HDF5_ERRORS, damaged, open_hdf5
 from keras_h5seq.io.remote.urls import Url
 from keras_h5seq.names import encoded
 from keras_h5seq.readers.bands import tiles_of
-from keras_h5seq.readers.dataset import Dataset
-from keras_h5seq.readers.standin import needs_stand_in, open_stand_in
+from keras_h5seq.readers.resolved_vds import needs_resolving, open_resolved
 from keras_h5seq.write import output, scales
 from keras_h5seq.write.repack_plan import Output, Selection, plan_outputs
 
@@ -81,10 +81,10 @@ def repack(
 
 @contextlib.contextmanager
 def _opened(root: h5py.File, dataset: Dataset) -> Iterator[h5py.Dataset]:
-    if not needs_stand_in(dataset):
+    if not needs_resolving(dataset):
         yield root[encoded(dataset.key)]
         return
-    source = open_stand_in(
+    source = open_resolved(
         dataset, lambda file: file.hdf5(), lambda path: open_hdf5(path, dataset.origin.locking)
     )
     with source.file:

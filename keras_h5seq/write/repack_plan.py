@@ -16,15 +16,15 @@ from keras_h5seq.formats.fields import common_dtype
 from keras_h5seq.formats.frames import is_frame
 from keras_h5seq.formats.joining import enum_meanings
 from keras_h5seq.formats.pandas import describe_frame
+from keras_h5seq.index.dataset import Dataset, axis_first, holds_references
 from keras_h5seq.index.describe import Group
 from keras_h5seq.index.keys import refuse_keras_model
 from keras_h5seq.index.listing import listing
-from keras_h5seq.index.manifest import Scanned
-from keras_h5seq.index.questions import Question
+from keras_h5seq.index.manifest import ScannedFile
+from keras_h5seq.index.queries import MetadataQuery
 from keras_h5seq.index.walk import walk
 from keras_h5seq.io.file import File
 from keras_h5seq.readers.choose import readers_for
-from keras_h5seq.readers.dataset import Dataset, axis_first, holds_references
 from keras_h5seq.write import scales
 
 # Attributes that give stored values their meaning. Only the first file's are kept.
@@ -73,7 +73,7 @@ def plan_outputs(
     used: list[tuple[File, dict[str, Dataset]]] = []
     with notify.progress("Scanning files", len(files)) as advance:
         for file in files:
-            with contextlib.closing(Scanned(file, {})) as scanned:
+            with contextlib.closing(ScannedFile(file, {})) as scanned:
                 refuse_keras_model(scanned.tree)
                 pairs = list(_outputs_of(scanned, selection)) if len(scanned.tree.root) else []
             found = {dataset.key: planned for dataset, planned in pairs}
@@ -87,9 +87,11 @@ def plan_outputs(
     return outputs, used
 
 
-def _outputs_of(file: Scanned, selection: Selection) -> Iterator[tuple[Dataset, Output]]:
+def _outputs_of(file: ScannedFile, selection: Selection) -> Iterator[tuple[Dataset, Output]]:
     names = [
-        name for key in selection.keys or ["/"] for name in file.ask(Question.of(listing, key))[1]
+        name
+        for key in selection.keys or ["/"]
+        for name in file.ask(MetadataQuery.of(listing, key))[1]
     ]
     names = list(dict.fromkeys(_expanded(file, names)))
     sampled, fixed = scales.dimensions_of(
@@ -109,7 +111,7 @@ def _outputs_of(file: Scanned, selection: Selection) -> Iterator[tuple[Dataset, 
                 yield dataset, dataclasses.replace(planned, is_pandas=True)
 
 
-def _record(file: Scanned, name: str) -> Dataset | Group:
+def _record(file: ScannedFile, name: str) -> Dataset | Group:
     try:
         (record,) = file.records([name])
         if isinstance(record, Dataset) and holds_references(record.dtype):
@@ -119,7 +121,9 @@ def _record(file: Scanned, name: str) -> Dataset | Group:
     return record
 
 
-def _output_for(record: Dataset, file: Scanned, selection: Selection, *, is_fixed: bool) -> Output:
+def _output_for(
+    record: Dataset, file: ScannedFile, selection: Selection, *, is_fixed: bool
+) -> Output:
     readers_for(record)  # raises if it cannot be read
     dataset = file.tree.get(record.key)
     attrs, shape, label = dataset.attrs, dataset.shape, record.label
@@ -141,7 +145,7 @@ def _text_of(values: Any) -> str:
     return repr([np.asarray(each).tolist() for each in np.ravel(values)])
 
 
-def _expanded(file: Scanned, names: list[str]) -> Iterator[str]:
+def _expanded(file: ScannedFile, names: list[str]) -> Iterator[str]:
     """A group stands for everything in it."""
     for name in names:
         record = _record(file, name)

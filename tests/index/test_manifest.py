@@ -8,7 +8,7 @@ import pytest
 from helpers import assert_same, numbered, write
 
 from keras_h5seq import H5Array, H5Sequence, machine
-from keras_h5seq.index import helpers
+from keras_h5seq.index import parallel_scan
 from keras_h5seq.io.local import LocalFile
 
 KEYS = "x", "y", "w"
@@ -69,14 +69,14 @@ def test_a_manifest_that_is_not_understood_is_rebuilt(folder, tmp_path, opened, 
 
 
 def test_helpers_take_a_share_of_the_scan(folder, monkeypatch):
-    own, answer_all = [], helpers.answer_all
+    own, answer_all = [], parallel_scan.answer_all
 
     def slowly(*arguments):
         own.append(time.sleep(0.2))
         return answer_all(*arguments)
 
     monkeypatch.setattr(machine, "usable_cores", lambda: 2)
-    monkeypatch.setattr(helpers, "answer_all", slowly)
+    monkeypatch.setattr(parallel_scan, "answer_all", slowly)
     assert_same(H5Array(folder, "x")[:], numbered(80, 3))
     assert len(own) < 40
 

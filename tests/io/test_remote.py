@@ -148,7 +148,7 @@ JOB = """
     import os, sys
     from keras_h5seq import H5Array
     if len(sys.argv) > 2:
-        from keras_h5seq.io.ledger import Ledger
+        from keras_h5seq.cache.block_store import Ledger
         write, left = Ledger.write, [3]
         def dying(self, pieces):
             left[0] -= 1

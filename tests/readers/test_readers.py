@@ -274,7 +274,7 @@ def one_of_each(tmp_path):
 def test_hints_and_maps_change_nothing_but_speed(one_of_each, monkeypatch, platform, budget):
     values, sources = one_of_each
     monkeypatch.setattr(machine, "handle_budget", lambda: budget)
-    monkeypatch.setattr(prefetch.ColdWatch, "finished", lambda *_: None)
+    monkeypatch.setattr(prefetch.ColdReadDetector, "finished", lambda *_: None)
     if platform == "no hints":
         for name in ("MADV_RANDOM", "MADV_WILLNEED"):
             monkeypatch.delattr(mmap, name, raising=False)
@@ -291,7 +291,7 @@ def test_hints_and_maps_change_nothing_but_speed(one_of_each, monkeypatch, platf
 def test_hints_follow_the_disk(monkeypatch):
     reads = iter([5, 9, 9, 9, 9, 9, 12])
     monkeypatch.setattr(prefetch, "_disk_reads", lambda: next(reads))
-    watch, states = prefetch.ColdWatch(), []
+    watch, states = prefetch.ColdReadDetector(), []
     for _ in range(7):
         watch.finished(began=-1e9)
         states.append(bool(watch.cold))

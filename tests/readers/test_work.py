@@ -20,17 +20,17 @@ pytestmark = pytest.mark.filterwarnings("ignore:Each shuffled row")
 @pytest.fixture
 def decodes(monkeypatch, tmp_path):
     """Gives the number of chunks decoded since it was last called, by forks too."""
-    tally, decode = tmp_path / "tally", filters.decode
-    tally.touch()
+    counter, decode = tmp_path / "tally", filters.decode
+    counter.touch()
 
     def counted(*arguments):
-        with open(tally, "ab") as stream:
+        with open(counter, "ab") as stream:
             stream.write(b".")
         return decode(*arguments)
 
     def count():
-        size = tally.stat().st_size
-        os.truncate(tally, 0)
+        size = counter.stat().st_size
+        os.truncate(counter, 0)
         return size
 
     monkeypatch.setattr(filters, "decode", counted)
@@ -125,7 +125,7 @@ def test_only_a_real_pass_over_a_cold_file_starts_a_sweep(tmp_path, monkeypatch)
 @pytest.mark.parametrize("has_watch", [True, False])
 def test_one_of_many_files_cut_short_raises_at_the_next_read(tmp_path, monkeypatch, has_watch):
     if not has_watch:
-        monkeypatch.setattr("keras_h5seq.io.guard.quiet_watcher", lambda: None)
+        monkeypatch.setattr("keras_h5seq.io.changes.quiet_watcher", lambda: None)
     array = H5Array([write(tmp_path / f"{k}.h5", x=VALUES[:20]) for k in range(30)])
     array[::-1]
     os.truncate(tmp_path / "17.h5", 10)

@@ -16,10 +16,10 @@ import pytest
 from helpers import run_python, start_python
 
 from keras_h5seq import machine
-from keras_h5seq.workers import parcel
+from keras_h5seq.workers import serialization
 from keras_h5seq.workers.ahead import ReadAhead
-from keras_h5seq.workers.crew import Crew
 from keras_h5seq.workers.job import Setting
+from keras_h5seq.workers.manager import WorkerManager
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="looks in /proc")
 
@@ -46,9 +46,9 @@ def filled(number):
 
 
 @pytest.fixture
-def crew():
-    with contextlib.closing(Crew()) as crew:
-        yield crew
+def manager():
+    with contextlib.closing(WorkerManager()) as manager:
+        yield manager
 
 
 def slots():
@@ -62,8 +62,8 @@ def slots():
 
 
 @pytest.mark.parametrize("is_processes", [False, True])
-def test_any_batch_at_any_time_from_any_thread(crew, is_processes):
-    passes = [ReadAhead(crew, Job(filled), Setting(2, is_processes, 4), None) for _ in range(2)]
+def test_any_batch_at_any_time_from_any_thread(manager, is_processes):
+    passes = [ReadAhead(manager, Job(filled), Setting(2, is_processes, 4), None) for _ in range(2)]
     numbers = [*range(40), *np.random.default_rng(0).integers(40, size=200).tolist()]
     with ThreadPoolExecutor(3) as pool:
         batches = list(pool.map(lambda number: passes[number % 2].take(number), numbers))
@@ -73,36 +73,36 @@ def test_any_batch_at_any_time_from_any_thread(crew, is_processes):
 
 
 @on_linux
-def test_shared_memory_is_bounded_and_nothing_outlives_close(crew):
+def test_shared_memory_is_bounded_and_nothing_outlives_close(manager):
     before, children = slots(), multiprocessing.active_children()
-    ahead = ReadAhead(crew, Job(filled, 200), Setting(2, True, 3), None)
+    ahead = ReadAhead(manager, Job(filled, 200), Setting(2, True, 3), None)
     kept = [ahead.take(number) for number in range(200)]
     assert 3 <= len(slots().keys() - before) <= 2 * (3 + 1)
     assert [batch["x"][-1] for batch in kept] == list(range(200))
     ahead.close()
-    crew.close()
+    manager.close()
     assert set(multiprocessing.active_children()) <= set(children)
     assert kept[0]["x"][-1] == 0
     del kept
     assert not slots().keys() - before
 
 
-def test_a_job_that_cannot_be_pickled_is_forked_anew_or_refused(crew):
+def test_a_job_that_cannot_be_pickled_is_forked_anew_or_refused(manager):
     lock, state = threading.Lock(), [0]
     for state[0] in (1, 2):
         job = Job(lambda _: lock and state[0])
-        assert ReadAhead(crew, job, Setting(2, True, 3), None).take(0) == state[0]
+        assert ReadAhead(manager, job, Setting(2, True, 3), None).take(0) == state[0]
     with pytest.raises(RuntimeError, match="'spawn' need to pickle the loader.*lock"):
-        ReadAhead(crew, Job(job.make, method="spawn"), Setting(2, True, 3), None)
+        ReadAhead(manager, Job(job.make, method="spawn"), Setting(2, True, 3), None)
 
 
-def test_a_large_array_is_sent_again_only_when_it_changes(crew):
+def test_a_large_array_is_sent_again_only_when_it_changes(manager):
     table = np.zeros(2**18)
     job = Job(lambda _: (table[-1], id(table)))
-    assert len(parcel.pack(job).body) < 10_000
+    assert len(serialization.pack(job).body) < 10_000
     seen = []
     for table[-1] in (1, 1, 2):
-        seen.append(ReadAhead(crew, job, Setting(1, True, 1), None).take(0))
+        seen.append(ReadAhead(manager, job, Setting(1, True, 1), None).take(0))
     assert seen[0] == seen[1]
     assert [value for value, _ in seen] == [1, 1, 2]
 
@@ -127,14 +127,14 @@ LOCK = threading.Lock()
         (lambda number, lock=LOCK: busy(number), 2, "2 threads"),
     ],
 )
-def test_auto_chooses_by_time_and_cores(crew, caplog, monkeypatch, make, cores, choice):
+def test_auto_chooses_by_time_and_cores(manager, caplog, monkeypatch, make, cores, choice):
     # A clock that other programs cannot disturb: it runs while this one computes or sleeps.
     slept, sleep = [0.0], time.sleep
     monkeypatch.setattr(time, "sleep", lambda s: slept.append(s) or sleep(s))
     monkeypatch.setattr(time, "perf_counter", lambda: time.process_time() + sum(slept))
     monkeypatch.setattr(machine, "usable_cores", lambda: cores)
     with caplog.at_level(logging.INFO, "keras_h5seq"):
-        ahead = ReadAhead(crew, Job(make, 20), Setting("auto", False, 10), None)
+        ahead = ReadAhead(manager, Job(make, 20), Setting("auto", False, 10), None)
     assert [ahead.take(number) for number in range(20)] == list(range(20))
     assert f"chose {choice}" in caplog.text
 
@@ -143,7 +143,7 @@ PROGRAM = """
     import os, resource, sys, time
     import numpy as np
     from keras_h5seq.workers.ahead import ReadAhead
-    from keras_h5seq.workers.crew import Crew
+    from keras_h5seq.workers.manager import Crew
     from keras_h5seq.workers.job import Setting
 
     class Job:

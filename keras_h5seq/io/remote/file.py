@@ -15,13 +15,19 @@ import h5py
 import numpy as np
 
 from keras_h5seq import notify
+from keras_h5seq.cache.paths import (
+    CachePath,
+    CacheSetting,
+    NoRoomError,
+    cache_path_for,
+    private_path,
+)
 from keras_h5seq.io import ranges
 from keras_h5seq.io.file import File
 from keras_h5seq.io.opening import HDF5_ERRORS, explain
-from keras_h5seq.io.places import CacheSetting, NoRoomError, Place, place_for, private_place
 from keras_h5seq.io.remote import pages, transport
+from keras_h5seq.io.remote.file_object import Stream
 from keras_h5seq.io.remote.pages import PAGE, Mirror
-from keras_h5seq.io.remote.stream import Stream
 from keras_h5seq.io.remote.transport import Span, Version
 from keras_h5seq.io.remote.urls import Url
 from keras_h5seq.rows import Array, Rows, spanned
@@ -51,11 +57,11 @@ class RemoteFile(File):
 
     is_remote, was_downloaded_whole = True, False
 
-    def __init__(self, url: Url, version: Version, place: Place | None) -> None:
+    def __init__(self, url: Url, version: Version, place: CachePath | None) -> None:
         super().__init__()
         self.url, self.version, self._place = url, version, place
         self.path, self.key = str(url), url.key
-        self.stamp, self.size = (version.size, version.tag), version.size
+        self.fingerprint, self.size = (version.size, version.tag), version.size
         self._name = uuid.uuid4()  # of its pages in memory
         self._coming: dict[int, Future[Any]] = {}
         self._pid, self._has_changed = os.getpid(), False
@@ -244,7 +250,7 @@ class RemoteFile(File):
 
     def _download(self) -> None:
         """All of it, once, into a mirror whatever `cache` says: there is no other way to a row."""
-        self._place = place = self._place or vars(self).setdefault("_last_resort", private_place())
+        self._place = place = self._place or vars(self).setdefault("_last_resort", private_path())
         try:
             mirror = self.handle("mirror", lambda: Mirror(place, self.size))
             everything = self.pages_under(np.zeros(1, np.int64), self.size)
@@ -303,12 +309,12 @@ def remote_file(url: Url, cache: CacheSetting) -> RemoteFile:
     key = url.key, version, setting
     file = _known.get(key) if version.tag else None
     if file is None:
-        place = place_for(setting, url.key, version, is_secret=True) if version.size else None
+        place = cache_path_for(setting, url.key, version, is_secret=True) if version.size else None
         file = _known[key] = RemoteFile(url, version, place)
     file.url = url  # its signature may be newer
     return file
 
 
-def _shared(url: Url, version: Version, place: Place | None) -> RemoteFile:
+def _shared(url: Url, version: Version, place: CachePath | None) -> RemoteFile:
     key = url.key, version, place and place.path
     return _known.get(key) or _known.setdefault(key, RemoteFile(url, version, place))

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from keras_h5seq import machine
-from keras_h5seq.io.ledger import Ledger
-from keras_h5seq.io.places import Place
+from keras_h5seq.cache.block_store import BlockStore
+from keras_h5seq.cache.paths import CachePath
 from keras_h5seq.rows import Array, Rows
 
 PAGE = 2**13
@@ -21,8 +21,8 @@ _MOST_IN_MEMORY = 2**27
 class Mirror:
     """A sparse file with the object's bytes where the object has them. All workers share it."""
 
-    def __init__(self, place: Place, size: int) -> None:
-        self.ledger = Ledger(place, size, -(-size // PAGE), is_reserved=False)
+    def __init__(self, place: CachePath, size: int) -> None:
+        self.ledger = BlockStore(place, size, -(-size // PAGE), is_reserved=False)
 
     def missing(self, pages: Rows) -> Rows:
         return self.ledger.missing(pages, self._content)

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from keras_h5seq.io.places import NoRoomError
+from keras_h5seq.cache.paths import NoRoomError
 from keras_h5seq.io.remote.urls import Url, split_query
 
 T = TypeVar("T")

@@ -32,7 +32,7 @@ class NoRoomError(Exception):
 
 
 @dataclasses.dataclass(frozen=True)
-class Place:
+class CachePath:
     """A private place is emptied when its owner exits or loses interest. A kept one stays."""
 
     path: str
@@ -41,8 +41,8 @@ class Place:
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.is_private:
-            return private_place, (self.path,)
-        return Place, (self.path, False, self.mode)
+            return private_path, (self.path,)
+        return CachePath, (self.path, False, self.mode)
 
     @property
     def folder(self) -> str:
@@ -117,25 +117,25 @@ class Place:
         if self.is_private:
             if self.folder not in _swept or len(_private) < _FEW_PLACES:
                 _swept.add(self.folder)
-                scratch.sweep(self.folder, PREFIX)
+                scratch.remove_abandoned(self.folder, PREFIX)
             return
         # Files of earlier versions of the same source, and the drafts of jobs that were killed.
         stale = glob.glob(f"{glob.escape(self.path.rpartition('-')[0])}-*")
         scratch.remove(*(path for path in stale if not path.startswith(self.path)))
         if any(".part-" in path for path in stale):
-            scratch.sweep(self.folder, f"{os.path.basename(self.path)}.part-")
+            scratch.remove_abandoned(self.folder, f"{os.path.basename(self.path)}.part-")
 
 
-_private: weakref.WeakValueDictionary[str, Place] = weakref.WeakValueDictionary()
+_private: weakref.WeakValueDictionary[str, CachePath] = weakref.WeakValueDictionary()
 _swept: set[str] = set()
 
 
-def private_place(path: str | None = None) -> Place:
+def private_path(path: str | None = None) -> CachePath:
     if path is None or scratch.local_owner(path) is None:
         path = os.path.join(tempfile.gettempdir(), scratch.new_name(PREFIX))
     place = _private.get(path)
     if place is None:
-        place = _private[path] = Place(path, True)
+        place = _private[path] = CachePath(path, True)
         if scratch.local_owner(path) == os.getpid():
             # Unlike atexit, this also runs when a multiprocessing child ends, and never in a fork.
             multiprocessing.util.Finalize(place, _remove_all, (path,), exitpriority=0)
@@ -148,12 +148,14 @@ def _remove_all(path: str) -> None:
     scratch.remove(path, *drafts)
 
 
-def place_for(cache: CacheSetting, what: object, version: object, is_secret: bool) -> Place | None:
+def cache_path_for(
+    cache: CacheSetting, what: object, version: object, is_secret: bool
+) -> CachePath | None:
     """None for `cache=False`. In a folder, a new `version` of `what` replaces the old."""
     if not cache or cache == "auto":
-        return private_place() if cache else None
+        return private_path() if cache else None
     name = "-".join(digest_of(each) for each in (what, version))
-    return Place(
+    return CachePath(
         os.path.join(cache, PREFIX + name), False, 0o600 if is_secret else 0o666 & ~_umask()
     )
 

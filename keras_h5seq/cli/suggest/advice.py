@@ -13,12 +13,12 @@ from typing import Any
 
 from keras_h5seq.array.h5array import lazy_of
 from keras_h5seq.array.pairing import require_paired
-from keras_h5seq.cli import known
-from keras_h5seq.cli.call import Suggestion
-from keras_h5seq.cli.clues import Clues
-from keras_h5seq.cli.guess import guess
+from keras_h5seq.cli.suggest import known
+from keras_h5seq.cli.suggest.call import Suggestion
+from keras_h5seq.cli.suggest.guess import guess
+from keras_h5seq.cli.suggest.summary import FileSetSummary
 from keras_h5seq.cli.survey import Survey
-from keras_h5seq.index.manifest import Scanned
+from keras_h5seq.index.manifest import ScannedFile
 from keras_h5seq.index.paths import find_files
 from keras_h5seq.io.opening import HDF5_ERRORS
 from keras_h5seq.io.remote.urls import Url, split_query
@@ -39,22 +39,22 @@ class Advice:
 def advise(surveys: list[Survey]) -> Advice:
     if surveys[0].problem:
         return Advice(Suggestion(surveys[0].problem), None, [])
-    with contextlib.closing(Scanned(surveys[0].file, {})) as file, warnings.catch_warnings():
+    with contextlib.closing(ScannedFile(surveys[0].file, {})) as file, warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        clues = Clues(surveys, _files([each.path for each in surveys]), file)
-        found = next(filter(None, (recognise(clues) for recognise in known.RECOGNISERS)), None)
-        found, values = _tried(found or guess(clues), clues)
+        summary = FileSetSummary(surveys, _files([each.path for each in surveys]), file)
+        found = next(filter(None, (recognise(summary) for recognise in known.RECOGNISERS)), None)
+        found, values = _tried(found or guess(summary), summary)
         if found.x is None:
             return Advice(found, None, [found.reason])
-        line = found.text(clues.files, max(1, min(32, _BATCH_VALUES // max(1, values))))
-        return Advice(found, line, [found.reason, *found.notes, *_notes(found, clues)])
+        line = found.text(summary.files, max(1, min(32, _BATCH_VALUES // max(1, values))))
+        return Advice(found, line, [found.reason, *found.notes, *_notes(found, summary)])
 
 
-def _tried(found: Suggestion, clues: Clues) -> tuple[Suggestion, int]:
+def _tried(found: Suggestion, summary: FileSetSummary) -> tuple[Suggestion, int]:
     """The suggestion, less whatever does not hold, and the values in one of its samples."""
     if found.x is None:
         return found, 0
-    x, y = clues.built(found.x), clues.built(found.y) if found.y else None
+    x, y = summary.built(found.x), summary.built(found.y) if found.y else None
     if x is None or x.dtype.kind not in "biufc":
         return Suggestion(
             f"{found.x.key!r} looks like the input, but cannot be read as one array."
@@ -99,9 +99,9 @@ def _files(paths: list[str]) -> Any:
     return list(map(str, paths))
 
 
-def _notes(found: Suggestion, clues: Clues) -> list[str]:
+def _notes(found: Suggestion, summary: FileSetSummary) -> list[str]:
     assert found.x is not None
-    notes, first = [], clues.surveys[0].path
+    notes, first = [], summary.surveys[0].path
     if found.x.options.get("unpack"):
         notes.append("It is packed: unpack=True gives the real values, and NaN for missing ones.")
     if isinstance(first, Url) and (first.revealed()[0] != first or first.revealed()[1]):
@@ -109,7 +109,7 @@ def _notes(found: Suggestion, clues: Clues) -> list[str]:
     keys = [each.key or "" for each in found.arrays]
     if found.x.key is None:
         keys = [*found.x.options["fields"], *keys[1:]]
-    x, axis = clues.item(keys[0]), found.x.options.get("axis", 0)
+    x, axis = summary.item(keys[0]), found.x.options.get("axis", 0)
     if (
         x is None
         or found.x.options.get("stack")
@@ -123,11 +123,11 @@ def _notes(found: Suggestion, clues: Clues) -> list[str]:
     keys = list(dict.fromkeys(keys))
     try:
         is_repackable = all(
-            each.options.get("axis", axis) == axis and clues.item(key)
+            each.options.get("axis", axis) == axis and summary.item(key)
             for each, key in zip(found.arrays, keys, strict=False)
         )
         outputs = plan_outputs(
-            [each.file for each in clues.surveys], Selection(keys, False, axis, None)
+            [each.file for each in summary.surveys], Selection(keys, False, axis, None)
         )[0]
         is_repackable &= len({outputs[key].shape[0] for key in keys if key in outputs}) <= 1
     except HDF5_ERRORS:  # as when files are packed differently
@@ -137,7 +137,7 @@ def _notes(found: Suggestion, clues: Clues) -> list[str]:
     command = [
         "keras-h5seq",
         "repack",
-        *([clues.files] if isinstance(clues.files, str) else clues.files),
+        *([summary.files] if isinstance(summary.files, str) else summary.files),
     ]
     command += ["-o", "repacked.h5", "--keys", *keys, *["--axis=-1"] * bool(axis)]
     return [*notes, f"{slow} To skip that in every run, repack it once:\n  {shlex.join(command)}"]

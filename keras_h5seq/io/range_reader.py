@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from keras_h5seq.io import prefetch, ranges
-from keras_h5seq.io.atlas import Atlas, atlas_of
 from keras_h5seq.io.file import File
+from keras_h5seq.io.mmap_pool import MmapPool, mmap_pool_of
 from keras_h5seq.rows import Array, Rows, grouped
 
 # Each file, and the ranges in it.
@@ -20,7 +20,7 @@ Ranges = Iterator[tuple[File, Rows, Rows]]
 _RETRY_SECONDS = 0.05
 
 
-class Shelf:
+class RangeReader:
     """Serves one reader, whose bytes are `sizes[e]` at `offsets[e]` in `files[owners[e]]`.
 
     It reads from maps once all those bytes can be mapped: at once, or after a download.
@@ -28,20 +28,20 @@ class Shelf:
 
     def __init__(self, files: Sequence[File], owners: Rows, offsets: Rows, sizes: Rows) -> None:
         self.files, self._extents = tuple(files), (owners, offsets, sizes)
-        self._watch, self._due = prefetch.ColdWatch(), 0.0
+        self._watch, self._due = prefetch.ColdReadDetector(), 0.0
         self._is_remote = any(file.is_remote for file in self.files)
         self._mappable_in: int | None = None  # a generation of files
-        self._atlas: Atlas | None = None
+        self._atlas: MmapPool | None = None
 
     @staticmethod
-    def of(file: File, offsets: Any, sizes: Any) -> Shelf:
+    def of(file: File, offsets: Any, sizes: Any) -> RangeReader:
         offsets = np.atleast_1d(offsets)
-        return Shelf(
+        return RangeReader(
             [file], np.broadcast_to(0, offsets.shape), *np.broadcast_arrays(offsets, sizes)
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Shelf, (self.files, *self._extents)
+        return RangeReader, (self.files, *self._extents)
 
     def ranges(self, extents: tuple[Rows, Rows, Rows | int] | None = None) -> Ranges:
         """These owners, offsets and sizes by file; by default, all of the reader's."""
@@ -113,12 +113,12 @@ class Shelf:
         asked = self.ranges() if self._is_remote or not is_many else ()
         if all((is_many and not f.is_remote) or f.can_map(at, sizes) for f, at, sizes in asked):
             with contextlib.suppress(OSError):
-                self._atlas = atlas_of(self.files) if is_many else None
+                self._atlas = mmap_pool_of(self.files) if is_many else None
             self._mappable_in = generation
         self._due = began + max(_RETRY_SECONDS, 50 * (time.monotonic() - began))
         return self._is_mappable()
 
-    def _atlas_for(self, owners: Rows) -> Atlas | None:
+    def _atlas_for(self, owners: Rows) -> MmapPool | None:
         atlas = self._atlas if self._is_mappable() or self._try_maps() else None
         try:
             if atlas:

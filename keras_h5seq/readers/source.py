@@ -11,11 +11,11 @@ import numpy as np
 
 from keras_h5seq import machine
 from keras_h5seq.io.file import File
-from keras_h5seq.io.shelf import Ranges
+from keras_h5seq.io.range_reader import Ranges
 from keras_h5seq.rows import BLOCK_BYTES, Array, Box, Coming, Rows, box_at, spanned
 
 
-class Reader(abc.ABC):
+class Source(abc.ABC):
     """Turns row numbers into values. Picklable, and safe to share between threads.
 
     Rows that are asked for are one or more, in range, in any order, with any repeats. Results are
@@ -37,7 +37,7 @@ class Reader(abc.ABC):
     dtype: np.dtype[Any]
     element: np.dtype[Any] | None = None
     files: tuple[File, ...] = ()
-    inputs: Sequence[Reader] = ()
+    inputs: Sequence[Source] = ()
     cost: float = 0
     chunk: tuple[int, ...] | None = None
     is_encoded = False
@@ -98,7 +98,7 @@ class Reader(abc.ABC):
         for each in self.inputs:
             yield from each.ranges(rows)
 
-    def viewed(self, view: Callable[[Array], Array]) -> Reader | None:
+    def viewed(self, view: Callable[[Array], Array]) -> Source | None:
         """A reader of `view(dataset)` that touches only those bytes, if the layout allows one.
 
         `view` must return a NumPy view of its argument, not a copy, with the same rows.
@@ -127,5 +127,5 @@ class Reader(abc.ABC):
             each.close()
 
 
-def files_of(readers: Sequence[Reader]) -> tuple[File, ...]:
+def files_of(readers: Sequence[Source]) -> tuple[File, ...]:
     return tuple(dict.fromkeys(file for reader in readers for file in reader.files))

@@ -9,10 +9,10 @@ import re
 from typing import Any
 
 from keras_h5seq import H5Array
-from keras_h5seq.cli.call import ArrayCall
 from keras_h5seq.cli.families import SPLIT, common_glob
+from keras_h5seq.cli.suggest.call import ArrayCall
 from keras_h5seq.cli.survey import Entry, Survey
-from keras_h5seq.index.manifest import Scanned
+from keras_h5seq.index.manifest import ScannedFile
 from keras_h5seq.io.opening import HDF5_ERRORS
 
 LABEL = re.compile(
@@ -64,8 +64,8 @@ class Item:
         return [shape[axis] if shape else None for shape in self.shapes]
 
 
-class Clues:
-    def __init__(self, surveys: list[Survey], files: Any, file: Scanned) -> None:
+class FileSetSummary:
+    def __init__(self, surveys: list[Survey], files: Any, file: ScannedFile) -> None:
         """`files` is as the line will have it, and `file` is the first of them."""
         self.surveys, self.files, self.tree = surveys, files, file.tree
         self.items = []

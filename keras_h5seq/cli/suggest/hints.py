@@ -7,8 +7,8 @@ import re
 from typing import Any
 
 from keras_h5seq import H5Array
-from keras_h5seq.cli.call import ArrayCall
-from keras_h5seq.cli.clues import LABEL, Clues, Item
+from keras_h5seq.cli.suggest.call import ArrayCall
+from keras_h5seq.cli.suggest.summary import LABEL, FileSetSummary, Item
 
 _USUAL_SIZE = (224, 224)
 _PICTURES_TRIED, _ATTRIBUTES_TRIED = 16, 12
@@ -21,13 +21,13 @@ _NAME_PATTERNS = (
 )
 
 
-def label_attributes(clues: Clues, x: Item) -> list[str]:
+def label_attributes(summary: FileSetSummary, x: Item) -> list[str]:
     """The attributes on or above the first dataset; those named like labels first."""
     key, names = x.names[0], list[str]()
     while True:
         names += [
             name
-            for name in clues.tree.get(key or "/").attrs
+            for name in summary.tree.get(key or "/").attrs
             if not re.match(r"_|[A-Z_]+$|MATLAB", name)
         ]
         if not key:
@@ -37,12 +37,14 @@ def label_attributes(clues: Clues, x: Item) -> list[str]:
         key = key.rpartition("/")[0]
 
 
-def labels_around(clues: Clues, x: Item, call: ArrayCall) -> tuple[ArrayCall | None, list[str]]:
+def labels_around(
+    summary: FileSetSummary, x: Item, call: ArrayCall
+) -> tuple[ArrayCall | None, list[str]]:
     """A `y` for the datasets that `call` reads, if one is evident, and notes on any others."""
-    array, found = clues.built(call), []
+    array, found = summary.built(call), []
     if array is None:
         return None, []
-    for name in label_attributes(clues, x):
+    for name in label_attributes(summary, x):
         values = _values(array, "attr", name)
         if values and len(set(map(str, values))) > 1:
             y = call.then("attr", name)
@@ -67,9 +69,9 @@ def labels_around(clues: Clues, x: Item, call: ArrayCall) -> tuple[ArrayCall | N
     ] * bool(others)
 
 
-def decoding(clues: Clues, call: ArrayCall) -> ArrayCall:
+def decoding(summary: FileSetSummary, call: ArrayCall) -> ArrayCall:
     """`call`, with its pictures decoded at their own size if they share one."""
-    array = clues.built(call)
+    array = summary.built(call)
     if array is None:
         return call.then("images", _USUAL_SIZE)
     try:

@@ -13,10 +13,13 @@ import numpy as np
 from h5py import h5t, h5z
 
 from keras_h5seq import machine
+from keras_h5seq.index.chunk_index import ChunkIndex
 from keras_h5seq.io.file import File
 from keras_h5seq.io.opening import HDF5_ERRORS
 from keras_h5seq.names import shortened
-from keras_h5seq.readers.chunk_index import ChunkIndex
+
+# How a variable-length row is stored: its length, and where it lies in the global heap.
+DESCRIPTOR = np.dtype([("length", "<u4"), ("address", "<i8"), ("number", "<u4")])
 
 
 class Filter(NamedTuple):
@@ -25,7 +28,7 @@ class Filter(NamedTuple):
     options: tuple[int, ...]
 
 
-class Source(NamedTuple):
+class VirtualSource(NamedTuple):
     """What one mapping of a virtual dataset leads to.
 
     Attributes:
@@ -46,7 +49,7 @@ class Dataset:
         file: The file with the bytes, which a link may have led to.
         extent: Its shape as HDF5 has it.
         datatype: Its type, as HDF5 encodes that.
-        marks: Those of its attributes that a convention gives meaning to.
+        attrs: Those of its attributes that a convention gives meaning to.
         offset: Where a contiguous dataset starts, if it was written.
         index: Where the chunks lie, if HDF5's account of that can be trusted.
         base: What the addresses of variable-length rows count from; None if they are unusual.
@@ -61,11 +64,11 @@ class Dataset:
     layout: int
     chunks: tuple[int, ...] | None
     filters: tuple[Filter, ...]
-    marks: Mapping[str, Any]
+    attrs: Mapping[str, Any]
     offset: int | None = None
     index: ChunkIndex | None = None
     base: int | None = None
-    sources: tuple[Source, ...] = ()
+    sources: tuple[VirtualSource, ...] = ()
     raw_files: tuple[File, ...] = ()
 
     @property

@@ -24,7 +24,7 @@ class Stats:
     max: Array
 
 
-class Moments:
+class RunningStats:
     """Accumulates in float64 about running means, so a large offset costs no precision."""
 
     def __init__(self, name: str, shape: tuple[int, ...], dtype: np.dtype, axis: Axis) -> None:

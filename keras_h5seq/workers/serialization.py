@@ -19,7 +19,7 @@ received: dict[Hashable, Any] = {}
 
 
 @dataclasses.dataclass(frozen=True)
-class Parcel:
+class SerializedJob:
     """A pickle that refers to `pieces` by key. A worker needs each piece only once.
 
     A piece is a large array, keyed by its content, or a frozen dataclass that names itself in a
@@ -30,7 +30,7 @@ class Parcel:
     pieces: dict[Hashable, Any]
 
 
-def pack(job: object) -> Parcel:
+def pack(job: object) -> SerializedJob:
     """Raises whatever pickling raises."""
     try:
         return _packed(job, cloudpickle.Pickler)
@@ -45,7 +45,7 @@ class _ByName(pickle.Pickler):
         return NotImplemented
 
 
-def _packed(job: object, base: Any) -> Parcel:
+def _packed(job: object, base: Any) -> SerializedJob:
     pieces: dict[Hashable, Any] = {}
 
     class Pickler(base):
@@ -58,7 +58,7 @@ def _packed(job: object, base: Any) -> Parcel:
 
     stream = io.BytesIO()
     Pickler(stream, protocol=5).dump(job)
-    return Parcel(stream.getvalue(), pieces)
+    return SerializedJob(stream.getvalue(), pieces)
 
 
 def _key_of(item: Any) -> Hashable | None:

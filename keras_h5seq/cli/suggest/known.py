@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 
-from keras_h5seq.cli.call import ArrayCall, Suggestion
-from keras_h5seq.cli.clues import CLUSTER, LABEL, Clues
+from keras_h5seq.cli.suggest.call import ArrayCall, Suggestion
+from keras_h5seq.cli.suggest.summary import CLUSTER, LABEL, FileSetSummary
 from keras_h5seq.formats.columns import members
 from keras_h5seq.names import listing
 
@@ -14,9 +14,9 @@ _SPACE = re.compile(r"(?i)n?[xyz]|n?(lat|lon)\w*|n[ij]|south_north|west_east")
 _MOST_CHANNELS = 12
 
 
-def anndata(clues: Clues) -> Suggestion | None:
-    tree = clues.tree
-    if not (clues.item("X") and tree.has_link("obs") and tree.has_link("var")):
+def anndata(summary: FileSetSummary) -> Suggestion | None:
+    tree = summary.tree
+    if not (summary.item("X") and tree.has_link("obs") and tree.has_link("var")):
         return None
     obs = tree.get("obs")
     if hasattr(obs, "dtype"):  # before AnnData 0.7
@@ -31,12 +31,12 @@ def anndata(clues: Clues) -> Suggestion | None:
         name: ArrayCall.of("obs", fields=name).then("encode")
         for name in _ranked(names, categorical)
     }
-    return _with_label(clues, "AnnData: 'X' has a cell a row", ArrayCall.of("X"), calls)
+    return _with_label(summary, "AnnData: 'X' has a cell a row", ArrayCall.of("X"), calls)
 
 
-def tenx(clues: Clues) -> Suggestion | None:
-    matrices = [e.key for e in clues.items if e.entry.kind == "sparse"]
-    first = [key for key in matrices if "*" in key or clues.tree.has_link(f"{key}/barcodes")][:1]
+def tenx(summary: FileSetSummary) -> Suggestion | None:
+    matrices = [e.key for e in summary.items if e.entry.kind == "sparse"]
+    first = [key for key in matrices if "*" in key or summary.tree.has_link(f"{key}/barcodes")][:1]
     if not first or "*" in first[0]:
         return None
     return Suggestion(
@@ -44,21 +44,22 @@ def tenx(clues: Clues) -> Suggestion | None:
     )
 
 
-def loom(clues: Clues) -> Suggestion | None:
-    if not (clues.item("matrix") and clues.tree.has_link("col_attrs")):
+def loom(summary: FileSetSummary) -> Suggestion | None:
+    if not (summary.item("matrix") and summary.tree.has_link("col_attrs")):
         return None
-    names = _ranked(members(clues.tree, "col_attrs"), [])
+    names = _ranked(members(summary.tree, "col_attrs"), [])
     calls = {name: ArrayCall.of("col_attrs", fields=name).then("encode") for name in names}
     reason = "loom: 'matrix' is genes by cells, so samples lie along the last axis"
-    return _with_label(clues, reason, ArrayCall.of("matrix", axis=-1), calls)
+    return _with_label(summary, reason, ArrayCall.of("matrix", axis=-1), calls)
 
 
-def vaex(clues: Clues) -> Suggestion | None:
-    group = next((key for key in ("table/columns", "columns") if clues.tree.has_link(key)), None)
-    if group is None or hasattr(clues.tree.get(group), "dtype"):
+def vaex(summary: FileSetSummary) -> Suggestion | None:
+    group = next((key for key in ("table/columns", "columns") if summary.tree.has_link(key)), None)
+    if group is None or hasattr(summary.tree.get(group), "dtype"):
         return None
     arrays = {
-        name: clues.built(ArrayCall.of(group, fields=name)) for name in members(clues.tree, group)
+        name: summary.built(ArrayCall.of(group, fields=name))
+        for name in members(summary.tree, group)
     }
     numeric = [
         name
@@ -70,10 +71,10 @@ def vaex(clues: Clues) -> Suggestion | None:
     )
 
 
-def netcdf(clues: Clues) -> Suggestion | None:
+def netcdf(summary: FileSetSummary) -> Suggestion | None:
     variables = [
         e
-        for e in clues.items
+        for e in summary.items
         if e.entry.dimensions and e.entry.is_numeric and not e.entry.is_coordinate
     ]
     if not variables:
@@ -85,7 +86,7 @@ def netcdf(clues: Clues) -> Suggestion | None:
     ]
     inputs = [e for e in peers if e.entry.dimensions == x.entry.dimensions and not e.is_label]
     stack = bool(_SPACE.fullmatch(along))
-    if stack and len(clues.surveys) == 1:
+    if stack and len(summary.surveys) == 1:
         return Suggestion(
             f"netCDF: {x.key!r} is one map, over {listing(x.entry.dimensions)}, so no axis counts "
             "samples. Pass many such files with stack=True, or cut it up with patches()."
@@ -143,9 +144,11 @@ def _ranked(names: Iterable[str], categorical: list[str]) -> list[str]:
     )
 
 
-def _with_label(clues: Clues, reason: str, x: ArrayCall, calls: dict[str, ArrayCall]) -> Suggestion:
+def _with_label(
+    summary: FileSetSummary, reason: str, x: ArrayCall, calls: dict[str, ArrayCall]
+) -> Suggestion:
     for name, call in calls.items():
-        labels = clues.built(call)
+        labels = summary.built(call)
         is_classes = labels is not None and 1 < len(labels.classes) < len(labels)
         if is_classes:
             others = [each for each in calls if each != name]

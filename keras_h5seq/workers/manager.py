@@ -8,12 +8,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from keras_h5seq import notify
-from keras_h5seq.workers import parcel
+from keras_h5seq.workers import serialization
 from keras_h5seq.workers.job import Job, Runner, Setting
 from keras_h5seq.workers.processes import Pool, Processes, ProcessesFailed
 
 
-class Crew:
+class WorkerManager:
     """Starts nothing until it is used. A copy in another process starts empty.
 
     Attributes:
@@ -29,7 +29,7 @@ class Crew:
         self.can_use_processes = True
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Crew, ()
+        return WorkerManager, ()
 
     def runner(self, job: Job, setting: Setting) -> Runner:
         assert isinstance(setting.count, int)
@@ -39,7 +39,7 @@ class Crew:
             return _Threads(self, job, setting.count)
         method = start_method(job)
         try:
-            packed = parcel.pack(job)
+            packed = serialization.pack(job)
         except Exception as error:  # pickling raises whatever the object at fault chooses
             if method != "fork":
                 raise ProcessesFailed(
@@ -77,11 +77,11 @@ def start_method(job: Job) -> str:
 
 
 class _Threads:
-    def __init__(self, crew: Crew, job: Job, count: int) -> None:
-        self._crew, self._job, self._count = crew, job, count
+    def __init__(self, manager: WorkerManager, job: Job, count: int) -> None:
+        self._manager, self._job, self._count = manager, job, count
 
     def submit(self, number: int) -> Future[Any]:
-        return self._crew.executor(self._count).submit(self._job, number)
+        return self._manager.executor(self._count).submit(self._job, number)
 
     def close(self) -> None:
         pass

@@ -15,20 +15,20 @@ from collections.abc import Callable
 import h5py
 from h5py import h5d, h5p
 
+from keras_h5seq.cache.paths import PREFIX
+from keras_h5seq.index.dataset import Dataset
 from keras_h5seq.io import scratch
 from keras_h5seq.io.file import File
-from keras_h5seq.io.places import PREFIX
 from keras_h5seq.names import encoded
-from keras_h5seq.readers.dataset import Dataset
 
 Opener = Callable[[File], h5py.File]
 
 
-def needs_stand_in(dataset: Dataset) -> bool:
+def needs_resolving(dataset: Dataset) -> bool:
     return bool(dataset.sources or dataset.raw_files)
 
 
-def open_stand_in(
+def open_resolved(
     dataset: Dataset, opener: Opener, reopen: Callable[[str], h5py.File]
 ) -> h5py.Dataset:
     path = os.path.join(tempfile.gettempdir(), scratch.new_name(PREFIX))
@@ -44,7 +44,7 @@ def _add(target: h5py.File, dataset: Dataset, opener: Opener) -> bytes:
     inner = {
         source.mapping: _add(target, source.dataset, opener)
         for source in dataset.sources
-        if needs_stand_in(source.dataset)
+        if needs_resolving(source.dataset)
     }
     with contextlib.closing(opener(dataset.origin)) as root:
         original = root[encoded(dataset.key)]

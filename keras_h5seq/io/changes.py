@@ -26,7 +26,7 @@ _FEW_FILES = 4
 _TRUSTED_SECONDS = 1.0
 
 
-class Guard:
+class FileChangeDetector:
     """Knows which files each row depends on."""
 
     def __init__(self, zones: Iterable[Zone]) -> None:

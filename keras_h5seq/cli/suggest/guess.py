@@ -5,17 +5,17 @@ from __future__ import annotations
 import math
 import os
 
-from keras_h5seq.cli import hints, known
-from keras_h5seq.cli.call import ArrayCall, Suggestion
-from keras_h5seq.cli.clues import BOOKKEEPING, INPUT, LABEL, Clues, Item
 from keras_h5seq.cli.families import SAMPLE, SHARD
+from keras_h5seq.cli.suggest import hints, known
+from keras_h5seq.cli.suggest.call import ArrayCall, Suggestion
+from keras_h5seq.cli.suggest.summary import BOOKKEEPING, INPUT, LABEL, FileSetSummary, Item
 from keras_h5seq.names import listing
 
 
-def guess(clues: Clues) -> Suggestion:
+def guess(summary: FileSetSummary) -> Suggestion:
     usable = [
         each
-        for each in clues.items
+        for each in summary.items
         if (each.entry.is_numeric or each.entry.kind == "pictures")
         and (each.rank or len(each.shapes) > 1)
     ]
@@ -23,17 +23,17 @@ def guess(clues: Clues) -> Suggestion:
         return Suggestion("No dataset holds rows of numbers or pictures.")
     x = max(usable, key=_promise)
     others = [
-        e for e in clues.items if e is not x and e.split == x.split and not e.entry.is_coordinate
+        e for e in summary.items if e is not x and e.split == x.split and not e.entry.is_coordinate
     ]
     companions = [
         e for e in others if len(e.shapes) == len(x.shapes) and e.entry.family == x.entry.family
     ]
     if x.entry.kind == "columns":
         found = known.columns(f"{x.key!r} is a table", x.key, x.entry.fields)
-    elif len(x.shapes) > 1 and (why := _why_one_sample(clues, x, companions)):
-        found = _stacked(clues, x, companions, why)
+    elif len(x.shapes) > 1 and (why := _why_one_sample(summary, x, companions)):
+        found = _stacked(summary, x, companions, why)
     else:
-        found = _joined(clues, x, companions)
+        found = _joined(summary, x, companions)
     is_evident = found.y is not None and any(
         e.is_label and e.key == found.y.key for e in companions
     )
@@ -61,7 +61,7 @@ def _promise(item: Item) -> tuple[float, ...]:
     return entry.kind == "pictures", not entry.is_coordinate, is_input, is_for_training, size
 
 
-def _why_one_sample(clues: Clues, x: Item, companions: list[Item]) -> str | None:
+def _why_one_sample(summary: FileSetSummary, x: Item, companions: list[Item]) -> str | None:
     """Why each of many datasets is a sample; None if they hold many samples each."""
     kind, labels = x.entry.kind, [each for each in companions if each.is_label]
     if x.rank == 0 or (kind == "pictures" and x.entry.dtype == "uint8" and x.rank == 1):
@@ -82,7 +82,7 @@ def _why_one_sample(clues: Clues, x: Item, companions: list[Item]) -> str | None
             and any(e.rows(-1) == x.rows(-1) for e in labels)
             else "their shapes differ"
         )
-    files = [os.path.basename(each.path) for each in clues.surveys[:2]]
+    files = [os.path.basename(each.path) for each in summary.surveys[:2]]
     named = x.key if x.entry.count > 1 else files[0]
     if SHARD.search(named):
         return None
@@ -96,29 +96,29 @@ def _why_one_sample(clues: Clues, x: Item, companions: list[Item]) -> str | None
     if any(each.rank and each.rank < x.rank and each.rows() == x.rows() for each in companions):
         return None
     is_scalar = any(each.rank == 0 and each.entry.is_numeric for each in companions)
-    has_label = any(map(LABEL.search, hints.label_attributes(clues, x)))
+    has_label = any(map(LABEL.search, hints.label_attributes(summary, x)))
     is_picture = x.rank == 3 and x.shapes[0][-1] in (1, 3) and len(set(x.shapes)) == 1
     if SAMPLE.search(named) or has_label or is_picture or (is_scalar and len(set(x.shapes)) == 1):
         return "each file holds one"
     return None
 
 
-def _stacked(clues: Clues, x: Item, companions: list[Item], why: str) -> Suggestion:
+def _stacked(summary: FileSetSummary, x: Item, companions: list[Item], why: str) -> Suggestion:
     def stack(item: Item) -> ArrayCall:
         is_ragged = len(set(item.shapes)) > 1
         return ArrayCall.of(item.key, stack=True, ragged=is_ragged, unpack=item.entry.is_packed)
 
     target = _target(x, companions, len(x.shapes))
-    y, notes = hints.labels_around(clues, x, stack(x))
-    y = _finished(clues, target, stack(target)) if target and (target.is_label or not y) else y
+    y, notes = hints.labels_around(summary, x, stack(x))
+    y = _finished(summary, target, stack(target)) if target and (target.is_label or not y) else y
     if stack(x).options.get("ragged") and x.entry.kind != "pictures":
         notes.append("Their shapes differ, so they are padded. See mask(), bucket() and patches().")
     reason = f"Each {x.key!r} is one sample, since {why}{_about(y, target)}."
-    return Suggestion(reason, _finished(clues, x, stack(x)), y, tuple(notes))
+    return Suggestion(reason, _finished(summary, x, stack(x)), y, tuple(notes))
 
 
-def _joined(clues: Clues, x: Item, companions: list[Item]) -> Suggestion:
-    axis, notes = _sample_axis(x, companions, clues.surveys[0].is_matlab), list[str]()
+def _joined(summary: FileSetSummary, x: Item, companions: list[Item]) -> Suggestion:
+    axis, notes = _sample_axis(x, companions, summary.surveys[0].is_matlab), list[str]()
     matching = {
         e.key: own
         for e in companions
@@ -132,12 +132,12 @@ def _joined(clues: Clues, x: Item, companions: list[Item]) -> Suggestion:
     def join(item: Item, axis: int) -> ArrayCall:
         options = {"axis": axis * (item.rank > 1), "unpack": item.entry.is_packed}
         call = ArrayCall.of(item.key, **options)
-        is_ragged = item.entry.kind == "references" and clues.built(call) is None
+        is_ragged = item.entry.kind == "references" and summary.built(call) is None
         return ArrayCall.of(item.key, **options, ragged=is_ragged)
 
-    y = _finished(clues, target, join(target, matching[target.key])) if target else None
+    y = _finished(summary, target, join(target, matching[target.key])) if target else None
     if y is None and len(x.shapes) > 1:
-        y, notes = hints.labels_around(clues, x, join(x, axis))
+        y, notes = hints.labels_around(summary, x, join(x, axis))
     if axis:
         reason = f"Samples seem to lie along the last axis of {x.key!r}, hence axis=-1"
     elif len(x.shapes) > 1:
@@ -147,7 +147,7 @@ def _joined(clues: Clues, x: Item, companions: list[Item]) -> Suggestion:
         kinds = {"pictures": "holds encoded pictures", "sparse": "is a sparse matrix"}
         reason = f"{x.key!r} {kinds.get(x.entry.kind, 'is the largest array that is no label')}"
     return Suggestion(
-        f"{reason}{_about(y, target)}.", _finished(clues, x, join(x, axis)), y, tuple(notes)
+        f"{reason}{_about(y, target)}.", _finished(summary, x, join(x, axis)), y, tuple(notes)
     )
 
 
@@ -175,10 +175,10 @@ def _about(y: ArrayCall | None, target: Item | None) -> str:
     return f", and {y.key!r} {why}"
 
 
-def _finished(clues: Clues, item: Item, call: ArrayCall) -> ArrayCall:
+def _finished(summary: FileSetSummary, item: Item, call: ArrayCall) -> ArrayCall:
     """With whatever turns its rows into numbers of one shape."""
     if item.entry.kind == "pictures":
-        return hints.decoding(clues, call)
+        return hints.decoding(summary, call)
     if item.entry.kind == "text":
         return call.then("encode")
     return call.then("pad") if item.entry.kind == "ragged" or call.options.get("ragged") else call

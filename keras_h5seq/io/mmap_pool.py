@@ -20,10 +20,10 @@ from keras_h5seq.rows import Rows, bounds_of
 _MOST_MAPS = 32_000
 _MAP_FIXED = 0x10
 
-_atlases: weakref.WeakValueDictionary[tuple[File, ...], Atlas] = weakref.WeakValueDictionary()
+_atlases: weakref.WeakValueDictionary[tuple[File, ...], MmapPool] = weakref.WeakValueDictionary()
 
 
-class Atlas:
+class MmapPool:
     """File `k` lies at `starts[k]` in `buffer`, once `open` has been called for it."""
 
     def __init__(self, files: tuple[File, ...]) -> None:
@@ -53,12 +53,12 @@ class Atlas:
         self._is_whole = bool(self._is_mapped.all())
 
 
-def atlas_of(files: tuple[File, ...]) -> Atlas | None:
+def mmap_pool_of(files: tuple[File, ...]) -> MmapPool | None:
     """The one that all arrays over these files share; None where there can be none."""
     atlas = _atlases.get(files)
     atlas = atlas if atlas and atlas.generation == File.generation else None
     if atlas is None and _HAS_MMAP and len(files) + sum(map(len, list(_atlases))) <= _MOST_MAPS:
-        atlas = _atlases[files] = Atlas(files)
+        atlas = _atlases[files] = MmapPool(files)
     return atlas
 
 

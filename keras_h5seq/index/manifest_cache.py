@@ -16,23 +16,23 @@ from typing import Any
 import h5py
 
 from keras_h5seq import notify
-from keras_h5seq.index.questions import Answers
+from keras_h5seq.cache.paths import CachePath, CacheSetting, NoRoomError, cache_path_for
+from keras_h5seq.index.queries import Answers
 from keras_h5seq.io.file import File
-from keras_h5seq.io.places import CacheSetting, NoRoomError, Place, place_for
 
 VERSION = 1
 
 
 @dataclasses.dataclass
-class Kept:
+class ManifestCache:
     """`entries` holds a stamp and the answers for each file's key."""
 
-    place: Place | None
+    place: CachePath | None
     entries: dict[str, list[Any]]
 
     def answers_for(self, file: File) -> Answers:
-        stamp, answers = self.entries.get(file.key, ((), {}))
-        return dict(answers) if tuple(stamp) == file.stamp else {}
+        fingerprint, answers = self.entries.get(file.key, ((), {}))
+        return dict(answers) if tuple(fingerprint) == file.fingerprint else {}
 
     def save(self, learnt: dict[File, Answers]) -> None:
         if self.place is None:
@@ -40,7 +40,9 @@ class Kept:
         new = {f: a for f, a in learnt.items() if a.keys() - self.answers_for(f).keys()}
         if not new:
             return
-        self.entries |= {f.key: [f.stamp, {**self.answers_for(f), **a}] for f, a in new.items()}
+        self.entries |= {
+            f.key: [f.fingerprint, {**self.answers_for(f), **a}] for f, a in new.items()
+        }
         known = {file.key for file in learnt}
         forms: dict[str, int] = {}
 
@@ -50,8 +52,8 @@ class Kept:
             return [*value[:2], [forms.setdefault(form, len(forms)) for form in value[2]], value[3]]
 
         entries = {
-            key: [stamp, {text: packed(text, value) for text, value in answers.items()}]
-            for key, (stamp, answers) in self.entries.items()
+            key: [fingerprint, {text: packed(text, value) for text, value in answers.items()}]
+            for key, (fingerprint, answers) in self.entries.items()
             if key in known or not os.path.isabs(key) or os.path.exists(key)
         }
         body = json.dumps([list(forms), entries], separators=(",", ":")).encode()
@@ -66,10 +68,12 @@ class Kept:
             notify.log.info("Keeping no manifest: %s", error)
 
 
-def load(cache: CacheSetting, files: list[File]) -> Kept:
+def load(cache: CacheSetting, files: list[File]) -> ManifestCache:
     if not cache or cache == "auto":
-        return Kept(None, {})
-    place = place_for(cache, ("manifest", os.path.dirname(files[0].path)), VERSION, is_secret=True)
+        return ManifestCache(None, {})
+    place = cache_path_for(
+        cache, ("manifest", os.path.dirname(files[0].path)), VERSION, is_secret=True
+    )
     assert place is not None
     place = dataclasses.replace(place, path=f"{place.path}.manifest")
     with contextlib.suppress(OSError), open(place.path, "rb") as stream:
@@ -80,12 +84,12 @@ def load(cache: CacheSetting, files: list[File]) -> Kept:
                 for text, value in answers.items():
                     if is_listing(text):
                         value[2] = [forms[number] for number in value[2]]
-            return Kept(place, entries)
-    return Kept(place, {})
+            return ManifestCache(place, entries)
+    return ManifestCache(place, {})
 
 
-def is_listing(question: str) -> bool:
-    return question.startswith(("listing ", "exact_listing "))
+def is_listing(query: str) -> bool:
+    return query.startswith(("listing ", "exact_listing "))
 
 
 def _first_line(body: bytes) -> bytes:

@@ -13,23 +13,27 @@ from keras_h5seq.array.assemble import Contents, assemble, manifest_for
 from keras_h5seq.array.foresight import Foresight
 from keras_h5seq.array.lazy import Lazy
 from keras_h5seq.array.request import Request
+from keras_h5seq.io.changes import first_changed
 from keras_h5seq.io.file import File
-from keras_h5seq.io.guard import first_changed
 from keras_h5seq.io.local import LocalFile
-from keras_h5seq.readers.reader import Reader
+from keras_h5seq.readers.source import Source
 from keras_h5seq.rows import Array, Box, Coming, Rows
 
 
-def open_stores(requests: Sequence[Request]) -> list[Store]:
+def open_stored(requests: Sequence[Request]) -> list[Stored]:
     """Arrays over the same files, which share one scan."""
     with manifest_for(requests) as manifest:
-        return [Store(request, assemble(request, manifest)) for request in requests]
+        return [Stored(request, assemble(request, manifest)) for request in requests]
 
 
-class Store(Lazy):
+class Stored(Lazy):
     def __init__(self, request: Request, contents: Contents) -> None:
         self._request, self.contents, self._foresight = request, contents, Foresight()
-        self.catalog, self.keeping, reader = contents.catalog, contents.keeping, contents.reader
+        self.catalog, self.cache_config, reader = (
+            contents.catalog,
+            contents.cache_config,
+            contents.reader,
+        )
         self.shape, self.element, self.rank = reader.shape, reader.element, reader.rank
         self.dtype = reader.dtype if reader.dtype.isnative else reader.dtype.newbyteorder("=")
         self.cost, self.chunk, self.is_encoded = reader.cost, reader.chunk, reader.is_encoded
@@ -79,7 +83,7 @@ class Store(Lazy):
         for file in self.contents.guard.files:
             file.close()
 
-    def _reader_for(self, rows: Rows) -> Reader:
+    def _reader_for(self, rows: Rows) -> Source:
         self.verify(rows)
         if self.contents.is_remote:
             self._foresight.request(self.contents, rows)

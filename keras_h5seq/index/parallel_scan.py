@@ -20,17 +20,18 @@ from collections.abc import Generator
 from typing import Any
 
 from keras_h5seq import machine
-from keras_h5seq.index.questions import Answers, Question, answer_all
+from keras_h5seq.index.queries import Answers, MetadataQuery, answer_all
 from keras_h5seq.io.file import File
 
-Work = list[tuple[File, list[Question]]]
+Work = list[tuple[File, list[MetadataQuery]]]
 
 # A helper takes about a fifth of this to start.
 _SECONDS_FOR_EACH_HELPER = 1.0
 _SECONDS_A_SHARE = 0.05
 _MOST_HELPERS = 15
 _PROGRAM = (
-    "import sys; sys.path[:] = sys.argv[1:]; from keras_h5seq.index.helpers import serve; serve()"
+    "import sys; sys.path[:] = sys.argv[1:]\n"
+    "from keras_h5seq.index.parallel_scan import serve; serve()"
 )
 
 
@@ -44,12 +45,12 @@ def scan(work: Work) -> Generator[tuple[File, Answers], None, None]:
             while not done.empty():
                 yield done.get()
             try:
-                file, questions = todo.popleft()
+                file, queries = todo.popleft()
             except IndexError:
                 time.sleep(0.002)
                 continue
-            yield file, (answers := answer_all(file, questions))
-            if len(answers) < len(questions):
+            yield file, (answers := answer_all(file, queries))
+            if len(answers) < len(queries):
                 return
             count, elapsed = count + 1, time.monotonic() - began
             if not helpers and elapsed > _SECONDS_A_SHARE:
@@ -116,6 +117,4 @@ def serve() -> None:
             sys.stdout.buffer.flush()
             share: Work = pickle.load(sys.stdin.buffer)
             # Only the process that is writing a file knows what it holds.
-            results = [
-                {} if file.writer else answer_all(file, questions) for file, questions in share
-            ]
+            results = [{} if file.writer else answer_all(file, queries) for file, queries in share]

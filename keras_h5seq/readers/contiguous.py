@@ -10,10 +10,10 @@ import numpy as np
 
 from keras_h5seq import machine
 from keras_h5seq.io.file import File
-from keras_h5seq.io.prefetch import ColdWatch, announce_mapped, is_in_order
-from keras_h5seq.io.shelf import Ranges, Shelf
+from keras_h5seq.io.prefetch import ColdReadDetector, announce_mapped, is_in_order
+from keras_h5seq.io.range_reader import RangeReader, Ranges
 from keras_h5seq.readers.boxes import dense_strides, runs_of
-from keras_h5seq.readers.reader import Reader
+from keras_h5seq.readers.source import Source
 from keras_h5seq.rows import Array, Box, Rows, size_of
 
 _PAGE = 4096
@@ -22,7 +22,7 @@ _CACHED_BYTES = 2**18
 _SHORTEST_RUN = 16
 
 
-class Strided(Reader):
+class Strided(Source):
     """A strided array that lies in a file: a contiguous dataset, or any NumPy view of one."""
 
     def __init__(
@@ -44,8 +44,8 @@ class Strided(Reader):
         self._row_start = offset + sum(reach for reach in reaches[1:] if reach < 0)
         self._row_span = sum(map(abs, reaches[1:])) + dtype.itemsize
         self._span = self._row_span + reaches[0]
-        self._shelves: list[Shelf] = []
-        self._watch = ColdWatch()
+        self._shelves: list[RangeReader] = []
+        self._watch = ColdReadDetector()
         # With samples along an inner axis, each row is spread over the whole dataset. That is as
         # fast as NumPy from memory, but from disk it reads a page for every few bytes.
         self._interleaved = shape[0] > 1 and self._row_span > self._strides[0]
@@ -90,7 +90,7 @@ class Strided(Reader):
             starts = self._row_start + rows * self._strides[0]
             yield from self._shelf.ranges((0 * rows, starts, self._row_span))
 
-    def viewed(self, view: Callable[[Array], Array]) -> Reader | None:
+    def viewed(self, view: Callable[[Array], Array]) -> Source | None:
         # Only its addresses are looked at, never its contents.
         first = np.empty(1, f"V{self.dtype.itemsize}")
         whole = np.lib.stride_tricks.as_strided(first, self.shape, self._strides).view(self.dtype)
@@ -101,9 +101,9 @@ class Strided(Reader):
         return Strided(self.files[0], offset, part.shape, part.dtype, part.strides)
 
     @property
-    def _shelf(self) -> Shelf:
+    def _shelf(self) -> RangeReader:
         if not self._shelves:  # most are merged with others before any read
-            self._shelves.append(Shelf.of(self.files[0], self._row_start, self._span))
+            self._shelves.append(RangeReader.of(self.files[0], self._row_start, self._span))
         return self._shelves[0]
 
     def _mapped(self, rows: Rows) -> memoryview | None:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 
+from keras_h5seq.cache.paths import CachePath, CacheSetting, cache_path_for, digest_of
 from keras_h5seq.io.file import File
-from keras_h5seq.io.places import CacheSetting, Place, digest_of, place_for
-from keras_h5seq.readers.reader import Reader
+from keras_h5seq.readers.source import Source
 from keras_h5seq.rows import Rows
 
 
 @dataclasses.dataclass(frozen=True)
-class Keeping:
+class CacheConfig:
     """Where the copies for one array go.
 
     Attributes:
@@ -24,24 +24,26 @@ class Keeping:
     what: str
     repack: str
 
-    def then(self, *step: object) -> Keeping:
+    def then(self, *step: object) -> CacheConfig:
         """For a part of the array, or for what is made from it."""
         return dataclasses.replace(self, what=digest_of((self.what, step)))
 
-    def place(self, files: tuple[File, ...]) -> Place | None:
+    def place(self, files: tuple[File, ...]) -> CachePath | None:
         if not self.cache or self.cache == "auto":
-            return place_for(self.cache, None, None, is_secret=True)
+            return cache_path_for(self.cache, None, None, is_secret=True)
         is_remote = any(file.is_remote for file in files)
         # Without a tag from the server, a later run could not tell that an object has changed.
         is_checkable = all(file.is_settled() for file in files if file.is_remote)
-        versions = [(file.key, file.stamp) for file in files]
-        return place_for(self.cache if is_checkable else "auto", self.what, versions, is_remote)
+        versions = [(file.key, file.fingerprint) for file in files]
+        return cache_path_for(
+            self.cache if is_checkable else "auto", self.what, versions, is_remote
+        )
 
 
-class Front(Reader):
+class Front(Source):
     """Gives the values of `source`, and may get them from somewhere quicker."""
 
-    def __init__(self, source: Reader) -> None:
+    def __init__(self, source: Source) -> None:
         self.source, self.inputs, self.files = source, (source,), source.files
         self.shape, self.dtype, self.element = source.shape, source.dtype, source.element
         self.rank = source.rank

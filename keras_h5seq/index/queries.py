@@ -7,16 +7,16 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from keras_h5seq.cache.paths import digest_of
 from keras_h5seq.index.tree import Tree
 from keras_h5seq.io.file import File
 from keras_h5seq.io.opening import HDF5_ERRORS, damaged, was_raised_by_h5py
-from keras_h5seq.io.places import digest_of
 
 # By the text of each question.
 Answers = dict[str, Any]
 
 
-class Question(NamedTuple):
+class MetadataQuery(NamedTuple):
     """`function(tree, *arguments)`, where the arguments and the result are plain data."""
 
     text: str
@@ -24,27 +24,27 @@ class Question(NamedTuple):
     arguments: tuple[Any, ...]
 
     @staticmethod
-    def of(function: Callable[..., Any], *arguments: Any) -> Question:
+    def of(function: Callable[..., Any], *arguments: Any) -> MetadataQuery:
         text = json.dumps(arguments)
         text = text if len(text) < 60 else digest_of(text)
-        return Question(f"{function.__name__} {text}", function, arguments)
+        return MetadataQuery(f"{function.__name__} {text}", function, arguments)
 
 
-def answer(tree: Tree, question: Question) -> Any:
+def answer(tree: Tree, query: MetadataQuery) -> Any:
     try:
-        return question.function(tree, *question.arguments)
+        return query.function(tree, *query.arguments)
     except HDF5_ERRORS as error:
         if not was_raised_by_h5py(error):
             raise
-        key = question.arguments[0]
+        key = query.arguments[0]
         raise damaged(f"{key!r:.200} in {tree.path}" if key else tree.path, error) from error
 
 
-def answer_all(file: File, questions: Sequence[Question]) -> Answers:
+def answer_all(file: File, queries: Sequence[MetadataQuery]) -> Answers:
     """The answers up to the first that fails. Whoever needs that one asks again, and learns why."""
     answers = {}
     with contextlib.suppress(*HDF5_ERRORS), file.hdf5() as root:
         tree = Tree(root, file)
-        for question in questions:
-            answers[question.text] = answer(tree, question)
+        for query in queries:
+            answers[query.text] = answer(tree, query)
     return answers

@@ -17,14 +17,14 @@ from typing import Any
 import imagecodecs
 import numpy as np
 
-from keras_h5seq.io.places import NoRoomError, Place, digest_of
+from keras_h5seq.cache.paths import CachePath, NoRoomError, digest_of
 from keras_h5seq.rows import Array, Rows
 
 _NONCE_BYTES = 16
 _ENTRY = np.dtype([("checksum", "<u4"), ("claim", "<u4")])
 
 
-class Ledger:
+class BlockStore:
     """Open the file at `place`, or make it. Raises `NoRoomError` if that fails.
 
     Args:
@@ -32,7 +32,9 @@ class Ledger:
             full disk, a write to a map is a bus error.
     """
 
-    def __init__(self, place: Place, size: int, cells: int, *, is_reserved: bool = True) -> None:
+    def __init__(
+        self, place: CachePath, size: int, cells: int, *, is_reserved: bool = True
+    ) -> None:
         self.place, self._table_at = place, -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
         name = digest_of((os.path.basename(place.path), size, cells))
         self._mark = f"\nkeras_h5seq ledger 1 {name}\n".encode()

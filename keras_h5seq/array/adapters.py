@@ -10,22 +10,22 @@ from h5py import h5t
 
 from keras_h5seq.array.lazy import Lazy, View
 from keras_h5seq.array.request import make_request
-from keras_h5seq.array.store import open_stores
+from keras_h5seq.array.stored import open_stored
+from keras_h5seq.cache.config import CacheConfig
 from keras_h5seq.index.keys import key_of
 from keras_h5seq.index.paths import path_of
 from keras_h5seq.index.tree import Tree
 from keras_h5seq.io.file import File
 from keras_h5seq.io.local import file_at
-from keras_h5seq.readers.keeping import Keeping
-from keras_h5seq.readers.reader import Reader
-from keras_h5seq.readers.sparse import Held, Sparse
+from keras_h5seq.readers.source import Source
+from keras_h5seq.readers.sparse import ArraySource, Sparse
 from keras_h5seq.rows import Array, Rows
 
 
 class InMemory(Lazy):
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: Source) -> None:
         self._reader, self.shape, self.dtype = reader, reader.shape, reader.dtype
-        self.catalog, self.keeping = None, Keeping(False, "", "")
+        self.catalog, self.cache_config = None, CacheConfig(False, "", "")
 
     def read(self, rows: Rows) -> Array:
         return self._reader.read(rows)
@@ -62,12 +62,14 @@ def lazy_from(source: Any, cache: Any = "auto", locking: bool | None = None) -> 
         matrix = source.tocsr()
         pointers, width = matrix.indptr.astype(np.int64), int(matrix.shape[1])
         return InMemory(
-            Sparse(pointers, Held(matrix.indices), Held(matrix.data), width, "in memory")
+            Sparse(
+                pointers, ArraySource(matrix.indices), ArraySource(matrix.data), width, "in memory"
+            )
         )
     if isinstance(source, h5py.Dataset):
         path = path_of(source.file)
         key = key_of(Tree(source.file, file_at(path, locking)), source.id)
-        return open_stores([make_request(path, key, cache=cache, locking=locking)])[0]
+        return open_stored([make_request(path, key, cache=cache, locking=locking)])[0]
     if type(source).__name__.lower() in ("astypeview", "astypewrapper"):
         # h5py offers no public way from the view to its dataset.
         (dataset,) = (each for each in vars(source).values() if isinstance(each, h5py.Dataset))

@@ -1,0 +1,1 @@
+"""Guessing the loader that suits a set of files, for `inspect` and `check`."""
