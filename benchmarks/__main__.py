@@ -11,6 +11,7 @@ from benchmarks import (
     patches,
     peers,
     reading,
+    releases,
     remote,
     shapes,
     startup,
@@ -22,6 +23,7 @@ from benchmarks import (
 CASES = {
     case.__name__: case
     for case in (
+        reading.small_batches,
         reading.contiguous,
         reading.chunks,
         decoding.codecs,
@@ -38,11 +40,16 @@ CASES = {
         patches.patches,
         patches.maps,
         remote.remote,
+        remote.without_a_cache,
         peers.peers,
         training.fit,
         workers.workers,
     )
 }
+
+
+# These cases use methods that no release has, or start programs of their own.
+WITHOUT_A_PAST = ("transforms", "workers")
 
 
 def main():
@@ -56,11 +63,19 @@ def main():
     parser.add_argument(
         "--long-file", metavar="FILE", help="for --scale: a dataset of very many rows"
     )
+    parser.add_argument(
+        "--beyond-memory", action="store_true", help="the 30 GB files, in place of the cases"
+    )
+    parser.add_argument(
+        "--against", nargs="+", default=[], metavar="COMMIT", help="also time these releases"
+    )
     parser.add_argument("--smoke", action="store_true", help="tiny sizes, to see that it all runs")
     options = parser.parse_args()
     if unknown := set(options.cases) - set(CASES):
         parser.error(f"unknown case: {', '.join(unknown)}")
-    warnings.filterwarnings("ignore", "Each shuffled row|This is the third pass")
+    warnings.filterwarnings(
+        "ignore", "Each shuffled row|This is the third pass|.* not all kept on disk"
+    )
     size = 0.02 if options.smoke else 1
     timing.SECONDS_A_TURN *= size
 
@@ -74,18 +89,31 @@ def main():
             (scale.many_rows, options.long_file),
             (scale.streaming, 4 * size),
             (scale.predictions, 4 * size),
-            (scale.beyond_memory, 30 * size),
         ]:
             with scratch() as folder:
                 print(run(Path(folder), argument), flush=True)
         return
+    if options.beyond_memory:
+        from benchmarks.beyond_memory import beyond_memory
 
-    results = []
+        with scratch() as folder:
+            for line in beyond_memory(Path(folder), 30 * size, options.against):
+                print(line, flush=True)
+        return
+
+    results, releases.wanted[:] = [], options.against
     for name in options.cases or CASES:
         with scratch() as folder:
-            for result in CASES[name](Path(folder), size):
-                print(result, flush=True)
-                results.append(result)
+            own = list(CASES[name](Path(folder), size))
+        for commit in options.against if name not in WITHOUT_A_PAST else ():
+            if not all(commit in result.rates for result in own):
+                with scratch() as folder, releases.standing_in(commit):
+                    for result, earlier in zip(own, CASES[name](Path(folder), size), strict=True):
+                        result.rates.setdefault(commit, earlier.rates["loader"])
+            for result in own:
+                result.targets[commit] = result.targets.get("a release", 0.9)
+        print(*own, sep="\n", flush=True)
+        results += own
     if options.chart:
         from benchmarks import chart
 

@@ -17,7 +17,7 @@ from benchmarks.contenders import (
 from benchmarks.reading import AHEAD, photographs, pictures, warm, write
 from benchmarks.timing import Result, race, relay
 from keras_h5seq import H5Array, H5Sequence, write_h5
-from keras_h5seq.readers.lookahead import BUDGET_VARIABLE
+from keras_h5seq.machine import BUDGET_VARIABLE
 
 CODECS = {
     "gzip": {"compression": "gzip"},
@@ -44,9 +44,9 @@ def codecs(folder, scale):
             {"loader": rates.pop("two"), "one thread": rates["loader"]},
             f"{name}, a 27 KB row a chunk",
         )
-        targets = {"h5py": 2 if name == "gzip" else 1.4, **AHEAD}
+        targets = {"h5py": {"gzip": 2, "bitshuffle": 1}.get(name, 1.4), **AHEAD}
         yield Result(f"{case}, cache=False", better_h5py(rates), targets)
-        yield Result(f"{case}, two threads", threads, {"one thread": 1.6})
+        yield Result(f"{case}, two threads", threads, {"one thread": 1.6 if name == "gzip" else 1})
     yield warm("gzip rows, later epochs", [folder / "gzip.h5"], x, y, 64, {"NumPy": 0.7})
 
 

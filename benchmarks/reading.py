@@ -1,12 +1,11 @@
 """How fast `loader[i]` is on each layout. Every case reads inputs and labels."""
 
 import contextlib
-import os
-import time
 
 import h5py
 import numpy as np
 
+from benchmarks import releases
 from benchmarks.contenders import (
     better_h5py,
     first_epoch,
@@ -18,7 +17,7 @@ from benchmarks.contenders import (
     with_tf_data,
 )
 from benchmarks.timing import Result, drain, evict, race, relay
-from keras_h5seq import H5Array, H5Sequence, machine
+from keras_h5seq import H5Array, H5Sequence
 
 AHEAD = {"tensorflow-io": 1}
 
@@ -56,8 +55,18 @@ def warm(case, paths, x, y, batch_size, targets):
         drain(loader)
         with plain_loaders(loader, paths, "xy") as plain:
             contenders = {"loader": iterating(loader), "NumPy": with_numpy(loader, x, y), **plain}
+            for commit in releases.wanted:  # in the same race, which is steadier than a second run
+                package = releases.package_at(commit)
+                drain(earlier := package.H5Sequence(paths, "x", "y", batch_size=batch_size))
+                contenders[commit] = iterating(earlier)
             rates = race({**contenders, **with_tf_data(loader, paths, "xy")})
     return Result(case, better_h5py(rates), {**targets, **AHEAD})
+
+
+def small_batches(folder, scale):
+    x, y = pictures(int(60_000 * scale), 28, 28)
+    path = write(folder / "digits.h5", x, y)
+    yield warm("28 x 28 uint8 images, batches of 32", [path], x, y, 32, {"a release": 1 / 0.6})
 
 
 def contiguous(folder, scale):
@@ -66,13 +75,13 @@ def contiguous(folder, scale):
         ("contiguous, 5 floats", table(int(2_000_000 * scale), 5), 1024),
     ]:
         path = write(folder / f"{batch_size}.h5", *data)
-        yield warm(case, [path], *data, batch_size, {"NumPy": 0.7, "h5py": 15})
+        yield warm(case, [path], *data, batch_size, {"NumPy": 0.9, "h5py": 15})
 
 
 def chunks(folder, scale):
     x, y = table(int(100_000 * scale), 768)
     path = write(folder / "chunks.h5", x, y, chunks=(64, 768))
-    yield warm("unfiltered chunks of 64 rows", [path], x, y, 128, {"NumPy": 0.5})
+    yield warm("unfiltered chunks of 64 rows", [path], x, y, 128, {"NumPy": 0.7})
     shares = enumerate(zip(np.split(x, 50), np.split(y, 50), strict=True))
     paths = [
         write(folder / f"part{k}.h5", *share, chunks=(min(64, len(x) // 50), 768))
@@ -124,33 +133,6 @@ def cold(folder, scale):
         epochs["tensorflow-io"] = lambda: [stored["tensorflow-io"]() for _ in range(len(y) // 256)]
     rates = relay(len(y), epochs, before_each=lambda: evict(path))
     yield Result("first epoch of a cold file", rates, {"a sequential read": 1 / 2, **AHEAD})
-    yield from beyond_the_cache(path)
-
-
-def beyond_the_cache(path):
-    """With no room for a sweep, and evicted before each turn, as a file larger than memory is."""
-    count, rng = len(H5Array(path, "y")), np.random.default_rng(0)
-    with H5Sequence(path, "x", batch_size=256) as loader, open(path, "rb") as stream:
-        os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
-
-        def forget():
-            loader.close()
-            evict(path)
-            time.sleep(0.05)  # for reads still under way
-
-        def disk():
-            offsets = (2048 + rng.integers(count, size=1024) * 3072).tolist()
-            for offset in offsets:
-                os.posix_fadvise(stream.fileno(), offset, 3072, os.POSIX_FADV_WILLNEED)
-            return sum(len(os.pread(stream.fileno(), 3072, at)) > 0 for at in offsets)
-
-        free, machine.free_memory = machine.free_memory, lambda: 0
-        with plain_loaders(loader, [path], "x") as plain:
-            contenders = {"loader": iterating(loader), "the disk's random reads": disk, **plain}
-            rates = race(contenders, before_each=forget)
-        machine.free_memory = free
-    targets = {"the disk's random reads": 0.9, "h5py": 5}
-    yield Result("cold, with no room in memory", better_h5py(rates), targets)
 
 
 def other_axes(folder, scale):

@@ -1,6 +1,8 @@
 """A web server on loopback, in a process of its own, with 30 ms a request and 100 MB/s."""
 
+import contextlib
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -12,9 +14,10 @@ import h5py
 import numpy as np
 
 from benchmarks.contenders import first_epoch, iterating, shuffled_rows
-from benchmarks.reading import pictures, write
+from benchmarks.reading import pictures, table, write
 from benchmarks.timing import Result, drain, race, seconds
 from keras_h5seq import H5Sequence
+from keras_h5seq.machine import BUDGET_VARIABLE
 
 PROGRAM = """
 import pathlib, sys
@@ -33,18 +36,24 @@ def remote(folder, scale):
     write(folder / "whole.h5", x, y)
     for k, rows in enumerate(np.array_split(np.arange(len(x)), shards)):
         write(folder / f"part{k}.h5", x[rows], y[rows])
+    with serving(folder) as (url, sent):
+        yield from training("one file", folder, url, ["whole.h5"], sent)
+        names = [f"part{k}.h5" for k in range(shards)]
+        yield from training(f"{shards} shards", folder, url, names, sent)
+        yield by_ranges(f"{url}/whole.h5")
+
+
+@contextlib.contextmanager
+def serving(folder):
+    """The server's URL, and a function that gives the bytes sent since it was last called."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", PROGRAM, folder], **pipes) as server:
-        url = server.stdout.readline().strip()
 
         def sent():
             print(file=server.stdin, flush=True)
             return json.loads(server.stdout.readline())
 
-        yield from training("one file", folder, url, ["whole.h5"], sent)
-        names = [f"part{k}.h5" for k in range(shards)]
-        yield from training(f"{shards} shards", folder, url, names, sent)
-        yield by_ranges(f"{url}/whole.h5")
+        yield server.stdout.readline().strip(), sent
 
 
 def training(case, folder, url, names, sent):
@@ -98,3 +107,22 @@ def by_ranges(url):
             "h5py over fsspec": lambda: len([dataset[row] for row in next(order)[:4]]),
         }
         return Result("remote, cache=False, 27 KB rows", race(contenders), {"h5py over fsspec": 20})
+
+
+def without_a_cache(folder, scale):
+    x, y = table(int(400_000 * scale), 256)
+    write(folder / "rows.h5", x, y)
+    os.environ[BUDGET_VARIABLE] = str(x.nbytes // 10)
+    with (
+        serving(folder) as (url, _),
+        H5Sequence(f"{url}/rows.h5", "x", "y", batch_size=256, cache=False) as loader,
+    ):
+        # A release would take minutes, so the clock stops after 20 s of steady reading.
+        rows, began = 0, time.perf_counter()
+        for batch in loader:
+            rows += len(batch[1])
+            if (elapsed := time.perf_counter() - began) > 20 * scale:
+                break
+    del os.environ[BUDGET_VARIABLE]
+    case = "remote 1 KB rows, ten times the budget, cache=False"
+    yield Result(case, {"loader": rows / elapsed}, {"a release": 5})

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import shutil
 import subprocess
 import sys
 import time
@@ -14,13 +13,8 @@ import h5py
 import keras
 import numpy as np
 
-from benchmarks.reading import write
-from benchmarks.timing import evict, seconds
-from benchmarks.training import tiny_model
 from keras_h5seq import H5Sequence, predict_to_h5, write_h5
 from keras_h5seq.cli import main as cli
-
-WIDTH = 768
 
 
 def status_mb(name):
@@ -31,39 +25,6 @@ def status_mb(name):
 def probe(function, *arguments):
     command = [sys.executable, "-m", __name__, function.__name__, *map(str, arguments)]
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
-
-
-def fit_epoch(path):
-    loader, memory = H5Sequence(path, "x", "y", batch_size=256, workers=2), []
-
-    def note(batch, logs):
-        if batch % max(1, len(loader) // 100) == 0:
-            memory.append(status_mb("RssAnon"))
-
-    watch = keras.callbacks.LambdaCallback(on_train_batch_end=note)
-    elapsed = seconds(tiny_model(WIDTH).fit, loader, callbacks=[watch], verbose=0)
-    return {"seconds": elapsed, "rows": loader.num_samples, "memory": memory}
-
-
-def beyond_memory(folder, gigabytes):
-    if shutil.disk_usage(folder).free < 1.2e9 * gigabytes:
-        raise SystemExit(f"{folder} has too little room for a file of {gigabytes} GB.")
-    block = np.random.default_rng(0).random((20_000, WIDTH), "f4")
-    count = len(block) * int(np.ceil(gigabytes * 1e9 / block.nbytes))
-    tiny = probe(fit_epoch, write(folder / "tiny.h5", block, np.arange(len(block)) % 10))
-    with h5py.File(folder / "large.h5", "w") as file:
-        file["y"] = np.arange(count) % 10
-        dataset = file.create_dataset("x", (count, WIDTH), "f4")
-        for start in range(0, count, len(block)):
-            dataset[start : start + len(block)] = block
-    evict(folder / "large.h5")
-    large = probe(fit_epoch, folder / "large.h5")
-    (folder / "large.h5").unlink()
-    quarters = [f"{part.max():.0f}" for part in np.array_split(np.array(large["memory"]), 4)]
-    return (
-        f"fit over {gigabytes} GB ({count:,} rows): {large['seconds']:.0f} s. Peak anonymous "
-        f"memory by quarter: {', '.join(quarters)} MB; on a tiny file {max(tiny['memory']):.0f} MB."
-    )
 
 
 def peak_mb():

@@ -1,22 +1,49 @@
-"""What this machine allows: memory, open files and room on disk."""
+"""What this machine allows: memory, cores, open files and room on disk."""
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import functools
 import math
 import os
 import shutil
-import sys
+from collections.abc import Iterator
 from pathlib import Path
 
-if sys.platform != "win32":
-    import resource
+import psutil
 
+from keras_h5seq import system
+
+BUDGET_VARIABLE = "KERAS_H5SEQ_LOOKAHEAD_BYTES"
 _CGROUP_ROOT, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-# From glibc's malloc.h.
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+# In version 2 of control groups and in version 1: the limit, the use, and the prefix of the
+# statistics that include groups below.
+_CGROUP_MEMORY = (
+    ("memory.max", "memory.current", ""),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+)
+_IN_MEMORY = ("tmpfs", "ramfs")
+_LOCAL = (
+    *_IN_MEMORY,
+    *("ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "zfs", "overlay"),
+    *("apfs", "hfs", "ntfs", "ntfs3", "refs", "exfat", "vfat"),
+)
+
+_assumed: dict[str, int] = {}
+
+
+@contextlib.contextmanager
+def limits(**assumed: int) -> Iterator[None]:
+    """Assume other values for `memory`, `free_memory`, `disk`, `handles` or `cores`.
+
+    For tests and benchmarks. Forked workers inherit them.
+    """
+    global _assumed
+    before, _assumed = _assumed, _assumed | assumed
+    try:
+        yield
+    finally:
+        _assumed = before
 
 
 def format_size(nbytes: float) -> str:
@@ -27,52 +54,31 @@ def format_size(nbytes: float) -> str:
     return f"{nbytes:,.0f} B" if unit == "B" else f"{nbytes:,.1f} {unit}"
 
 
-@functools.cache
 def memory_limit() -> float:
-    """The bytes this process could ever hold; infinite where the system does not say."""
-    limits = [math.inf]
-    if sys.platform != "win32":
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-        address_space = resource.getrlimit(resource.RLIMIT_AS)[0]
-        if address_space != resource.RLIM_INFINITY:
-            limits.append(address_space)
-    for name in ("memory.max", "memory.limit_in_bytes"):
-        limits += [int(text) for text in _cgroup_settings("memory", name) if text.isdigit()]
-    return min(limits)
+    """The bytes that this process could ever hold."""
+    return _assumed.get("memory") or _memory_limit()
 
 
-def usable_cores() -> int:
-    """The cores that this process may run on, or the share of them that its container may use."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    older = (_cgroup_settings("cpu", f"cpu.cfs_{name}_us") for name in ("quota", "period"))
-    quotas = [*map(str.split, _cgroup_settings("cpu", "cpu.max")), *zip(*older, strict=False)]
-    shares = [math.ceil(int(quota) / int(period)) for quota, period in quotas if quota.isdigit()]
-    return min([cores or 1, *shares])
+@functools.cache
+def _memory_limit() -> float:
+    allowed = (limit for limit, _ in _cgroup_memory())
+    return float(min(psutil.virtual_memory().total, system.soft_limit("RLIMIT_AS"), *allowed))
 
 
-def _cgroup_settings(controller: str, name: str) -> list[str]:
-    """A setting of this process's control group and of each above it: SLURM and systemd nest."""
-    folders = [_CGROUP_ROOT, _CGROUP_ROOT / controller]
-    with contextlib.suppress(OSError, ValueError):
-        for line in _OWN_CGROUPS.read_text().splitlines():
-            _, controllers, place = line.split(":", 2)
-            if not controllers or controller in controllers.split(","):
-                own = Path(place.lstrip("/"))
-                folders += [_CGROUP_ROOT / controllers / each for each in (own, *own.parents)]
-    settings = []
-    for folder in dict.fromkeys(folders):
-        with contextlib.suppress(OSError):
-            settings.append((folder / name).read_text().strip())
-    return settings
+def free_memory() -> float:
+    """The memory that could be used now, the page cache included."""
+    if "free_memory" in _assumed:
+        return _assumed["free_memory"]
+    unused = (max(0, limit - used) for limit, used in _cgroup_memory())
+    return float(min(memory_limit(), psutil.virtual_memory().available, *unused))
 
 
-def keep_freed_memory() -> None:
-    """For a process of our own. glibc hands large arrays back, to fault each page in again."""
-    if sys.platform == "linux":
-        with contextlib.suppress(OSError, AttributeError):
-            mallopt = ctypes.CDLL(None).mallopt
-            mallopt(_M_MMAP_THRESHOLD, 2**25)
-            mallopt(_M_TRIM_THRESHOLD, 2**27)
+def memory_budget() -> int:
+    """The bytes that a loader may hold of rows that it has read ahead."""
+    given = os.environ.get(BUDGET_VARIABLE)
+    if given is not None and not given.isdigit():
+        raise ValueError(f"{BUDGET_VARIABLE} must be a number of bytes, but is {given!r}.")
+    return int(memory_limit() / 8 if given is None else given)
 
 
 def require_memory(nbytes: int, what: str, remedy: str) -> None:
@@ -84,42 +90,71 @@ def require_memory(nbytes: int, what: str, remedy: str) -> None:
         )
 
 
+def usable_cores() -> int:
+    """The cores that this process may run on, or the share of them that its container may use."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    shares = []
+    for folder in _cgroups("cpu"):
+        older = [_text(folder / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
+        quota, period = _text(folder / "cpu.max").split() or older
+        shares += [math.ceil(int(quota) / int(period))] if quota.isdigit() else []
+    return _assumed.get("cores") or min([cores or 1, *shares])
+
+
 def handle_budget() -> int:
     """How many files the package may hold open, leaving most of `ulimit -n` to the program."""
-    if sys.platform == "win32":
-        return 128
-    allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     # Well under 1024 whatever the limit, since `select` cannot watch descriptors beyond that.
-    return 512 if allowed == resource.RLIM_INFINITY else max(4, min(512, allowed // 4))
+    allowed = min(512, system.soft_limit("RLIMIT_NOFILE") / 4)
+    return _assumed.get("handles") or max(4, int(allowed))
 
 
-def free_space(folder: str) -> float:
-    """The bytes that can be written in `folder`, minding that a tmpfs spends memory."""
+def free_space(folder: str, reclaimable: int = 0) -> float:
+    """The bytes that `folder` could take without `reclaimable` ones. A tmpfs spends memory."""
     free: float = shutil.disk_usage(folder).free
-    return min(free, free_memory()) if file_system_of(folder) in ("tmpfs", "ramfs") else free
+    if _file_system_of(folder) in _IN_MEMORY:
+        free = min(free, free_memory())
+    return _assumed.get("disk", free + reclaimable)
 
 
-def free_memory() -> float:
-    """The memory that could be used now, the system's cache included."""
-    return min(memory_limit(), _available_memory())
+def may_be_shared(folder: str) -> bool:
+    """Whether other hosts might write in `folder`: its file system is no known local kind."""
+    return _file_system_of(folder) not in _LOCAL
 
 
-def file_system_of(folder: str) -> str:
-    """Its kind, such as 'ext4'; empty where the system does not say."""
-    place = os.path.join(os.path.realpath(folder), "")
-    above = [(point, kind) for point, kind in _mounts() if place.startswith(point)]
-    return max(reversed(above), key=lambda mount: len(mount[0]), default=("", ""))[1]
+@functools.lru_cache(maxsize=64)
+def _file_system_of(folder: str) -> str:
+    """A name such as 'ext4'; empty where the system does not say."""
+    place, kinds = os.path.join(os.path.realpath(folder), ""), {"": ""}
+    for mount in psutil.disk_partitions(all=True):
+        if place.startswith(os.path.join(mount.mountpoint, "")):
+            # Windows gives a network drive the kind of the disk behind it.
+            kinds[mount.mountpoint] = "" if "remote" in mount.opts.split(",") else mount.fstype
+    return kinds[max(kinds, key=len)].lower()
 
 
-def _mounts() -> list[tuple[str, str]]:
+def _cgroup_memory() -> Iterator[tuple[int, int]]:
+    """Each control group's limit, and what it uses that is not page cache."""
+    for folder in _cgroups("memory"):
+        for limit_name, used_name, prefix in _CGROUP_MEMORY:
+            if (limit := _text(folder / limit_name)).isdigit():
+                stats = dict(map(str.split, _text(folder / "memory.stat").splitlines()))
+                cached = (stats.get(f"{prefix}{age}_file", 0) for age in ("active", "inactive"))
+                yield int(limit), int(_text(folder / used_name) or 0) - sum(map(int, cached))
+
+
+def _cgroups(controller: str) -> list[Path]:
+    """The folders of this process's control group and of each above it: SLURM and systemd nest."""
+    folders = [_CGROUP_ROOT, _CGROUP_ROOT / controller]
+    for line in _text(_OWN_CGROUPS).splitlines():
+        _, controllers, place = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            own = Path(place.lstrip("/"))
+            folders += [_CGROUP_ROOT / controllers / each for each in (own, *own.parents)]
+    return list(dict.fromkeys(folders))
+
+
+def _text(path: Path) -> str:
     try:
-        mounts = [line.split()[1:3] for line in Path("/proc/mounts").read_text().splitlines()]
+        return path.read_text().strip()
     except OSError:
-        return []
-    return [(os.path.join(point.replace("\\040", " "), ""), kind) for point, kind in mounts]
-
-
-def _available_memory() -> float:
-    with contextlib.suppress(OSError, IndexError):
-        return int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]) * 1024
-    return math.inf
+        return ""

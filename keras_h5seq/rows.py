@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -17,42 +16,6 @@ Box = tuple[slice, ...]
 
 # How much a pass over many rows takes into memory at a time.
 BLOCK_BYTES = 16 * 2**20
-
-
-@dataclasses.dataclass(slots=True)
-class Coming:
-    """Notice that batch `index` of `count` is about to be read. Only speed depends on it.
-
-    Attributes:
-        order: Equal for notices of the same pass, in any process.
-        batch_size: About how many of this array's rows a batch takes.
-        batch_bytes: The size of a batch, over all of the loader's arrays.
-        share: The fraction of the array's rows that the loader draws from.
-        rows_of: The rows of a range of batches.
-    """
-
-    order: Hashable
-    index: int
-    count: int
-    batch_size: int
-    batch_bytes: int
-    share: float
-    rows_of: Callable[[range], Rows]
-
-    def through(
-        self,
-        convert: Callable[[Rows], Rows],
-        rows_each: int = 1,
-        share: float = 1,
-        extra_bytes: int = 0,
-    ) -> Coming:
-        """The same notice for the array under a view, whose rows `convert` gives."""
-        return Coming(
-            *(self.order, self.index, self.count, self.batch_size * rows_each),
-            self.batch_bytes + self.batch_size * extra_bytes,
-            self.share * share,
-            lambda batches: convert(self.rows_of(batches)),
-        )
 
 
 def as_rows(rows: range | Rows) -> Rows:

@@ -1,9 +1,14 @@
+import contextlib
+import multiprocessing
 import os
 import tempfile
 from pathlib import Path
 
 import hypothesis
 import pytest
+from helpers import counting
+
+from keras_h5seq import machine
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # Tests talk only to servers that they start, with dummy keys and never through a proxy.
@@ -34,3 +39,27 @@ def temp_folder(monkeypatch):
         monkeypatch.setattr(tempfile, "tempdir", folder)
         monkeypatch.setenv("TMPDIR", folder)
         yield Path(folder)
+
+
+@pytest.fixture
+def counts():
+    """A function that gives the I/O counts, of forked workers too, since it was last called."""
+    with counting() as since:
+        yield since
+
+
+@pytest.fixture
+def limit():
+    """`limit(memory=...)` has the package assume such a machine until the test ends."""
+    with contextlib.ExitStack() as stack:
+        yield lambda **assumed: stack.enter_context(machine.limits(**assumed))
+
+
+@pytest.fixture(autouse=True)
+def _start_method(request):
+    """Tests marked `forks` have workers forked, which from Python 3.14 is not the default."""
+    before = multiprocessing.get_start_method(allow_none=True)
+    if request.node.get_closest_marker("forks"):
+        multiprocessing.set_start_method("fork", force=True)
+    yield
+    multiprocessing.set_start_method(before, force=True)

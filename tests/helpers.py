@@ -1,5 +1,6 @@
 """Files and programs for tests. Nothing here imports Keras."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -9,13 +10,19 @@ from pathlib import Path
 import h5py
 import hdf5plugin
 import numpy as np
+import pytest
 
-from keras_h5seq.array.h5array import lazy_of
+from keras_h5seq import counters
 
 ROOT = Path(__file__).parent.parent
 # A filter that has no direct reader.
 THROUGH_H5PY = dict(hdf5plugin.BZip2())
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+
+needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
+# For tests whose workers must be forks, to be counted or to inherit a patch.
+forks = [needs_fork, pytest.mark.forks]
+METHODS = [pytest.param("fork", marks=needs_fork), "spawn"]
 
 
 def write(path, options=None, **datasets):
@@ -35,9 +42,23 @@ def shuffled(count, size=None):
     return np.random.default_rng(0).integers(count, size=size or 2 * count)
 
 
-def reader_of(array):
-    reader = lazy_of(array).contents.reader
-    return type(getattr(reader, "source", reader)).__name__
+@contextlib.contextmanager
+def counting():
+    """Yields a function that gives the I/O counts since it was last called."""
+    latest = [counters.totals()]
+
+    def counts():
+        before, latest[0] = latest[0], counters.totals()
+        return counters.Counts(*np.subtract(latest[0], before).tolist())
+
+    yield counts
+
+
+def is_read_directly(array):
+    """Whether the array's bytes are read by this package, and not through h5py."""
+    with counting() as counts:
+        array[:]
+        return counts().bytes_read > 0
 
 
 def assert_same(actual, expected):

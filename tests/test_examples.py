@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, reader_of
+from helpers import ROOT, is_read_directly
 from sklearn.datasets import load_digits
 
 from keras_h5seq import H5Array, write_h5
@@ -46,7 +46,7 @@ def test_it_learns(name, figure):
 
 def test_the_quickstarts_digits_are_read_directly(tmp_path):
     path = write_h5(tmp_path / "digits.h5", {"images": load_digits().images})
-    assert reader_of(H5Array(path)) == "Strided"
+    assert is_read_directly(H5Array(path))
 
 
 @pytest.mark.skipif(not USPS.exists(), reason="needs usps/usps.h5 under H5SEQ_CORPUS")

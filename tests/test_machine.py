@@ -4,17 +4,24 @@ from keras_h5seq import machine
 
 
 @pytest.mark.parametrize(
-    ("line", "setting"),
+    ("line", "folder", "files"),
     [
-        ("0::/slurm/job_7/step_0", "slurm/job_7/memory.max"),
-        ("4:memory:/slurm/job_7/step_0", "memory/slurm/job_7/memory.limit_in_bytes"),
+        ("0::/slurm/job_7/step_0", "slurm/job_7", ("memory.max", "memory.current", "")),
+        (
+            "4:memory:/slurm/job_7/step_0",
+            "memory/slurm/job_7",
+            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+        ),
     ],
 )
-def test_the_memory_limit_of_a_nested_control_group(tmp_path, monkeypatch, line, setting):
-    (tmp_path / setting).parent.mkdir(parents=True)
-    (tmp_path / setting).write_text("123456\n")
+def test_the_memory_of_a_nested_control_group(tmp_path, monkeypatch, line, folder, files):
+    (group := tmp_path / folder).mkdir(parents=True)
+    (group / files[0]).write_text("8000\n")
+    (group / files[1]).write_text("7500\n")
+    (group / "memory.stat").write_text(f"{files[2]}active_file 200\n{files[2]}inactive_file 300\n")
     (tmp_path / "memory.max").write_text("max\n")
     (tmp_path / "own").write_text(line)
     monkeypatch.setattr(machine, "_CGROUP_ROOT", tmp_path)
     monkeypatch.setattr(machine, "_OWN_CGROUPS", tmp_path / "own")
-    assert machine.memory_limit.__wrapped__() == 123456
+    assert machine._memory_limit.__wrapped__() == 8000
+    assert machine.free_memory() == 1000  # the page cache counts as free

@@ -15,10 +15,11 @@ from keras_h5seq.cache.config import CacheConfig
 from keras_h5seq.index.keys import key_of
 from keras_h5seq.index.paths import path_of
 from keras_h5seq.index.tree import Tree
-from keras_h5seq.io.file import File
 from keras_h5seq.io.local import file_at
+from keras_h5seq.readers.composed import ArraySource
+from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Source
-from keras_h5seq.readers.sparse import ArraySource, Sparse
+from keras_h5seq.readers.sparse import Sparse
 from keras_h5seq.rows import Array, Rows
 
 
@@ -27,14 +28,8 @@ class InMemory(Lazy):
         self._reader, self.shape, self.dtype = reader, reader.shape, reader.dtype
         self.catalog, self.cache_config = None, CacheConfig(False, "", "")
 
-    def read(self, rows: Rows) -> Array:
-        return self._reader.read(rows)
-
-    def verify(self, rows: Rows) -> None:
-        pass
-
-    def present_files(self) -> tuple[File, ...]:
-        return ()
+    def read(self, selection: Selection) -> Array:
+        return self._reader.read(selection)
 
 
 class _Converted(View):
@@ -44,8 +39,8 @@ class _Converted(View):
         super().__init__(base, dtype.str)
         self.dtype = dtype.newbyteorder("=")
 
-    def read(self, rows: Rows) -> Array:
-        stored = self.base.read(rows)
+    def read_rows(self, rows: Rows) -> Array:
+        stored = self.base[rows]
         buffer = np.empty(stored.size * max(stored.itemsize, self.dtype.itemsize), np.uint8)
         np.ndarray(stored.shape, stored.dtype, buffer)[...] = stored
         h5t.convert(h5t.py_create(stored.dtype), h5t.py_create(self.dtype), stored.size, buffer)

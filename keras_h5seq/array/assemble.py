@@ -16,32 +16,39 @@ from keras_h5seq.array.bulk import DatasetList, in_bulk
 from keras_h5seq.array.catalog import Catalog, Choice
 from keras_h5seq.array.request import Request
 from keras_h5seq.array.select import selected
+from keras_h5seq.cache.chunk_cache import ChunkCache
 from keras_h5seq.cache.config import CacheConfig
+from keras_h5seq.cache.decoded_copy import DecodedCopy
 from keras_h5seq.cache.paths import digest_of
+from keras_h5seq.cache.policy import is_costly
+from keras_h5seq.cache.row_cache import RowCache
 from keras_h5seq.formats.choose import part_of
 from keras_h5seq.formats.joining import joined
 from keras_h5seq.formats.part import Options, Part
 from keras_h5seq.index.listing import listing
 from keras_h5seq.index.manifest import Manifest, open_files
 from keras_h5seq.index.queries import MetadataQuery
-from keras_h5seq.io.changes import FileChangeDetector, Zone
+from keras_h5seq.io.changes import FileChangeDetector, RowGroup, detector_for
+from keras_h5seq.io.file import File
 from keras_h5seq.io.opening import HDF5_ERRORS, damaged, was_raised_by_h5py
-from keras_h5seq.readers.cache import Cache, is_costly
-from keras_h5seq.readers.row_copy import RowCopy
 from keras_h5seq.readers.source import Source
 from keras_h5seq.rows import bounds_of
 
 
 @dataclasses.dataclass(frozen=True)
 class Contents:
-    """`forms` stands for the shapes of all the datasets, if they may differ."""
+    """What a scan found for one array.
+
+    Attributes:
+        forms: A digest of the shapes of all the datasets, if they may differ.
+        piece_key: Lets worker processes keep this object from epoch to epoch.
+    """
 
     reader: Source
     catalog: Catalog
-    guard: FileChangeDetector
+    changes: FileChangeDetector
     cache_config: CacheConfig
     forms: str
-    is_remote: bool
     piece_key: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
 
 
@@ -55,11 +62,13 @@ def manifest_for(requests: Sequence[Request]) -> Manifest:
 
 def assemble(request: Request, manifest: Manifest) -> Contents:
     found, cache_config = _find(request, manifest), _cache_config(request, manifest)
-    zones: list[Zone]
+    groups: list[RowGroup]
     if bulk := in_bulk(found, request):
         (reader, counts), kept = bulk, found
         totals = np.bincount(found.owners, counts, len(found.files)).astype(np.int64).tolist()
-        zones = [(count, (file,)) for count, file in zip(totals, found.files, strict=True) if count]
+        groups = [
+            (count, (file,)) for count, file in zip(totals, found.files, strict=True) if count
+        ]
     else:
         options = Options(
             request.stack,
@@ -76,28 +85,37 @@ def assemble(request: Request, manifest: Manifest) -> Contents:
                 f"{wanted}{request.place} has no rows. Check that the data was written."
             )
         counts = np.array([sum(each.shape[0] for each in part.readers) for part in parts])
-        reader, zones = _joined(kept, parts, request)
+        reader, groups = _joined(kept, parts, request)
     catalog = Catalog(
         found.files, kept.keys, kept.owners, bounds_of(counts), *_choices(request, found)
     )
     if request.select is not None and bulk:
         reader = selected(reader, request.select, catalog.label)
-    guard = FileChangeDetector(zones)
-    for file in guard.files:
+    changes = detector_for(groups)
+    for file in changes.files:
         file.drop_handles()
+    reader = _cached(reader, cache_config, changes.files, catalog.label)
+    forms = digest_of(kept.forms) if request.ragged else ""
+    return Contents(reader, catalog, changes, cache_config, forms)
+
+
+def _cached(reader: Source, config: CacheConfig, files: tuple[File, ...], label: str) -> Source:
+    """`reader`, behind the copies that its layout calls for."""
     if is_costly(reader):
-        reader = Cache(reader, cache_config, guard.files, catalog.label)
-    elif reader.is_encoded and reader.row_bytes and not reader.dtype.hasobject:
-        reader = RowCopy(reader, cache_config.place(guard.files), catalog.label)
-    is_remote = any(file.is_remote for file in guard.files)
-    return Contents(
-        reader,
-        catalog,
-        guard,
-        cache_config,
-        digest_of(kept.forms) if request.ragged else "",
-        is_remote,
-    )
+        return DecodedCopy(reader, config, files, label)
+    stored, rows = reader.dtype if reader.element is None else reader.element, reader
+    if not reader.is_encoded or stored.hasobject or not reader.row_bytes:
+        return reader
+    if reader.element is None:
+        rows = RowCache(reader, config.path_for(files), label)
+    rank = len(reader.shape) - 1 if reader.element is None else reader.rank
+    if (
+        not reader.chunk
+        or len(reader.chunk) != 1 + rank
+        or (rows is not reader and np.greater_equal(reader.chunk, (1, *reader.shape[1:])).all())
+    ):
+        return rows
+    return ChunkCache(rows, reader, config.then("chunks").path_for(files), label)
 
 
 def _queries(request: Request) -> list[MetadataQuery]:
@@ -163,10 +181,12 @@ def _parts(
     return found.only(numbers), parts
 
 
-def _joined(found: DatasetList, parts: list[Part], request: Request) -> tuple[Source, list[Zone]]:
+def _joined(
+    found: DatasetList, parts: list[Part], request: Request
+) -> tuple[Source, list[RowGroup]]:
     places = [(n, k) for n, part in enumerate(parts) for k in range(len(part.readers))]
     readers = [parts[n].readers[k] for n, k in places]
-    zones: list[Zone] = [
+    groups: list[RowGroup] = [
         (reader.shape[0], (found.files[found.owners[n]], *reader.files))
         for (n, _), reader in zip(places, readers, strict=True)
     ]
@@ -181,7 +201,7 @@ def _joined(found: DatasetList, parts: list[Part], request: Request) -> tuple[So
         readers = [selected(r, select, name(n), request.ragged) for n, r in enumerate(readers)]
         select = None
     reader = joined(readers, name, ragged=request.ragged, stack=request.stack)
-    return reader if select is None else selected(reader, select, name(0)), zones
+    return reader if select is None else selected(reader, select, name(0)), groups
 
 
 def _choices(request: Request, found: DatasetList) -> tuple[Choice, Choice]:

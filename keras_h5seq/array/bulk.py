@@ -11,7 +11,7 @@ from keras_h5seq.array.request import Request
 from keras_h5seq.index.dataset import Dataset, bytes_are_values, label_of
 from keras_h5seq.index.describe import Group, record_of
 from keras_h5seq.io.file import File
-from keras_h5seq.readers.extents import Extents
+from keras_h5seq.readers.contiguous import Contiguous
 from keras_h5seq.readers.scattered import Scattered
 from keras_h5seq.readers.source import Source
 from keras_h5seq.rows import Rows
@@ -68,7 +68,7 @@ def in_bulk(found: DatasetList, request: Request) -> tuple[Source, Rows] | None:
         return None
     if not is_ragged and len(set(samples)) == 1:
         counts = ones if request.stack else np.array([each.shape[0] for each in kinds])[kind_of]
-        return Extents(found.files, (found.owners, offsets, counts), samples[0], dtype), counts
+        return Contiguous(found.files, (found.owners, offsets, counts), samples[0], dtype), counts
     if is_ragged and request.stack and request.select is None and len(set(map(len, samples))) == 1:
         shapes = np.array(samples, np.int64)[kind_of]
         return Scattered(found.files, found.owners, offsets, shapes, dtype), ones

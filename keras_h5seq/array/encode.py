@@ -12,7 +12,9 @@ from keras_h5seq.array.labels import PerDataset
 from keras_h5seq.array.lazy import Lazy, View
 from keras_h5seq.cache.paths import digest_of
 from keras_h5seq.names import listing
-from keras_h5seq.rows import Array, Coming, Rows, as_rows
+from keras_h5seq.readers.selection import Selection
+from keras_h5seq.readers.source import Requests
+from keras_h5seq.rows import Array, Rows, as_rows
 
 
 class _Codes(View):
@@ -20,19 +22,19 @@ class _Codes(View):
         super().__init__(base, digest_of(classes.tolist()))
         self._codes, self._files, self.dtype = codes, base.present_files(), np.dtype(np.int64)
 
-    def read(self, rows: Rows) -> Array:
-        self.base.verify(rows)
-        if self.present_files() is self._files:
+    def read_rows(self, rows: Rows) -> Array:
+        self.base.verify(Selection(rows))
+        if self.present_files() == self._files:
             return self._codes[rows].astype(np.int64)
         assert self.classes is not None  # the program itself has written to the file since
         numbering = _Numbering(self.classes.tolist(), is_fixed=True)
-        return numbering(self.base.read(rows), self.locate, rows)
+        return numbering(self.base[rows], self.locate, rows)
 
-    def expect(self, coming: Coming) -> None:
-        """Its values are in memory."""
+    def translate(self, selection: Selection) -> Requests:
+        return []  # the codes are in memory
 
-    def prepare(self, share: float) -> None:
-        self.base.prepare(0)
+    def verify(self, selection: Selection) -> None:
+        self.base.verify(selection.limited(0))
 
 
 class _Numbering:
@@ -106,7 +108,7 @@ def _read_all(base: Lazy, numbering: _Numbering) -> Array:
     codes = np.empty(base.shape, np.int32)
     with notify.progress("Reading labels", base.shape[0]) as advance:
         for block in base.blocks():
-            labels = base.read(as_rows(block))
+            labels = base[as_rows(block)]
             codes[block.start : block.stop] = numbering(labels, base.locate, block)
             advance(len(block))
     return codes

@@ -13,7 +13,7 @@ from keras_h5seq import arguments, machine
 from keras_h5seq.array import labels
 from keras_h5seq.array.adapters import InMemory, lazy_from
 from keras_h5seq.array.encode import encoded
-from keras_h5seq.array.images import Images
+from keras_h5seq.array.images import images
 from keras_h5seq.array.lazy import Lazy
 from keras_h5seq.array.pad import Padded
 from keras_h5seq.array.patches import Patches
@@ -25,7 +25,7 @@ from keras_h5seq.array.stored import open_stored
 from keras_h5seq.array.take import taken
 from keras_h5seq.array.windows import Windows
 from keras_h5seq.index.paths import Files
-from keras_h5seq.readers.sparse import ArraySource
+from keras_h5seq.readers.composed import ArraySource
 from keras_h5seq.rows import BLOCK_BYTES, Array, Rows, as_rows
 
 Sizes = int | Sequence[int]
@@ -129,11 +129,11 @@ class H5Array:
             what = f"Reading {len(rows):,} rows of {self._lazy.label}"
             machine.require_memory(nbytes, what, "Read fewer at a time, or use an H5Sequence.")
         if 0 < len(rows) <= self._rows_at_once or (len(rows) and not isinstance(rows, range)):
-            return self._lazy.read(as_rows(rows))
+            return self._lazy[as_rows(rows)]
         values = np.empty((len(rows), *self.shape[1:]), self.dtype)
         for start in range(0, len(rows), self._rows_at_once):
             piece = slice(start, start + self._rows_at_once)
-            values[piece] = self._lazy.read(as_rows(rows[piece]))
+            values[piece] = self._lazy[as_rows(rows[piece])]
         return values
 
     def __iter__(self) -> Iterator[Any]:
@@ -188,7 +188,7 @@ class H5Array:
 
         They are resized, bilinearly, to a `size` of (height, width); without one they are ragged.
         """
-        return array_of(Images(self._lazy, size, color_mode))
+        return array_of(images(self._lazy, size, color_mode))
 
     def take(self, rows: ArrayLike | H5Array, **numpy: Any) -> Any:
         """A lazy `self[rows]`. `rows` may have more axes, for pairs and triplets."""

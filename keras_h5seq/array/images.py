@@ -10,10 +10,9 @@ import PIL
 from PIL import Image
 
 from keras_h5seq import arguments
+from keras_h5seq.array.cached import Cached
 from keras_h5seq.array.lazy import Lazy, View
-from keras_h5seq.io.file import File
-from keras_h5seq.readers.row_copy import RowCopy
-from keras_h5seq.readers.source import Source
+from keras_h5seq.readers.selection import Selection
 from keras_h5seq.rows import Array, Rows, objects
 
 # Just under where Pillow starts to warn.
@@ -22,49 +21,17 @@ _FORMATS = ("JPEG", "PNG", "WEBP")
 _MODES = {"grayscale": "L", "rgb": "RGB", "rgba": "RGBA"}
 
 
-class Images(View):
-    def __init__(self, base: Lazy, size: Any, color_mode: Any) -> None:
-        if color_mode not in list(_MODES):
-            raise ValueError(
-                f"`color_mode` must be one of {', '.join(_MODES)}, but got {color_mode!r}."
-            )
-        size = None if size is None else arguments.sizes("size", size, 2)
-        super().__init__(base, size, color_mode, PIL.__version__)
-        self._decoder = decoder = _Decoder(base, size, _MODES[color_mode])
-        self.shape, self.dtype, self.element, self.rank = (
-            decoder.shape,
-            decoder.dtype,
-            decoder.element,
-            3,
+def images(base: Lazy, size: Any, color_mode: Any) -> Lazy:
+    if color_mode not in list(_MODES):
+        raise ValueError(
+            f"`color_mode` must be one of {', '.join(_MODES)}, but got {color_mode!r}."
         )
-        self._copy: tuple[tuple[File, ...], Source] | None = None
-        self._reader()  # so that workers agree on its place
-
-    def read(self, rows: Rows) -> Array:
-        self.base.verify(rows)
-        return self._reader().read(rows)
-
-    def shapes(self) -> Rows:
-        return self._decoder.shapes()
-
-    def prepare(self, share: float) -> None:
-        self.base.prepare(share)
-        self._reader().prepare(share)
-
-    def close(self) -> None:
-        self._reader().close()
-        self.base.close()
-
-    def _reader(self) -> Source:
-        files = self.present_files()
-        if self.element is not None:
-            return self._decoder
-        if self._copy is None or self._copy[0] is not files:
-            self._copy = files, RowCopy(self._decoder, self.cache_config.place(files), self.label)
-        return self._copy[1]
+    size = None if size is None else arguments.sizes("size", size, 2)
+    pictures = Images(base, size, _MODES[color_mode])
+    return Cached(pictures) if size else pictures
 
 
-class _Decoder(Source):
+class Images(View):
     def __init__(self, base: Lazy, size: tuple[int, ...] | None, mode: str) -> None:
         stored, rank = (
             (base.dtype, len(base.shape) - 1) if base.element is None else (base.element, base.rank)
@@ -77,13 +44,14 @@ class _Decoder(Source):
                 f"{base.label} has rows of {stored} with {rank} axes. Decoded pictures need no "
                 "images(); if each dataset is one picture, pass stack=True and ragged=True."
             )
-        self._base, self._size, self._mode, self.rank = base, size, mode, 3
+        super().__init__(base, size, mode, PIL.__version__)
+        self._size, self._mode, self.rank = size, mode, 3
         self.shape = (base.shape[0], *size, len(mode)) if size else base.shape[:1]
         self.dtype, self.element = (
             (np.dtype(np.uint8), None) if size else (np.dtype(object), np.dtype(np.uint8))
         )
 
-    def read(self, rows: Rows) -> Array:
+    def read_rows(self, rows: Rows) -> Array:
         pictures = map(self._decoded, rows.tolist(), self._files(rows))
         if self._size is None:
             return objects(map(np.array, pictures))
@@ -103,8 +71,8 @@ class _Decoder(Source):
         return shapes
 
     def _files(self, rows: Rows) -> list[bytes]:
-        stored: Any = self._base.peek(rows)
-        if isinstance(stored, np.ndarray) and stored.dtype != object:  # NumPy's scalars drop zeros
+        stored = self.base.read(Selection(rows))
+        if stored.dtype != object:  # NumPy's scalars drop zeros
             stored = np.ascontiguousarray(stored).reshape(len(rows), -1).view(np.uint8)
         return [each if isinstance(each, bytes) else np.asarray(each).tobytes() for each in stored]
 
@@ -118,7 +86,7 @@ class _Decoder(Source):
             raise self._corrupt(row, f"its {len(file):,} bytes start with {file[:12]!r}") from None
         if is_too_large:
             raise ValueError(
-                f"The picture in {self._base.locate(row)} declares more than {MOST_PIXELS:,} "
+                f"The picture in {self.base.locate(row)} declares more than {MOST_PIXELS:,} "
                 "pixels, which is the limit. Shrink it, or leave it out with take()."
             )
         return picture
@@ -138,6 +106,6 @@ class _Decoder(Source):
 
     def _corrupt(self, row: int, cause: object) -> OSError:
         return OSError(
-            f"The picture in {self._base.locate(row)} is corrupt, or is no JPEG, PNG or WebP file: "
+            f"The picture in {self.base.locate(row)} is corrupt, or is no JPEG, PNG or WebP file: "
             f"{cause}. Write it again, or leave it out with take()."
         )

@@ -15,7 +15,7 @@ from keras_h5seq.index.manifest import Manifest
 from keras_h5seq.index.queries import MetadataQuery
 from keras_h5seq.io.changes import require_unchanged
 from keras_h5seq.io.file import File
-from keras_h5seq.rows import Array, Coming, Rows, grouped, objects
+from keras_h5seq.rows import Array, Rows, grouped, objects
 
 
 class PerDataset(View):
@@ -28,11 +28,8 @@ class PerDataset(View):
         self.used, self.values, self.inputs = used, values, ()
         self.shape, self.dtype = (base.shape[0], *values.shape[1:]), values.dtype
 
-    def read(self, rows: Rows) -> Array:
+    def read_rows(self, rows: Rows) -> Array:
         return self.values[self.used.searchsorted(self.catalog.dataset_of(rows))]
-
-    def expect(self, coming: Coming) -> None:
-        """It reads no file."""
 
 
 def attribute(base: Lazy, name: Any) -> PerDataset:

@@ -1,8 +1,7 @@
-"""What an `H5Array` holds: a reader that also knows where its rows come from."""
+"""What an `H5Array` holds: a source that also knows where its rows come from."""
 
 from __future__ import annotations
 
-import abc
 from typing import Any
 
 import numpy as np
@@ -10,17 +9,18 @@ import numpy as np
 from keras_h5seq.array.catalog import Catalog
 from keras_h5seq.cache.config import CacheConfig
 from keras_h5seq.io.file import File
-from keras_h5seq.readers.source import Source
-from keras_h5seq.rows import Array, Coming, Rows
+from keras_h5seq.readers.selection import Selection
+from keras_h5seq.readers.source import Requests, Source
+from keras_h5seq.rows import Array, Rows
 
 
 class Lazy(Source):
-    """Its values are in native byte order, and it checks that their files are unchanged.
+    """Its dense values are in native byte order, and reading checks that files are unchanged.
 
     Attributes:
         catalog: None for data that is in memory.
-        cache_config: Where copies of it may go.
-        classes: What its values stand for, if they came from `encode`.
+        cache_config: Where copies of this array may go.
+        classes: What the values stand for, if they came from `encode`.
     """
 
     catalog: Catalog | None
@@ -29,28 +29,33 @@ class Lazy(Source):
 
     @property
     def label(self) -> str:
+        """The array, as messages name it."""
         return self.catalog.label if self.catalog else "the array in memory"
 
     def locate(self, row: int) -> str:
+        """Where a row is stored, as messages name it."""
         return self.catalog.locate(row) if self.catalog else f"row {row:,} of {self.label}"
 
-    @abc.abstractmethod
-    def verify(self, rows: Rows) -> None:
-        """Raise if a file under these rows has changed. Reading does so itself."""
+    def verify(self, selection: Selection) -> None:
+        """Raise if a file under the selection has changed. It is for rows served from a copy."""
+        for source, asked in self.translate(selection):
+            if isinstance(source, Lazy):
+                source.verify(asked)
 
-    @abc.abstractmethod
     def present_files(self) -> tuple[File, ...]:
-        """The same tuple until the array has followed a change that its own program made."""
+        """The backing files. A rescan makes new ones, so callers compare them to drop copies."""
+        return ()
 
     def cuts(self) -> Rows:
+        """The bounds of each run of rows from one dataset."""
         return self.catalog.cuts() if self.catalog else np.array([0, self.shape[0]])
 
     def overlaps(self) -> list[tuple[Any, Rows | None]]:
-        """The windows and patches that its rows are, each with the picks that lead there."""
+        """The windows and patches that this array's rows are, with the picks that lead there."""
         return []
 
     def unpadded(self) -> Lazy | None:
-        """If it is padded, the same rows as they were before, but cut to its shape."""
+        """For a padded array, its rows as they were before, but cut to the padded shape."""
         return None
 
     def narrowed(self, rows: Rows) -> Lazy:
@@ -62,26 +67,22 @@ class Lazy(Source):
 
 
 class View(Lazy):
-    """A transformation of `base`. By default its rows are those of `base`, one for one."""
+    """A transformation of `base`. By default it reads the same rows of `base`, whole.
+
+    Args:
+        step: All that decides how the view's values differ from those of `base`.
+    """
 
     def __init__(self, base: Lazy, *step: object) -> None:
-        """`step` is all that decides how its values differ from those of `base`."""
         self.base, self.inputs, self.catalog = base, (base,), base.catalog
         self.shape, self.dtype = base.shape, base.dtype
         self.cache_config = base.cache_config.then(type(self).__name__, *step)
 
-    def under(self, rows: Rows) -> Rows:
-        """The rows of `base` that these are made from."""
-        return rows
-
-    def verify(self, rows: Rows) -> None:
-        self.base.verify(self.under(rows))
+    def translate(self, selection: Selection) -> Requests:
+        return super().translate(selection.limited(0))
 
     def present_files(self) -> tuple[File, ...]:
         return self.base.present_files()
-
-    def expect(self, coming: Coming) -> None:
-        self.base.expect(coming)
 
     def overlaps(self) -> list[tuple[Any, Rows | None]]:
         return self.base.overlaps()

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import copy
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from keras_h5seq import arguments, machine
 from keras_h5seq.array.lazy import Lazy, View
-from keras_h5seq.rows import BLOCK_BYTES, Array, Box, Rows, objects, size_of
+from keras_h5seq.readers.selection import Selection
+from keras_h5seq.readers.source import Requests
+from keras_h5seq.rows import BLOCK_BYTES, Array, Rows, objects
 
 
 class Padded(View):
@@ -32,10 +35,6 @@ class Padded(View):
             dtype,
             np.minimum(shapes, target),
         )
-        self.chunk, self.is_encoded = (
-            base.chunk,
-            base.is_encoded and len(base.chunk or ()) == len(self.shape),
-        )
         self._varying = np.flatnonzero(
             (self.sizes != target).any(axis=0) | (shapes != shapes[0]).any(axis=0)
         ).tolist() or [0]
@@ -45,11 +44,15 @@ class Padded(View):
     def label(self) -> str:
         return f"{super().label}, padded to {self.shape[1:]}"
 
-    def read(self, rows: Rows) -> Array:
-        if len(rows) * self.row_bytes > BLOCK_BYTES:
-            require_room(self, len(rows))
-        values = self._blank(len(rows), self.shape[1:])
-        samples, sizes = self.base.peek(rows), self.sizes[rows].tolist()
+    def read(self, selection: Selection) -> Array:
+        if len(selection) * self.row_bytes > BLOCK_BYTES and not selection.size:
+            require_room(self, len(selection))
+        values = np.full(selection.shape_from(self.shape), self._value, self.dtype)
+        if selection.size:
+            for item, asked in self._real_parts(selection):
+                values[item][tuple(map(slice, asked.size))] = self.base.read(asked)[0]
+            return values
+        samples, sizes = self.base.read(selection), self.sizes[selection.rows].tolist()
         if self._differs_by_length:
             for value, sample, (length, *_) in zip(values, samples, sizes, strict=True):
                 value[:length] = sample[:length]
@@ -59,17 +62,11 @@ class Padded(View):
                 value[box] = sample[box]
         return values
 
-    def read_box(self, rows: Rows, box: Box) -> Array:
-        box = (*box, *(slice(0, size) for size in self.shape[1 + len(box) :]))
-        values = self._blank(len(rows), size_of(box))
-        for value, row in zip(values, rows[:, None], strict=True):
-            real = tuple(
-                slice(c.start, min(c.stop, n))
-                for c, n in zip(box, self.sizes[row[0]].tolist(), strict=True)
-            )
-            if min(size_of(real)) > 0:
-                value[tuple(map(slice, size_of(real)))] = self.base.read_box(row, real)[0]
-        return values
+    def translate(self, selection: Selection) -> Requests:
+        parts = (
+            [asked for _, asked in self._real_parts(selection)] if selection.size else [selection]
+        )
+        return [(self.base, asked) for asked in parts]
 
     def unpadded(self) -> Lazy:
         return _Cut(self)
@@ -84,8 +81,18 @@ class Padded(View):
     def mask(self) -> Lazy:
         return _Mask(self, self._varying)
 
-    def _blank(self, count: int, shape: tuple[int, ...]) -> Array:
-        return np.full((count, *shape), self._value, self.dtype)
+    def _real_parts(self, selection: Selection) -> Iterator[tuple[int, Selection]]:
+        """Each box that holds more than padding: its position, and the part that is stored."""
+        selection, extent = selection.by_row(), selection.shape_from(self.shape)[1:]
+        corners = np.zeros((len(selection.starts), len(extent)), np.int64)
+        corners[:, : len(selection.size)] = selection.corners
+        sizes = np.minimum(self.sizes[selection.starts] - corners, extent)
+        for item in np.flatnonzero((sizes > 0).all(axis=1)).tolist():
+            one = slice(item, item + 1)
+            yield (
+                item,
+                Selection(selection.starts[one], 1, corners[one], tuple(sizes[item].tolist())),
+            )
 
 
 def require_room(padded: Padded, count: int) -> None:
@@ -110,14 +117,11 @@ class _Mask(View):
         self._axes, self.dtype, self.inputs = axes, np.dtype(bool), ()
         self.shape = (padded.shape[0], *(padded.shape[1 + axis] for axis in axes))
 
-    def read(self, rows: Rows) -> Array:
+    def read_rows(self, rows: Rows) -> Array:
         sizes, mask = self.base.sizes[rows], np.ones((len(rows), *self.shape[1:]), bool)
         for places, axis in zip(np.ix_(*map(np.arange, self.shape[1:])), self._axes, strict=True):
             mask &= places < sizes[:, axis].reshape(-1, *[1] * len(self._axes))
         return mask
-
-    def expect(self, coming: Any) -> None:
-        """It reads no file."""
 
     def narrowed(self, rows: Rows) -> Lazy:
         return _Mask(self.base.narrowed(rows), self._axes)
@@ -129,8 +133,8 @@ class _Cut(View):
         self._sizes, self.element, self.rank = padded.sizes, padded.dtype, len(padded.shape) - 1
         self.shape, self.dtype = padded.shape[:1], np.dtype(object)
 
-    def read(self, rows: Rows) -> Array:
-        pairs = zip(self.base.peek(rows), self._sizes[rows].tolist(), strict=True)
+    def read_rows(self, rows: Rows) -> Array:
+        pairs = zip(self.base.read(Selection(rows)), self._sizes[rows].tolist(), strict=True)
         return objects(
             np.array(sample[tuple(map(slice, size))], self.element) for sample, size in pairs
         )

@@ -8,11 +8,9 @@ import numpy as np
 
 from keras_h5seq import arguments
 from keras_h5seq.array.lazy import Lazy, View
-from keras_h5seq.io.file import File
-from keras_h5seq.readers.cache import is_costly
-from keras_h5seq.readers.chunk_copy import ChunkCopy
-from keras_h5seq.readers.source import Source
-from keras_h5seq.rows import Array, Coming, Rows, bounds_of, run_of
+from keras_h5seq.readers.selection import Selection
+from keras_h5seq.readers.source import Requests
+from keras_h5seq.rows import Array, Rows, bounds_of, run_of
 
 
 class Patches(View):
@@ -41,7 +39,6 @@ class Patches(View):
             base.classes,
         )
         self.catalog = base.catalog and base.catalog.renumbered(self.first_of)
-        self._boxes: tuple[tuple[File, ...], Source] | None = None
 
     def first_of(self, samples: Rows) -> Rows:
         """The number of each sample's first patch."""
@@ -49,10 +46,11 @@ class Patches(View):
         return firsts
 
     def under(self, rows: Rows) -> Rows:
+        """The sample of each patch."""
         return rows // self._bounds[1] if len(self.grids) == 1 else run_of(self._bounds, rows)
 
     def shape_of(self, sample: Any) -> Rows:
-        """Along the axes that patches move on."""
+        """The shape of samples, along the axes that patches move on."""
         return self.sample_shapes[sample % len(self.sample_shapes), : len(self.size)]
 
     def positions(self, sample: int) -> list[Rows]:
@@ -75,33 +73,18 @@ class Patches(View):
         )
         return corners
 
-    def read(self, rows: Rows) -> Array:
-        corners = self.corners(rows)
-        if self.base.is_encoded:
-            self.base.verify(corners[:, 0])
-        return self._reader().read_boxes(corners, (1, *self.size))[:, 0]
+    def read_rows(self, rows: Rows) -> Array:
+        return self.base.read(self._boxes(rows))
 
-    def expect(self, coming: Coming) -> None:
-        """The rows to come are far more than their boxes, so `base` is told nothing."""
-
-    def prepare(self, share: float) -> None:
-        self.base.prepare(share if self._reader() is self.base else 0)
-        self._reader()
-
-    def close(self) -> None:
-        self._reader().close()
+    def translate(self, selection: Selection) -> Requests:
+        return [(self.base, self._boxes(selection.rows))]
 
     def overlaps(self) -> list[tuple[Any, Rows | None]]:
         return [(self, None)]
 
-    def _reader(self) -> Source:
-        base, files = self.base, self.present_files()
-        if not base.is_encoded or not base.chunk or is_costly(base) or self.dtype.hasobject:
-            return base
-        if self._boxes is None or self._boxes[0] is not files:
-            place = base.cache_config.then("chunks").place(files)
-            self._boxes = files, ChunkCopy(base, self.sample_shapes, place, base.label)
-        return self._boxes[1]
+    def _boxes(self, rows: Rows) -> Selection:
+        corners = self.corners(rows)
+        return Selection(corners[:, 0], 1, corners[:, 1:], self.size)
 
     def _require_fit(self) -> None:
         shapes, rank = self.sample_shapes, len(self.size)

@@ -9,7 +9,9 @@ import numpy as np
 from keras_h5seq.array.lazy import Lazy, View
 from keras_h5seq.cache.paths import digest_of
 from keras_h5seq.formats.sparse import require_ascending
-from keras_h5seq.rows import Array, Coming, Rows, objects, spanned
+from keras_h5seq.readers.selection import Selection
+from keras_h5seq.readers.source import Requests, read_spans, span_requests
+from keras_h5seq.rows import Array, Rows, objects
 
 
 class Segments(View):
@@ -33,21 +35,12 @@ class Segments(View):
         rest = np.tile(np.array(self.base.shape[1:], np.int64), (self.shape[0], 1))
         return np.column_stack([np.diff(self._offsets), rest])
 
-    def read(self, rows: Rows) -> Array:
+    def read_rows(self, rows: Rows) -> Array:
         starts, lengths = self._spans(rows)
-        return objects(np.split(self.base.read_spans(starts, lengths), lengths.cumsum()[:-1]))
+        return objects(np.split(read_spans(self.base, starts, lengths), lengths.cumsum()[:-1]))
 
-    def under(self, rows: Rows) -> Rows:
-        return spanned(*self._spans(rows))
-
-    def expect(self, coming: Coming) -> None:
-        covered = int(self._offsets[-1] - self._offsets[0])
-        each = -(-covered // self.shape[0])
-        self.base.expect(
-            coming.through(
-                self.under, each, covered / self.base.shape[0], each * self.base.row_bytes
-            )
-        )
+    def translate(self, selection: Selection) -> Requests:
+        return span_requests(self.inputs, *self._spans(selection.rows))
 
     def overlaps(self) -> list[tuple[Any, Rows | None]]:
         return []

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from keras_h5seq.arguments import is_integer
-from keras_h5seq.cache.config import Front
 from keras_h5seq.readers.composed import Derived
 from keras_h5seq.readers.cropped import Cropped
-from keras_h5seq.readers.source import Source
+from keras_h5seq.readers.selection import Selection
+from keras_h5seq.readers.source import Source, Wrapper
 from keras_h5seq.rows import Array, Box, Rows, objects, size_of
 
 # Rows smaller than the first, and runs smaller than the second, are quicker to read whole.
@@ -30,7 +30,7 @@ class _Select:
         return np.moveaxis(picked, self.rows_land_at, 0) if self.rows_land_at else picked
 
 
-class _SelectEach(Front):
+class _SelectEach(Wrapper):
     """For ragged rows."""
 
     def __init__(self, source: Source, index: tuple[Any, ...], label: str) -> None:
@@ -40,8 +40,10 @@ class _SelectEach(Front):
         self._index, self._shapes = index, np.array(shapes, np.int64)[kinds.ravel()]
         self.rank = self._shapes.shape[1]
 
-    def read(self, rows: Rows) -> Array:
-        return objects(np.array(each[self._index], self.element) for each in self.source.peek(rows))
+    def read_rows(self, rows: Rows) -> Array:
+        return objects(
+            np.array(each[self._index], self.element) for each in self.source.read(Selection(rows))
+        )
 
     def shapes(self) -> Rows:
         return self._shapes

@@ -12,7 +12,9 @@ import numpy as np
 from keras_h5seq import machine
 from keras_h5seq.array.lazy import Lazy, View
 from keras_h5seq.array.patches import Patches
-from keras_h5seq.rows import BLOCK_BYTES, Array, Coming, Rows, box_at, objects
+from keras_h5seq.readers.selection import Selection
+from keras_h5seq.readers.source import Requests
+from keras_h5seq.rows import BLOCK_BYTES, Array, Rows, box_at, objects
 
 
 class Stitched(View):
@@ -45,14 +47,14 @@ class Stitched(View):
             [leading, np.tile(np.array(self._channels, np.int64), (len(leading), 1))]
         )
 
-    def read(self, rows: Rows) -> Array:
+    def read_rows(self, rows: Rows) -> Array:
         samples = map(self._sample, rows.tolist())
         if self.element is not None:
             return objects(samples)
         return next(samples)[None] if len(rows) == 1 else np.stack(list(samples))
 
-    def expect(self, coming: Coming) -> None:
-        """`base` gave only its shapes."""
+    def translate(self, selection: Selection) -> Requests:
+        return []  # the values are read in order, a block at a time
 
     def _sample(self, number: int) -> Array:
         patches, size = self._patches, self._patches.size
@@ -69,8 +71,7 @@ class Stitched(View):
         first, stop = patches.first_of(np.array([number, number + 1])).tolist()
         step = max(1, BLOCK_BYTES // max(1, self._values.row_bytes))
         blocks = (
-            self._values.read(np.arange(at, min(at + step, stop)))
-            for at in range(first, stop, step)
+            self._values[np.arange(at, min(at + step, stop))] for at in range(first, stop, step)
         )
         corners = itertools.product(*(each.tolist() for each in positions))
         for corner, value in zip(corners, itertools.chain.from_iterable(blocks), strict=True):

@@ -1,23 +1,25 @@
-"""The rows of files, as scanned and kept true to them: what every transformation rests on."""
+"""An array as it is stored in files. Every lazy transformation ends in reading one of these."""
 
 from __future__ import annotations
 
-import multiprocessing
+import contextlib
 import os
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from keras_h5seq import system
 from keras_h5seq.array.assemble import Contents, assemble, manifest_for
-from keras_h5seq.array.foresight import Foresight
 from keras_h5seq.array.lazy import Lazy
 from keras_h5seq.array.request import Request
+from keras_h5seq.cache.window import HeldRows, held_rows
 from keras_h5seq.io.changes import first_changed
 from keras_h5seq.io.file import File
 from keras_h5seq.io.local import LocalFile
-from keras_h5seq.readers.source import Source
-from keras_h5seq.rows import Array, Box, Coming, Rows
+from keras_h5seq.io.page_cache import ColdReadDetector
+from keras_h5seq.io.remote.file import RemoteFile, recheck_all
+from keras_h5seq.readers.selection import Selection
+from keras_h5seq.rows import BLOCK_BYTES, Array, Rows
 
 
 def open_stored(requests: Sequence[Request]) -> list[Stored]:
@@ -28,81 +30,78 @@ def open_stored(requests: Sequence[Request]) -> list[Stored]:
 
 class Stored(Lazy):
     def __init__(self, request: Request, contents: Contents) -> None:
-        self._request, self.contents, self._foresight = request, contents, Foresight()
-        self.catalog, self.cache_config, reader = (
-            contents.catalog,
-            contents.cache_config,
-            contents.reader,
-        )
+        self._request, self.contents, reader = request, contents, contents.reader
+        self.catalog, self.cache_config = contents.catalog, contents.cache_config
         self.shape, self.element, self.rank = reader.shape, reader.element, reader.rank
         self.dtype = reader.dtype if reader.dtype.isnative else reader.dtype.newbyteorder("=")
         self.cost, self.chunk, self.is_encoded = reader.cost, reader.chunk, reader.is_encoded
+        self.inputs, self.files = (reader,), contents.changes.files
+        # Files that are each read on their own would wait for their servers one after another.
+        is_scattered = len(self.files) > 1 and any(file.is_remote for file in self.files)
+        self._detector = ColdReadDetector() if is_scattered else None
 
-    def read(self, rows: Rows) -> Array:
-        return _native(self._reader_for(rows).read(rows))
-
-    def peek(self, rows: Rows) -> Sequence[Any] | Array:
-        return self._reader_for(rows).peek(rows)
-
-    def read_box(self, rows: Rows, box: Box) -> Array:
-        self.verify(rows)
-        return _native(self.contents.reader.read_box(rows, box))
-
-    def read_boxes(self, corners: Rows, size: tuple[int, ...]) -> Array:
-        self.verify(corners[:, 0], size[0])
-        return _native(self.contents.reader.read_boxes(corners, size))
-
-    def read_spans(self, starts: Rows, lengths: Rows) -> Array:
-        self.verify(starts[lengths > 0], lengths[lengths > 0])
-        return _native(self.contents.reader.read_spans(starts, lengths))
+    def read(self, selection: Selection) -> Array:
+        held = held_rows.get()
+        values = self._from_window(held[self], selection) if held and self in held else None
+        if values is None:
+            if selection.checked is not self.contents.changes:
+                self.verify(selection)
+            if self._detector:
+                self._ask_all_servers(selection, self._detector)
+            values = self.inputs[0].read(selection)
+        return values if values.dtype.isnative else values.astype(values.dtype.newbyteorder("="))
 
     def shapes(self) -> Rows:
         self._verify_all()
-        return self.contents.reader.shapes()
+        return self.inputs[0].shapes()
 
-    def verify(self, rows: Rows, lengths: Rows | int = 1) -> None:
-        if changed := self.contents.guard.changed(rows, lengths):
+    def blocks(self, nbytes: int = BLOCK_BYTES) -> Iterator[range]:
+        return self.inputs[0].blocks(nbytes)
+
+    def verify(self, selection: Selection) -> None:
+        if changed := self.contents.changes.changed(selection.starts, selection.lengths):
             self._rescan(changed)
+        selection.checked = self.contents.changes
+
+    def refresh(self) -> None:
+        """Check every file, and ask servers for their versions, as before an epoch."""
+        recheck_all([file for file in self.files if isinstance(file, RemoteFile)])
+        self._verify_all()
 
     def present_files(self) -> tuple[File, ...]:
-        return self.contents.guard.files
-
-    def expect(self, coming: Coming) -> None:
-        self.contents.reader.expect(coming)
-        self._foresight.notice(self.contents, coming)
-
-    def prepare(self, share: float) -> None:
-        self._foresight.recheck(self.contents)
-        self._verify_all()
-        self._foresight.begin(self.contents, share)
-        self.contents.reader.prepare(share)
+        return self.files
 
     def close(self) -> None:
-        self._foresight.stop()
-        self.contents.reader.close()
-        for file in self.contents.guard.files:
+        super().close()
+        for file in self.files:
             file.close()
 
-    def _reader_for(self, rows: Rows) -> Source:
-        self.verify(rows)
-        if self.contents.is_remote:
-            self._foresight.request(self.contents, rows)
-        return self.contents.reader
+    def _from_window(self, held: HeldRows, selection: Selection) -> Array | None:
+        """The window checks every file with each pass. One for each batch shows a change sooner."""
+        if not self.files[selection.starts.item(0) % len(self.files)].is_unchanged():
+            self._verify_all()
+        if len(self.files) == 1:
+            selection.checked = self.contents.changes
+        return held.take(selection) if held.reader is self.inputs[0] else None
+
+    def _ask_all_servers(self, selection: Selection, detector: ColdReadDetector) -> None:
+        detector.update()
+        with contextlib.suppress(OSError, ValueError):  # the read itself reports it
+            for file, offsets, sizes in self.ranges(selection) if detector.cold else ():
+                file.expect(offsets, sizes)
 
     def _verify_all(self) -> None:
-        if changed := first_changed(self.contents.guard.files):
+        if changed := first_changed(self.files):
             self._rescan(changed)
 
     def _rescan(self, changed: File) -> None:
-        """Follow new rights, or a change made by this program's own h5py handle; else raise.
+        """Follow a change made through this program's own h5py handle; raise for any other.
 
         HDF5 touches a file whenever it is opened or closed for writing, even with no data written.
         """
         before = self.contents
-        for file in [file for file in before.guard.files if not file.is_unchanged()]:
-            if not isinstance(file, LocalFile) or not (
-                file.has_only_new_rights() or _is_users_own(file)
-            ):
+        for file in [file for file in self.files if not file.is_unchanged()]:
+            if not isinstance(file, LocalFile) or not _is_users_own(file):
                 raise file.change_error()
         with manifest_for([self._request]) as manifest:
             after = assemble(self._request, manifest)
@@ -113,17 +112,13 @@ class Stored(Lazy):
             and (self.element is None or after.forms == before.forms)
         ):
             raise changed.change_error()
-        self.contents = after
-
-
-def _native(values: Array) -> Array:
-    return values if values.dtype.isnative else values.astype(values.dtype.newbyteorder("="))
+        self.contents, self.inputs, self.files = after, (after.reader,), after.changes.files
 
 
 def _is_users_own(file: LocalFile) -> bool:
     file.close()
     # A worker is left out: it might reach the file through a copy of its parent's handle.
-    is_worker = multiprocessing.current_process().daemon or file.writer not in (0, os.getpid())
+    is_worker = system.is_worker() or file.writer not in (0, os.getpid())
     if is_worker or not file.is_same_inode():
         return False
     try:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,9 @@ import numpy as np
 from keras_h5seq import arguments
 from keras_h5seq.array.lazy import Lazy, View
 from keras_h5seq.cache.paths import digest_of
-from keras_h5seq.rows import Array, Box, Coming, Rows, as_rows
+from keras_h5seq.readers.selection import Selection
+from keras_h5seq.readers.source import Requests, owned
+from keras_h5seq.rows import Array, Rows, as_rows
 
 
 def taken(base: Lazy, rows: Any) -> Taken:
@@ -26,35 +27,24 @@ def taken(base: Lazy, rows: Any) -> Taken:
 class Taken(View):
     def __init__(self, base: Lazy, picks: Rows, digest: str) -> None:
         super().__init__(base, digest)
-        self._picks, self._digest, self._width = picks, digest, picks[0].size
+        self._picks, self._digest = picks, digest
         self.shape, self.classes = (*picks.shape, *base.shape[1:]), base.classes
         self.catalog = base.catalog and base.catalog.taken(picks.reshape(len(picks), -1)[:, 0])
         if picks.ndim == 1:
             self.element, self.rank = base.element, base.rank
-            self.cost, self.chunk, self.is_encoded = base.cost, base.chunk, base.is_encoded
 
-    def read(self, rows: Rows) -> Array:
-        return self.base.read(self.under(rows)).reshape(len(rows), *self.shape[1:])
+    def read(self, selection: Selection) -> Array:
+        values = self.base.read(self._in_base(selection))
+        if self._picks.ndim == 1:
+            return values
+        values = owned(values, self.base.element)
+        return selection.crop(values.reshape(len(selection), *self.shape[1:]))
 
-    def peek(self, rows: Rows) -> Sequence[Any] | Array:
-        return self.base.peek(self.under(rows)) if self._picks.ndim == 1 else self.read(rows)
-
-    def read_box(self, rows: Rows, box: Box) -> Array:
-        if self._picks.ndim > 1:
-            return super().read_box(rows, box)
-        return self.base.read_box(self.under(rows), box)
+    def translate(self, selection: Selection) -> Requests:
+        return [(self.base, self._in_base(selection))]
 
     def shapes(self) -> Rows:
         return super().shapes() if self.element is None else self.base.shapes()[self._picks]
-
-    def under(self, rows: Rows) -> Rows:
-        return self._picks[rows].ravel()
-
-    def expect(self, coming: Coming) -> None:
-        self.base.expect(coming.through(self.under, self._width, self._share))
-
-    def prepare(self, share: float) -> None:
-        self.base.prepare(share * self._share)
 
     def overlaps(self) -> list[tuple[Any, Rows | None]]:
         if self._picks.ndim > 1:
@@ -69,15 +59,15 @@ class Taken(View):
         return inner and self._over(inner)
 
     def narrowed(self, rows: Rows) -> Lazy:
-        inner = self.base.narrowed(self.under(rows))
+        inner = self.base.narrowed(self._picks[rows].ravel())
         return self if inner is self.base else self._over(inner)
 
     def mask(self) -> Lazy:
         return self._over(self.base.mask())
 
-    @property
-    def _share(self) -> float:
-        return min(1, self._picks.size / self.base.shape[0])
+    def _in_base(self, selection: Selection) -> Selection:
+        picks = self._picks[selection.rows]
+        return selection.by_row().moved(picks) if picks.ndim == 1 else Selection(picks.ravel())
 
     def _over(self, base: Lazy) -> Taken:
         return Taken(base, self._picks, self._digest)

@@ -9,7 +9,9 @@ import numpy as np
 from keras_h5seq import arguments, notify
 from keras_h5seq.array.lazy import Lazy, View
 from keras_h5seq.cache.paths import digest_of
-from keras_h5seq.rows import Array, Coming, Rows, as_rows, bounds_of, run_of
+from keras_h5seq.readers.selection import Selection
+from keras_h5seq.readers.source import Requests, owned
+from keras_h5seq.rows import Array, Rows, as_rows, bounds_of, run_of
 
 
 class Windows(View):
@@ -50,30 +52,24 @@ class Windows(View):
         starts, lows, highs = self._places(rows)
         return starts.clip(lows, highs), (starts + self.length - 1).clip(lows, highs) + 1
 
-    def read(self, rows: Rows) -> Array:
-        steps = self._steps
-        if isinstance(steps, range) and steps.step == 1 and not any(self._pad):
-            return self.base.read_boxes(
-                (self._places(rows)[0] + steps.start)[:, None], (len(steps),)
-            )
-        return self.base.read(self.under(rows)).reshape(len(rows), *self.shape[1:])
+    def read_rows(self, rows: Rows) -> Array:
+        values = owned(self.base.read(self._time_steps(rows)), self.base.element)
+        return values.reshape(len(rows), *self.shape[1:])
 
-    def under(self, rows: Rows) -> Rows:
-        starts, lows, highs = (each[:, None] for each in self._places(rows))
-        picked: Rows = starts + (
-            self._steps if isinstance(self._steps, int) else as_rows(self._steps)
-        )
-        if any(self._pad):
-            picked.clip(lows, highs, out=picked)
-        return picked.ravel()
-
-    def expect(self, coming: Coming) -> None:
-        self.base.expect(
-            coming.through(self.under, 1 if isinstance(self._steps, int) else len(self._steps))
-        )
+    def translate(self, selection: Selection) -> Requests:
+        return [(self.base, self._time_steps(selection.rows))]
 
     def overlaps(self) -> list[tuple[Any, Rows | None]]:
         return [(self, None)]
+
+    def _time_steps(self, rows: Rows) -> Selection:
+        steps, (starts, lows, highs) = self._steps, self._places(rows)
+        if isinstance(steps, range) and steps.step == 1 and not any(self._pad):
+            return Selection(starts + steps.start, len(steps))
+        picked = starts[:, None] + (steps if isinstance(steps, int) else as_rows(steps))
+        if any(self._pad):
+            picked.clip(lows[:, None], highs[:, None], out=picked)
+        return Selection(picked.ravel())
 
     def _places(self, rows: Rows) -> tuple[Rows, Rows, Rows]:
         """Where each window starts, padding counted, and its series' first and last time step."""

@@ -1,8 +1,12 @@
-"""A cache file that is filled cell by cell, by any number of threads and processes at once.
+"""A cache file that any number of threads and processes fill at once, block by block.
 
-It holds the data, a table with an entry for each cell, a random name, and a line that names it.
-A cell's entry is written after its data. In a kept file the entry is a checksum, which each
-process verifies once, so neither a power cut nor an edit between runs can give a wrong byte.
+It holds the blocks, a table with an entry for each, the number of blocks, a random name and a line
+that identifies the contents. A block's entry is written after its data. In a kept file the entry
+is a checksum, which each process verifies once, so neither a power cut nor an edit between runs
+can give a wrong byte.
+
+Nothing is ever evicted. Under a fresh shuffle an LRU cache hits only its share of the data, as a
+fixed part does, and a large chunk would be decoded again at each miss.
 """
 
 from __future__ import annotations
@@ -10,120 +14,202 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
+import struct
+import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import imagecodecs
 import numpy as np
 
-from keras_h5seq.cache.paths import CachePath, NoRoomError, digest_of
+from keras_h5seq import system
+from keras_h5seq.cache.paths import CachePath, NoRoomError, digest_of, mapped_by
+from keras_h5seq.io import page_cache
+from keras_h5seq.io.file import ByteSource, Located
 from keras_h5seq.rows import Array, Rows
 
-_NONCE_BYTES = 16
 _ENTRY = np.dtype([("checksum", "<u4"), ("claim", "<u4")])
+_TRAILER = struct.Struct("<q16s64s")
+
+# Held from asking for room until it is used, so that threads cannot overdraw it together.
+_spending = threading.Lock()
 
 
-class BlockStore:
-    """Open the file at `place`, or make it. Raises `NoRoomError` if that fails.
+class BlockStore(ByteSource):
+    """Open the file at `path`, or make it. Raises `NoRoomError` if that fails.
 
     Args:
-        is_reserved: Whether to take all the room at once, so that `data` may be assigned to: on a
-            full disk, a write to a map is a bus error.
+        count: The blocks wanted. Without room for all, the store holds the first `self.count`.
+        least: The fewest blocks that are worth a file; by default all.
+        is_sparse: Whether room is taken only as blocks are written. Otherwise it is all reserved,
+            and `data` may be assigned to.
     """
 
     def __init__(
-        self, place: CachePath, size: int, cells: int, *, is_reserved: bool = True
+        self,
+        path: CachePath,
+        count: int,
+        block_bytes: int,
+        *,
+        least: int | None = None,
+        is_sparse: bool = False,
     ) -> None:
-        self.place, self._table_at = place, -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
-        name = digest_of((os.path.basename(place.path), size, cells))
-        self._mark = f"\nkeras_h5seq ledger 1 {name}\n".encode()
-        self._size = self._table_at + cells * _ENTRY.itemsize + _NONCE_BYTES + len(self._mark)
-        if not self._open():
-            with place.locked():
-                if not self._open():
-                    self._create(is_reserved)
-                    if not self._open():
+        name = digest_of((os.path.basename(path.path), count, block_bytes))
+        self._title = f"\nkeras_h5seq block store 2 {name}\n".encode().ljust(64, b"\0")
+        self.block_bytes, self._is_sparse = block_bytes, is_sparse
+        self._sealed_at: int | None = None
+        if not self._map_file(path) or self._can_grow(path, count):
+            with path.locked():
+                if not self._map_file(path) or self._can_grow(path, count):
+                    self._create(path, count, least or count)
+                    if not self._map_file(path):
                         raise NoRoomError(
-                            f"{place.path} cannot be mapped or did not stay as written"
+                            f"{path.path} cannot be mapped or did not stay as written"
                         )
-        self.identity = self._map[-len(self._mark) - _NONCE_BYTES :]
-        self.data: Array = np.frombuffer(self._map, np.uint8, size)
-        table = np.frombuffer(self._map, _ENTRY, cells, self._table_at)
+        self.size, self.identity = self.count * block_bytes, self._map[-_TRAILER.size :]
+        self.data: Array = np.ndarray(self.size, np.uint8, self._map)
+        self.buffer = memoryview(self._map)
+        table: Array = np.ndarray(self.count, _ENTRY, self._map, self._table_at(self.count))
         self._checksums, self._claims = table["checksum"], table["claim"]
-        self._is_good = self._checksums if place.is_private else np.zeros(cells, np.uint8)
+        self._is_good = self._checksums if path.is_private else np.zeros(self.count, np.uint8)
+        mapped_by[self] = path.path
+        self.path = path  # set last and so dropped last: a private file is then no longer mapped
 
     def is_intact(self) -> bool:
-        """False once the file was removed, replaced or cut short."""
-        with contextlib.suppress(OSError):
-            status = os.stat(self.place.path)
-            return status.st_size == self._size and status.st_ino == self._inode
-        return False
+        """False once the file was removed, replaced or cut short, or edited after `seal`."""
+        try:
+            status = os.stat(self.path.path)
+        except OSError:
+            return False
+        return (
+            (status.st_ino, status.st_size) == self._file
+            and self._sealed_at in (None, status.st_mtime_ns)
+            and self._map[-_TRAILER.size :] == self.identity
+        )
 
-    def missing(self, cells: Rows, content: Callable[[int], Any]) -> Rows:
-        """Those of `cells` that are yet to be filled. `content` gives a cell's bytes in `data`."""
-        lacking: Rows = cells[self._is_good[cells] == 0]
-        if not self.place.is_private and len(lacking):
-            for cell in np.unique(lacking[self._checksums[lacking] != 0]).tolist():
-                self._is_good[cell] = self._checksums[cell] == _checksum(content(cell))
+    def seal(self) -> None:
+        """Note that all blocks are filled, so that any later write is someone else's."""
+        with self.path.writing():
+            self._sealed_at = os.stat(self.path.path).st_mtime_ns
+
+    def block(self, number: int) -> memoryview:
+        return self.buffer[number * self.block_bytes : (number + 1) * self.block_bytes]
+
+    def missing(self, blocks: Rows, content: Callable[[int], Any] | None = None) -> Rows:
+        """Those of `blocks` that are yet to be filled. `content` stands in for `self.block`."""
+        lacking: Rows = blocks[self._is_good[blocks] == 0]
+        if len(lacking) and not self.path.is_private:
+            for block in np.unique(lacking[self._checksums[lacking] != 0]).tolist():
+                checksum = _checksum((content or self.block)(block))
+                self._is_good[block] = self._checksums[block] == checksum
             lacking = lacking[self._is_good[lacking] == 0]
         return lacking
 
-    def count(self) -> int:
-        """How many cells have been filled."""
+    def recorded(self, blocks: Rows) -> Rows:
+        """Those of `blocks` that were filled, without the check that `missing` makes."""
+        return blocks.compress(self._checksums[blocks] != 0)
+
+    def filled(self) -> int:
+        """How many blocks have been filled."""
         return int(np.count_nonzero(self._checksums))
 
-    def write(self, pieces: Iterable[tuple[int, Any]]) -> None:
-        """Put each buffer at its offset. It is quicker than assigning to pages never touched."""
-        with self.place.writing(), open(self.open(), "r+b", buffering=0) as stream:
-            for offset, piece in pieces:
+    def write(self, pieces: Sequence[tuple[int, Any]]) -> int:
+        """Put each buffer at its offset while there is room, and return how many fitted.
+
+        It is quicker than assigning to pages that were never touched.
+        """
+        lock = _spending if self._is_sparse else contextlib.nullcontext()
+        with lock, self.path.writing(), open(self.open(), "r+b", buffering=0) as stream:
+            for number, (offset, piece) in enumerate(pieces):
                 rest = memoryview(piece)
+                if self._is_sparse and not self.path.spend(len(rest)):
+                    return number
                 stream.seek(offset)
                 while rest:
                     rest = rest[stream.write(rest) :]
+        return len(pieces)
 
-    def record(self, cells: Rows, content: Callable[[int], Any]) -> None:
-        """Note that these cells have been written."""
-        is_private = self.place.is_private
-        self._checksums[cells] = is_private or [_checksum(content(c)) for c in cells.tolist()]
-        self._is_good[cells] = 1
+    def record(self, blocks: Rows, content: Callable[[int], Any] | None = None) -> None:
+        """Note that these blocks have been written."""
+        contents = () if self.path.is_private else map(content or self.block, blocks.tolist())
+        self._checksums[blocks] = self.path.is_private or list(map(_checksum, contents))
+        self._is_good[blocks] = 1
 
-    def claim(self, cells: Rows, seconds: int) -> None:
-        """Tell others that these are on their way, for so long. Only speed depends on it."""
-        self._claims[cells] = seconds and int(time.time()) + seconds
+    def claim(self, blocks: Rows, seconds: int) -> Rows:
+        """Those of `blocks` that no one else is filling. Only speed depends on claims."""
+        free: Rows = blocks[self._claims[blocks] <= time.time()]
+        self._claims[free] = int(time.time()) + seconds
+        return free
 
-    def is_claimed(self, cells: Rows) -> Array:
-        return self._claims[cells] > time.time()
+    def unclaim(self, blocks: Rows) -> None:
+        self._claims[blocks] = 0
 
     def open(self) -> int:
-        descriptor = os.open(self.place.path, os.O_RDWR | getattr(os, "O_BINARY", 0))
-        if os.fstat(descriptor).st_ino != self._inode:
+        descriptor = os.open(self.path.path, os.O_RDWR | system.BINARY)
+        if os.fstat(descriptor).st_ino != self._file[0]:
             os.close(descriptor)
-            raise FileNotFoundError(2, "it was replaced", self.place.path)
+            raise FileNotFoundError(2, "it was replaced", self.path.path)
         return descriptor
 
-    def _open(self) -> bool:
-        with contextlib.suppress(OSError, ValueError), open(self.place.path, "r+b") as stream:
-            status = os.fstat(stream.fileno())
-            if status.st_size == self._size and not self.place.is_foreign(status):
-                self._map, self._inode = mmap.mmap(stream.fileno(), 0), status.st_ino
-                if hasattr(mmap, "MADV_RANDOM"):
-                    self._map.madvise(mmap.MADV_RANDOM)
-                return self._map[-len(self._mark) :] == self._mark
+    def mapped(self, *, random: bool = True) -> memoryview:
+        return self.buffer
+
+    def view(self, offsets: Rows, sizes: Rows | int) -> Located:
+        return self.buffer, offsets
+
+    def expect(self, offsets: Rows, sizes: Rows | int) -> None:
+        page_cache.announce_mapped(self.buffer, offsets, sizes)
+
+    def load(self, offsets: Rows, sizes: Rows | int) -> None:
+        page_cache.load(self, offsets, sizes)
+
+    def _table_at(self, count: int) -> int:
+        return -(-count * self.block_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
+
+    def _file_size(self, count: int) -> int:
+        return self._table_at(count) + count * _ENTRY.itemsize + _TRAILER.size
+
+    def _map_file(self, path: CachePath) -> bool:
+        with (
+            contextlib.suppress(OSError, ValueError, struct.error),
+            open(path.path, "r+b") as stream,
+        ):
+            status, mapping = os.fstat(stream.fileno()), mmap.mmap(stream.fileno(), 0)
+            count, _, title = _TRAILER.unpack(mapping[-_TRAILER.size :])
+            is_whole = title == self._title and len(mapping) == self._file_size(count)
+            if is_whole and not path.is_foreign(status):
+                system.advise(mapping, "MADV_RANDOM")
+                self._map, self._file = mapping, (status.st_ino, len(mapping))
+                self.count: int = count
+                return True
         return False
 
-    def _create(self, is_reserved: bool) -> None:
-        place = self.place
-        place.require_room(self._size)
-        with place.draft() as (descriptor, draft), place.writing():
-            with open(descriptor, "r+b", closefd=False) as stream:
-                stream.seek(self._table_at)
-                end = os.urandom(_NONCE_BYTES) + self._mark
-                stream.write(bytes(self._size - self._table_at - len(end)) + end)
-            if is_reserved and hasattr(os, "posix_fallocate"):
-                os.posix_fallocate(descriptor, 0, self._size)
-            place.publish(draft)
+    def _can_grow(self, path: CachePath, count: int) -> bool:
+        """Whether a kept file is partial, and there is now room for a whole one."""
+        return self.count < count and not path.is_private and path.room() >= self._file_size(count)
+
+    def _create(self, path: CachePath, count: int, least: int) -> None:
+        with _spending, path.draft() as (descriptor, draft), path.writing():
+            if self._is_sparse:
+                path.require_room(count * _ENTRY.itemsize)
+                system.make_sparse(descriptor)
+            else:
+                path.require_room(self._file_size(least))
+                spare = path.room() - self._file_size(0) - mmap.PAGESIZE
+                count = min(count, max(least, int(spare // (self.block_bytes + _ENTRY.itemsize))))
+            size = self._file_size(count)
+            system.reserve(descriptor, self._table_at(count) * self._is_sparse, size)
+            os.lseek(descriptor, size - _TRAILER.size, os.SEEK_SET)
+            os.write(descriptor, _TRAILER.pack(count, os.urandom(16), self._title))
+            path.publish(draft)
 
 
 def _checksum(content: Any) -> int:
     return int(imagecodecs.deflate_crc32(content)) or 1
+
+
+@system.after_fork
+def _renew_lock() -> None:
+    global _spending
+    _spending = threading.Lock()

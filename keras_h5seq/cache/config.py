@@ -1,56 +1,42 @@
-"""What the user's `cache` allows, and the base of the readers that stand in front of a copy."""
+"""What the user's `cache` argument allows for one array."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+import time
 
 from keras_h5seq.cache.paths import CachePath, CacheSetting, cache_path_for, digest_of
 from keras_h5seq.io.file import File
-from keras_h5seq.readers.source import Source
-from keras_h5seq.rows import Rows
+
+_LONGEST_TICK_SECONDS = 2.1
 
 
 @dataclasses.dataclass(frozen=True)
 class CacheConfig:
-    """Where the copies for one array go.
+    """Where the copies of one array go.
 
     Attributes:
-        what: Stands for all that decides the array's values, apart from the state of its files.
+        key: A digest of all that decides the array's values, apart from the state of its files.
         repack: The command that would rewrite the data in a fast layout.
     """
 
     cache: CacheSetting
-    what: str
+    key: str
     repack: str
 
     def then(self, *step: object) -> CacheConfig:
-        """For a part of the array, or for what is made from it."""
-        return dataclasses.replace(self, what=digest_of((self.what, step)))
+        """The configuration for a part of the array, or for what is made from it."""
+        return dataclasses.replace(self, key=digest_of((self.key, step)))
 
-    def place(self, files: tuple[File, ...]) -> CachePath | None:
+    def path_for(self, files: tuple[File, ...]) -> CachePath | None:
         if not self.cache or self.cache == "auto":
             return cache_path_for(self.cache, None, None, is_secret=True)
-        is_remote = any(file.is_remote for file in files)
-        # Without a tag from the server, a later run could not tell that an object has changed.
-        is_checkable = all(file.is_settled() for file in files if file.is_remote)
+        # A later run could not tell that a file has changed if its server gives no tag, or if it
+        # was written within the present tick of the file system's clock, which is soon over.
+        deadline = time.monotonic() + _LONGEST_TICK_SECONDS
+        for file in files:
+            while not (file.is_remote or file.is_settled() or time.monotonic() > deadline):
+                time.sleep(0.005)
+        setting = self.cache if all(file.is_settled() for file in files) else "auto"
         versions = [(file.key, file.fingerprint) for file in files]
-        return cache_path_for(
-            self.cache if is_checkable else "auto", self.what, versions, is_remote
-        )
-
-
-class Front(Source):
-    """Gives the values of `source`, and may get them from somewhere quicker."""
-
-    def __init__(self, source: Source) -> None:
-        self.source, self.inputs, self.files = source, (source,), source.files
-        self.shape, self.dtype, self.element = source.shape, source.dtype, source.element
-        self.rank = source.rank
-        self.cost, self.chunk, self.is_encoded = source.cost, source.chunk, source.is_encoded
-
-    def shapes(self) -> Rows:
-        return self.source.shapes()
-
-    def blocks(self) -> Iterator[range]:
-        return self.source.blocks()
+        return cache_path_for(setting, self.key, versions, any(file.is_remote for file in files))

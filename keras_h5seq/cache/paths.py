@@ -8,15 +8,15 @@ import glob
 import hashlib
 import multiprocessing.util
 import os
-import sys
 import tempfile
+import time
 import weakref
 from collections.abc import Iterator
 from typing import Any, Literal
 
 import filelock
 
-from keras_h5seq import machine
+from keras_h5seq import machine, system
 from keras_h5seq.io import scratch
 
 # "auto", False or an absolute path.
@@ -24,7 +24,8 @@ CacheSetting = str | Literal[False]
 
 PREFIX = "keras_h5seq-"
 # With more private files than this, their folder is not searched again for each.
-_FEW_PLACES = 32
+_FEW_PATHS = 32
+_MEASURED_SECONDS = 1
 
 
 class NoRoomError(Exception):
@@ -33,11 +34,18 @@ class NoRoomError(Exception):
 
 @dataclasses.dataclass(frozen=True)
 class CachePath:
-    """A private place is emptied when its owner exits or loses interest. A kept one stays."""
+    """A private file is removed when its owner exits or drops this object. A kept one stays.
+
+    All the cache files that a process uses in one folder share one allowance of disk: half of the
+    space that would be free without them.
+    """
 
     path: str
     is_private: bool
     mode: int = 0o600
+
+    def __post_init__(self) -> None:
+        _in_use[id(self)] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.is_private:
@@ -57,18 +65,37 @@ class CachePath:
             scratch.remove(self.path)
 
     def is_foreign(self, status: os.stat_result) -> bool:
-        is_secret = self.mode == 0o600 and sys.platform != "win32"
-        return is_secret and status.st_uid != os.geteuid()
+        """Whether another user planted the file, where it should be readable by us alone."""
+        return self.mode == 0o600 and system.is_owned_by_another(status)
+
+    def room(self) -> float:
+        """What is left of the allowance."""
+        folder = self.folder
+        paths = {path for each in _in_use.valuerefs() if (path := getattr(each(), "path", ""))}
+        used = sum(
+            system.allocated_bytes(each) for each in paths if os.path.dirname(each) == folder
+        )
+        with self.writing():
+            os.makedirs(folder, exist_ok=True)
+            return machine.free_space(folder, used) / 2 - used
 
     def require_room(self, size: int) -> None:
-        with self.writing():
-            os.makedirs(self.folder, exist_ok=True)
-            free = machine.free_space(self.folder)
-        if size > free / 2:
+        if size > (room := self.room()):
+            left = machine.format_size(max(0, room))
             raise NoRoomError(
-                f"it would take {machine.format_size(size)}, more than half of the "
-                f"{machine.format_size(free)} free in {self.folder}"
+                f"it would take {machine.format_size(size)}, and caches take at most half of the "
+                f"free space in {self.folder}, which leaves {left}"
             )
+
+    def spend(self, size: int) -> bool:
+        """Whether `size` more bytes may be written. It measures the disk only now and then."""
+        credit, due = _credits.get(self.folder, (0, 0))
+        if time.monotonic() > due or 0 < credit < size:
+            # Other processes draw on the same allowance, so each takes a small part at a time.
+            room, due = self.room(), time.monotonic() + _MEASURED_SECONDS
+            credit = size + room / 16 if room >= size else 0
+        _credits[self.folder] = credit - size * (credit >= size), due
+        return credit >= size
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
@@ -80,7 +107,7 @@ class CachePath:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Wait for whichever thread or process is at work here. Without locks, work is repeated."""
+        """Wait for any thread or process that is writing this file. Without locks, work is repeated."""
         with self.writing():
             os.makedirs(self.folder, exist_ok=True)
         with contextlib.ExitStack() as stack:
@@ -94,8 +121,9 @@ class CachePath:
         """A new file to fill and then `publish`: its descriptor and its path."""
         path = scratch.new_name(f"{self.path}.part-")
         with self.writing():
+            os.makedirs(self.folder, exist_ok=True)
             self._clear_leftovers()
-            flags = os.O_RDWR | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
+            flags = os.O_RDWR | os.O_CREAT | os.O_EXCL | system.BINARY
             descriptor = os.open(path, flags, self.mode)
         try:
             yield descriptor, path
@@ -115,8 +143,8 @@ class CachePath:
 
     def _clear_leftovers(self) -> None:
         if self.is_private:
-            if self.folder not in _swept or len(_private) < _FEW_PLACES:
-                _swept.add(self.folder)
+            if self.folder not in _searched or len(_private) < _FEW_PATHS:
+                _searched.add(self.folder)
                 scratch.remove_abandoned(self.folder, PREFIX)
             return
         # Files of earlier versions of the same source, and the drafts of jobs that were killed.
@@ -127,45 +155,54 @@ class CachePath:
 
 
 _private: weakref.WeakValueDictionary[str, CachePath] = weakref.WeakValueDictionary()
-_swept: set[str] = set()
+_searched: set[str] = set()
+
+
+_in_use: weakref.WeakValueDictionary[int, CachePath] = weakref.WeakValueDictionary()
+# By folder: the bytes that may be written before the disk is measured again, and until when.
+_credits: dict[str, tuple[float, float]] = {}
+# The objects that hold a map of each cache file.
+mapped_by: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
 def private_path(path: str | None = None) -> CachePath:
     if path is None or scratch.local_owner(path) is None:
         path = os.path.join(tempfile.gettempdir(), scratch.new_name(PREFIX))
-    place = _private.get(path)
-    if place is None:
-        place = _private[path] = CachePath(path, True)
+    known = _private.get(path)
+    if known is None:
+        known = _private[path] = CachePath(path, True)
         if scratch.local_owner(path) == os.getpid():
             # Unlike atexit, this also runs when a multiprocessing child ends, and never in a fork.
-            multiprocessing.util.Finalize(place, _remove_all, (path,), exitpriority=0)
-    return place
+            # A negative priority puts it after the end of the workers, which could write again.
+            multiprocessing.util.Finalize(known, _remove_all, (path,), exitpriority=-1)
+    return known
 
 
 def _remove_all(path: str) -> None:
     # A lock is left only by a worker that was ended while it wrote.
     drafts = glob.glob(f"{glob.escape(path)}.*") if os.path.exists(f"{path}.lock") else []
     scratch.remove(path, *drafts)
+    if os.path.exists(path):  # Windows removes no file that is still mapped, as it is at exit
+        for holder in [holder for holder, mapped in mapped_by.items() if mapped == path]:
+            vars(holder).clear()
+        scratch.remove(path)
 
 
 def cache_path_for(
-    cache: CacheSetting, what: object, version: object, is_secret: bool
+    cache: CacheSetting, what: object, version: object, is_secret: bool, *, is_mapped: bool = True
 ) -> CachePath | None:
-    """None for `cache=False`. In a folder, a new `version` of `what` replaces the old."""
+    """None for `cache=False`. In a folder, a new `version` of `what` replaces the old.
+
+    Hosts never share a file that `is_mapped`: over NFS, each writes whole pages back, and would put
+    zeros over a block that another has just written.
+    """
     if not cache or cache == "auto":
         return private_path() if cache else None
-    name = "-".join(digest_of(each) for each in (what, version))
-    return CachePath(
-        os.path.join(cache, PREFIX + name), False, 0o600 if is_secret else 0o666 & ~_umask()
-    )
+    what = (what, scratch.HOST) if is_mapped and machine.may_be_shared(cache) else what
+    name = f"{PREFIX}{digest_of(what)}-{digest_of(version)}"
+    mode = 0o600 if is_secret else 0o666 & ~system.umask()
+    return CachePath(os.path.join(cache, name), False, mode)
 
 
 def digest_of(plain: object) -> str:
     return hashlib.sha256(ascii(plain).encode()).hexdigest()[:24]
-
-
-def _umask() -> int:
-    """Asked without setting it, which other threads would feel."""
-    with contextlib.suppress(OSError, IndexError), open("/proc/self/status") as status:
-        return int(status.read().split("Umask:")[1].split()[0], 8)
-    return 0o022

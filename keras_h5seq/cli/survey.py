@@ -15,6 +15,7 @@ from keras_h5seq import H5Array
 from keras_h5seq.array.h5array import lazy_of
 from keras_h5seq.array.pairing import ids_of
 from keras_h5seq.cache.paths import digest_of
+from keras_h5seq.cache.policy import COSTLY
 from keras_h5seq.cli.families import Form, folded
 from keras_h5seq.formats import netcdf, packing, steps
 from keras_h5seq.formats.pandas import describe_frame
@@ -27,7 +28,6 @@ from keras_h5seq.index.walk import walk
 from keras_h5seq.io.file import File
 from keras_h5seq.io.opening import HDF5_ERRORS
 from keras_h5seq.io.remote.file import RemoteFile
-from keras_h5seq.readers.cache import COSTLY, waste_of
 
 _PICTURE = re.compile(rb"\xff\xd8\xff|\x89PNG\r\n|RIFF....WEBP", re.DOTALL)
 _LARGEST_SNIFFED = 2**26
@@ -114,7 +114,7 @@ def survey(file: File, shown: str) -> Survey:
                 _try_reading(entry, found, names[0])
             found.datasets.append(entry)
             found.members.append({name: forms[name][1] for name in names})
-    found.is_matlab = file.gather(np.zeros(1, np.int64), 6).tobytes() == b"MATLAB"
+    found.is_matlab = b"".join(file.pieces(np.array([0]), np.array([6]))) == b"MATLAB"
     return found
 
 
@@ -263,4 +263,4 @@ def _try_reading(entry: Entry, found: Survey, key: str) -> None:
     is_empty = 0 in array.shape or (entry.kind == "references" and not array.shapes.all(1).any())
     entry.is_numeric = stored.kind in "biufc" and not is_empty and entry.dtype != "MATLAB text"
     # What variable-length rows decode is only their addresses.
-    entry.decode_ratio = 0 if array.dtype.hasobject else round(waste_of(lazy), 1)
+    entry.decode_ratio = 0 if array.dtype.hasobject else round(lazy.waste, 1)

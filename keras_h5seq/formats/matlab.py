@@ -34,7 +34,7 @@ def empty_array(dataset: Dataset) -> Constant:
     """The dataset holds its dimensions. They come out reversed, as those of any other array."""
     sizes = np.zeros(0)
     if dataset.rank == 1 and 0 < dataset.shape[0] <= 32 and dataset.dtype.kind in "iu":
-        sizes = readers_for(dataset)[0].read(np.arange(dataset.shape[0]))
+        sizes = readers_for(dataset)[0][np.arange(dataset.shape[0])]
     if sizes.all():
         raise ValueError(
             f"{dataset.label} is marked as empty, but has no empty axis. Save it again."

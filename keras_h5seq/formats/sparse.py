@@ -9,6 +9,9 @@ import h5py
 import numpy as np
 
 from keras_h5seq import machine
+from keras_h5seq.cache.decoded_copy import DecodedCopy
+from keras_h5seq.cache.policy import is_costly
+from keras_h5seq.cache.transposed import Transposed
 from keras_h5seq.formats.dense import sample_axis, stacked
 from keras_h5seq.formats.part import Options, Part
 from keras_h5seq.formats.values import whole
@@ -16,11 +19,10 @@ from keras_h5seq.index.describe import Group
 from keras_h5seq.index.manifest import ScannedFile
 from keras_h5seq.index.queries import MetadataQuery
 from keras_h5seq.index.tree import Tree
-from keras_h5seq.readers.cache import Cache, is_costly
 from keras_h5seq.readers.choose import readers_for
-from keras_h5seq.readers.composed import Derived, join
+from keras_h5seq.readers.composed import ArraySource, Derived, join
 from keras_h5seq.readers.source import Source, files_of
-from keras_h5seq.readers.sparse import ArraySource, Sparse, Transposed
+from keras_h5seq.readers.sparse import Sparse
 from keras_h5seq.rows import Array
 
 
@@ -107,13 +109,13 @@ def read(layout: Layout, group: Group, file: ScannedFile, options: Options) -> P
     matrix: Source
     if sample_axis(tuple(layout.shape), 0, 2, options.axis, label) == layout.axis:
         indices, data = (
-            Cache(each, cache_config.then(name), files, label) if is_costly(each) else each
+            DecodedCopy(each, cache_config.then(name), files, label) if is_costly(each) else each
             for name, each in (("indices", indices), ("data", data))
         )
         matrix = Sparse(pointers, indices, data, width, label)
     else:
         stored = Sparse(pointers, indices, data, width, label)
-        matrix = Transposed(stored, cache_config.place(files))
+        matrix = Transposed(stored, cache_config.path_for(files))
     matrix.files = files
     return Part([stacked([matrix]) if options.stack else matrix])
 

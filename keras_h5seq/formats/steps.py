@@ -7,14 +7,13 @@ If other axes differ too, the attribute is -1, and each row is a record of `shap
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
-from keras_h5seq.cache.config import Front
 from keras_h5seq.index.dataset import Dataset
 from keras_h5seq.names import encoded
-from keras_h5seq.readers.source import Source
+from keras_h5seq.readers.selection import Selection
+from keras_h5seq.readers.source import Source, Wrapper
 from keras_h5seq.readers.vlen import element_of
 from keras_h5seq.rows import Array, Rows, objects
 
@@ -36,23 +35,17 @@ def shaped(reader: Source, dataset: Dataset) -> Source:
     return _Unflattened(reader, tuple(step.tolist()), dataset.label)
 
 
-class _Unflattened(Front):
+class _Unflattened(Wrapper):
     def __init__(self, source: Source, step: tuple[int, ...], label: str) -> None:
         super().__init__(source)
         self._step, self._label, self.rank = step, label, 1 + len(step)
-
-    def read(self, rows: Rows) -> Array:
-        return objects(self._unflattened(rows, self.source.read(rows)))
-
-    def peek(self, rows: Rows) -> list[Array]:
-        return self._unflattened(rows, self.source.peek(rows))
 
     def shapes(self) -> Rows:
         lengths = self.source.shapes() // math.prod(self._step)
         return np.column_stack([lengths, np.tile(self._step, (len(lengths), 1))])
 
-    def _unflattened(self, rows: Rows, samples: Any) -> list[Array]:
-        size, shaped = math.prod(self._step), []
+    def read_rows(self, rows: Rows) -> Array:
+        samples, size, shaped = self.source.read(Selection(rows)), math.prod(self._step), []
         for row, sample in zip(rows, samples, strict=True):
             if len(sample) % size:
                 raise ValueError(
@@ -60,17 +53,17 @@ class _Unflattened(Front):
                     f"steps of shape {self._step}. Write the file again."
                 )
             shaped.append(sample.reshape(-1, *self._step))
-        return shaped
+        return objects(shaped)
 
 
-class _Reshaped(Front):
+class _Reshaped(Wrapper):
     def __init__(self, source: Source, dataset: Dataset) -> None:
         super().__init__(source)
         self.element, self.rank = element_of(source.dtype["values"]), source.dtype["shape"].shape[0]
         self.dtype, self._dataset, self._label = np.dtype(object), dataset, dataset.label
 
-    def read(self, rows: Rows) -> Array:
-        records = self.source.read(rows)
+    def read_rows(self, rows: Rows) -> Array:
+        records = self.source[rows]
         for row, (shape, values) in zip(rows, records, strict=True):
             if math.prod(shape.tolist()) != len(values) or (shape < 0).any():
                 raise ValueError(

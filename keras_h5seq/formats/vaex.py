@@ -11,8 +11,8 @@ from keras_h5seq.index.describe import Group
 from keras_h5seq.index.manifest import ScannedFile
 from keras_h5seq.index.queries import MetadataQuery
 from keras_h5seq.index.tree import Tree
-from keras_h5seq.readers.source import Source
-from keras_h5seq.readers.sparse import ArraySource
+from keras_h5seq.readers.composed import ArraySource
+from keras_h5seq.readers.source import Source, read_spans
 from keras_h5seq.rows import Array, Rows, objects
 
 _PARTS = {"data", "mask", "indices", "null_bitmap"}
@@ -51,9 +51,9 @@ class _Strings(Source):
         self._letters, self._offsets, self.files = letters, offsets, letters.files
         self.shape, self.dtype = (len(offsets) - 1,), np.dtype(object)
 
-    def read(self, rows: Rows) -> Array:
+    def read_rows(self, rows: Rows) -> Array:
         starts = self._offsets[rows]
         lengths = self._offsets[rows + 1] - starts
-        letters, stops = self._letters.read_spans(starts, lengths).tobytes(), lengths.cumsum()
+        letters, stops = read_spans(self._letters, starts, lengths).tobytes(), lengths.cumsum()
         spans = zip((stops - lengths).tolist(), stops.tolist(), strict=True)
         return objects(letters[start:stop].decode(errors="replace") for start, stop in spans)

@@ -50,7 +50,7 @@ class Masked:
         """Without any missing value, whole numbers and booleans keep their type."""
         if mask.shape != values.shape:
             raise ValueError(f"The mask of {label} does not fit its values. Write it again.")
-        if not any(mask.read(as_rows(block)).any() for block in mask.blocks()):
+        if not any(mask[as_rows(block)].any() for block in mask.blocks()):
             return values
         return Derived(
             [values, mask], Masked(values.dtype if values.dtype.kind in "fO" else np.dtype(float))
@@ -78,5 +78,5 @@ def whole(reader: Source) -> Array:
     machine.require_memory(
         reader.shape[0] * reader.row_bytes, "A list of codes or offsets", "Check the file."
     )
-    blocks = [reader.read(as_rows(block)) for block in reader.blocks()]
+    blocks = [reader[as_rows(block)] for block in reader.blocks()]
     return np.concatenate(blocks) if blocks else np.empty(reader.shape, reader.dtype)

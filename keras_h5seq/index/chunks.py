@@ -77,7 +77,8 @@ def _addresses_are_absolute(identifier: Any, file: File, entry: Rows) -> bool:
     offset, size, _, *corner = entry.tolist()
     _, expected = identifier.read_direct_chunk(tuple(corner))
     found = [
-        start + size <= file.size and file.gather(np.array([start]), size).tobytes() == expected
+        start + size <= file.size
+        and b"".join(file.pieces(np.array([start]), np.array([size]))) == expected
         for start in (offset, offset + user_block)
     ]
     return found == [True, False]

@@ -79,11 +79,11 @@ class Dataset:
     def rank(self) -> int:
         return len(self.extent)
 
-    @property
+    @functools.cached_property
     def dtype(self) -> np.dtype[Any]:
         return dtype_of(self.datatype).base
 
-    @property
+    @functools.cached_property
     def shape(self) -> tuple[int, ...]:
         """As NumPy sees it: an HDF5 array type adds axes. A scalar has one row."""
         return (*(self.extent or (1,)), *dtype_of(self.datatype).shape)
@@ -98,7 +98,7 @@ class Dataset:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    @property
+    @functools.cached_property
     def chunk_bytes(self) -> int:
         return math.prod(self.chunk) * self.dtype.itemsize if self.chunks else 0
 

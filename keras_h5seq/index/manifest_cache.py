@@ -58,8 +58,6 @@ class ManifestCache:
         }
         body = json.dumps([list(forms), entries], separators=(",", ":")).encode()
         try:
-            with self.place.writing():
-                os.makedirs(self.place.folder, exist_ok=True)
             with self.place.draft() as (descriptor, draft), self.place.writing():
                 with open(descriptor, "wb", closefd=False) as stream:
                     stream.write(_first_line(body) + body)
@@ -72,7 +70,7 @@ def load(cache: CacheSetting, files: list[File]) -> ManifestCache:
     if not cache or cache == "auto":
         return ManifestCache(None, {})
     place = cache_path_for(
-        cache, ("manifest", os.path.dirname(files[0].path)), VERSION, is_secret=True
+        cache, ("manifest", os.path.dirname(files[0].path)), VERSION, True, is_mapped=False
     )
     assert place is not None
     place = dataclasses.replace(place, path=f"{place.path}.manifest")

@@ -1,1 +1,1 @@
-"""The byte source: ranges of local and remote files, their identity, and scratch space."""
+"""Byte ranges of local and remote files, noticing that a file has changed, and temporary files."""

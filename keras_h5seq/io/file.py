@@ -1,4 +1,4 @@
-"""The byte source: one version of one file, and the bounded set of handles open on such files."""
+"""Sources of bytes, and the bounded set of handles that are open on files."""
 
 from __future__ import annotations
 
@@ -11,35 +11,71 @@ from typing import Any, ClassVar, TypeVar
 import h5py
 
 from keras_h5seq import machine
-from keras_h5seq.rows import Array, Rows
+from keras_h5seq.rows import Rows
 
 T = TypeVar("T")
+# A buffer that holds some byte ranges, and where each of them starts in it.
+Located = tuple[memoryview, Rows]
 
-# Those with handles, oldest first.
+# The files that have handles, oldest first.
 _opened: weakref.WeakKeyDictionary[File, None] = weakref.WeakKeyDictionary()
 
 
-class File(abc.ABC):
-    """Gives byte ranges. It is picklable, and safe to share between threads and with forks.
+class ByteSource(abc.ABC):
+    """Gives byte ranges: a local file, a remote one or a cached copy."""
+
+    size: int
+    is_remote = False
+
+    @abc.abstractmethod
+    def open(self) -> int:
+        """A new descriptor on the local bytes, which the caller closes."""
+
+    @abc.abstractmethod
+    def mapped(self, *, random: bool = True) -> memoryview | None:
+        """All the bytes, mapped, if they can be. `random` turns the system's read-ahead off."""
+
+    @abc.abstractmethod
+    def view(self, offsets: Rows, sizes: Rows | int) -> Located:
+        """The ranges, to be copied from at once: they may lie in a map."""
+
+    @abc.abstractmethod
+    def expect(self, offsets: Rows, sizes: Rows | int) -> None:
+        """Start loading ranges that will soon be asked for, and return at once."""
+
+    @abc.abstractmethod
+    def load(self, offsets: Rows, sizes: Rows | int) -> None:
+        """Load ranges into the page cache or the mirror, in file order and in large requests."""
+
+    def can_map(self, offsets: Rows, sizes: Rows | int) -> bool:
+        """Whether `mapped` holds these ranges already."""
+        return True
+
+    def pieces(self, offsets: Rows, sizes: Rows) -> Iterator[bytes | memoryview]:
+        """Each range in turn, for a decoder."""
+        buffer, starts = self.view(offsets, sizes)
+        return map(buffer.__getitem__, map(slice, starts.tolist(), (starts + sizes).tolist()))
+
+
+class File(ByteSource):
+    """One version of one file. It is picklable, and safe to share between threads and with forks.
 
     Handles are never closed outright, only dropped: whichever thread is still reading keeps its
     own reference, and the last reference closes it. That needs no lock, and so survives a fork.
 
     Attributes:
-        path: Its name in messages. That of a remote file holds no secrets.
-        key: Its name in caches.
+        path: The file's name in messages. That of a remote file holds no secrets.
+        key: The file's name in caches.
         fingerprint: Plain data that tells this version from any other.
-        writer: The id of the process that scanned it, if that had it open for writing; else 0.
+        writer: The id of the process that scanned the file, if that had it open for writing.
     """
 
     path: str
     key: str
     fingerprint: tuple[Any, ...]
-    size: int
     locking: bool | None = None
     writer = 0
-    is_remote = False
-    # Goes up when a mirror is lost, so that what was known to be in one is looked for again.
+    # Rises when a remote file's mirror is lost, so that readers check again what is in mirrors.
     generation: ClassVar[int] = 0
 
     def __init__(self) -> None:
@@ -47,42 +83,18 @@ class File(abc.ABC):
 
     @abc.abstractmethod
     def is_unchanged(self) -> bool:
-        """Quick enough to ask for every batch."""
+        """Whether the file is still this version. Quick enough to ask for every batch."""
 
     @abc.abstractmethod
     def change_error(self) -> OSError: ...
 
     @abc.abstractmethod
     def is_settled(self) -> bool:
-        """Whether any later change is sure to give another stamp."""
-
-    @abc.abstractmethod
-    def gather(self, offsets: Rows, size: int) -> Array:
-        """The `size` bytes at each offset, end to end, in a new array."""
-
-    @abc.abstractmethod
-    def pieces(self, offsets: Rows, sizes: Rows) -> Iterator[bytes | memoryview]:
-        """Each range in turn, to be used and let go."""
-
-    @abc.abstractmethod
-    def expect(self, offsets: Rows, sizes: Rows | int) -> None:
-        """Begin to bring in ranges that will soon be asked for."""
+        """Whether any later change is sure to give another fingerprint."""
 
     @abc.abstractmethod
     def hdf5(self, *, despite_writers: bool = False) -> h5py.File:
-        """A new, read-only handle."""
-
-    @abc.abstractmethod
-    def open(self) -> int:
-        """A descriptor of the caller's own, to map the file through and then close."""
-
-    @abc.abstractmethod
-    def mapped(self, *, random: bool = True) -> memoryview:
-        """The whole file, mapped. `random` turns read-ahead off: see `prefetch`."""
-
-    def can_map(self, offsets: Rows, sizes: Rows | int) -> bool:
-        """Whether these ranges can be read from a map."""
-        return True
+        """A new, read-only h5py handle."""
 
     def handle(self, kind: Any, make: Callable[[], T]) -> T:
         """A handle that is kept until the file is closed, or too many others are open."""
@@ -91,7 +103,7 @@ class File(abc.ABC):
             handle = self._handles[kind] = make()
             _opened[self] = None
             budget = machine.handle_budget()
-            with contextlib.suppress(RuntimeError, StopIteration):  # another thread is at it too
+            with contextlib.suppress(RuntimeError, StopIteration):  # another thread is evicting too
                 while len(_opened) > budget:
                     next(iter(_opened)).drop_handles()
         return handle
@@ -102,7 +114,3 @@ class File(abc.ABC):
 
     def close(self) -> None:
         self.drop_handles()
-
-
-def has_handles_to_spare() -> bool:
-    return len(_opened) < machine.handle_budget() // 2

@@ -4,61 +4,62 @@ from __future__ import annotations
 
 import contextlib
 import mmap
-import multiprocessing
-import operator
 import os
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import h5py
+import imagecodecs
 import numpy as np
 
-from keras_h5seq.io import prefetch, ranges
-from keras_h5seq.io.file import File, has_handles_to_spare
+from keras_h5seq import system
+from keras_h5seq.io import page_cache
+from keras_h5seq.io.file import File, Located
 from keras_h5seq.io.opening import open_hdf5
-from keras_h5seq.rows import Array, Rows
+from keras_h5seq.rows import Rows
 
-_READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 # For more ranges than this, mapping a file is quicker than reading each.
 _FEW_RANGES = 8
+# A file's content is sampled in so many bytes for each step of its size, in at most so many places.
+_SAMPLE_BYTES, _SAMPLE_STEP, _MOST_SAMPLES = 2**16, 2**24, 16
 
 _known: weakref.WeakValueDictionary[tuple[str, bool | None], LocalFile]
 _known = weakref.WeakValueDictionary()
 
-# The change time catches a rewrite that kept the size and the modification time, as `cp -p` can.
-fingerprint_of: Callable[[os.stat_result], tuple[int, ...]] = operator.attrgetter(
-    *("st_ino", "st_size", "st_mtime_ns", "st_ctime_ns", "st_mode", "st_nlink", "st_uid", "st_gid")
-)
-
 
 class LocalFile(File):
-    """Get it from `file_at`, so that all readers share its handles."""
+    """Get one from `file_at`, so that all readers share its handles."""
 
     def __init__(self, path: str, locking: bool | None, fingerprint: tuple[int, ...]) -> None:
         super().__init__()
-        self.path, self.key, self.locking, self.fingerprint, self.size = (
-            path,
-            path,
-            locking,
-            fingerprint,
-            fingerprint[1],
-        )
+        self.path, self.key, self.locking = path, path, locking
+        self.fingerprint, self.size = fingerprint, fingerprint[1]
+        # The latest fingerprint that was found to be of this version, and a sample's checksum.
+        self._accepted: tuple[int, ...] | None = None
+        self._checksum: int | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return file_at, (self.path, self.locking, self.fingerprint, self.writer)
+        state = {} if self._checksum is None else {"_checksum": self._checksum}
+        return file_at, (self.path, self.locking, self.fingerprint, self.writer), state
 
     def is_unchanged(self) -> bool:
-        return self._present_fingerprint() == self.fingerprint
+        now = self._present_fingerprint()
+        if now == self._accepted:
+            return True
+        if now[:3] != self.fingerprint[:3]:
+            return False
+        # `chmod`, `ln` and extended attributes move only the change time. So does a rewrite that
+        # keeps the size and the modification time, as `cp -p` can, but that shows in the content.
+        checksum = self._sampled_checksum()
+        if self._checksum not in (None, checksum):
+            return False
+        self._accepted, self._checksum = now, checksum
+        return True
 
     def is_same_inode(self) -> bool:
         return self._present_fingerprint()[:1] == self.fingerprint[:1]
-
-    def has_only_new_rights(self) -> bool:
-        """Whether `chmod`, `chown` or `ln` accounts for the change."""
-        now = self._present_fingerprint()
-        return now[:3] == self.fingerprint[:3] and now[4:] != self.fingerprint[4:]
 
     def is_settled(self) -> bool:
         # File systems keep time by a coarse clock, and some in steps of two seconds.
@@ -81,100 +82,77 @@ class LocalFile(File):
             "be the same. Finish writing the file, then create the H5Sequence or H5Array again."
         )
 
-    def gather(self, offsets: Rows, size: int) -> Array:
-        if offsets.size > _FEW_RANGES and (buffer := self._map_if_possible()):
-            return ranges.gather(buffer, offsets, size)
-        raw = np.empty((offsets.size, size), np.uint8)
-        with self._descriptor() as descriptor:
-            for row, offset in zip(raw, offsets.ravel().tolist(), strict=True):
-                self._read_into(descriptor, row.data, offset)
-        return raw.ravel()
+    def view(self, offsets: Rows, sizes: Rows | int) -> Located:
+        if (offsets.size > _FEW_RANGES or True in self._handles) and (buffer := self.mapped()):
+            return buffer, offsets
+        sizes = np.broadcast_to(sizes, offsets.shape).ravel()
+        buffer = memoryview(b"".join(self.pieces(offsets.ravel(), sizes)))
+        return buffer, (sizes.cumsum() - sizes).reshape(offsets.shape)
 
-    def pieces(self, offsets: Rows, sizes: Rows) -> Iterator[bytes | memoryview]:
-        spans = zip(offsets.tolist(), sizes.tolist(), strict=True)
-        is_worth_mapping = True in self._handles or (len(sizes) > 1 and has_handles_to_spare())
-        if is_worth_mapping and (buffer := self._map_if_possible()):
-            yield from [buffer[offset : offset + size] for offset, size in spans]
-            return
-        with self._descriptor() as descriptor:
-            for offset, size in spans:
-                self._read_into(descriptor, piece := np.empty(size, np.uint8).data, offset)
+    def pieces(self, offsets: Rows, sizes: Rows) -> Iterator[bytes]:
+        """Never from a map: a decoder is slow, and a file cut short under it would be SIGBUS."""
+        with page_cache.opened(self) as descriptor:
+            for offset, size in zip(offsets.tolist(), sizes.tolist(), strict=True):
+                piece = system.read_at(descriptor, size, offset)
+                while len(piece) < size:  # one call moves at most 2 GB
+                    if not (
+                        more := system.read_at(descriptor, size - len(piece), offset + len(piece))
+                    ):
+                        raise self.change_error()
+                    piece += more
                 yield piece
 
     def expect(self, offsets: Rows, sizes: Rows | int) -> None:
-        # Through a descriptor, each range would hand the GIL to another thread and wait for it.
-        if buffer := self._handles.get(True):
-            prefetch.announce_mapped(buffer, offsets, sizes)
-            return
-        with self._descriptor() as descriptor:
-            prefetch.announce(descriptor, offsets, sizes)
+        if offsets.size > _FEW_RANGES and (buffer := self.mapped()):
+            page_cache.announce_mapped(buffer, offsets, sizes)
+        else:
+            with page_cache.opened(self) as descriptor:
+                page_cache.announce(descriptor, offsets, sizes)
+
+    def load(self, offsets: Rows, sizes: Rows | int) -> None:
+        page_cache.load(self, offsets, sizes)
 
     def hdf5(self, *, despite_writers: bool = False) -> h5py.File:
         # A worker outlasts `fit`, and its lock would keep the user from writing afterwards.
-        is_lasting = despite_writers and multiprocessing.current_process().daemon
-        locking = False if is_lasting else self.locking
+        locking = False if despite_writers and system.is_worker() else self.locking
         return open_hdf5(self.path, locking, despite_writers=despite_writers)
 
     def open(self) -> int:
         try:
-            descriptor = os.open(self.path, _READ_ONLY)
+            descriptor = os.open(self.path, os.O_RDONLY | system.BINARY)
         except FileNotFoundError:
             raise self.change_error() from None
-        if fingerprint_of(os.fstat(descriptor))[:3] != self.fingerprint[:3]:
+        if system.fingerprint_of(os.fstat(descriptor))[:3] != self.fingerprint[:3]:
             os.close(descriptor)
             raise self.change_error()
         return descriptor
 
-    def mapped(self, *, random: bool = True) -> memoryview:
-        return self._handles.get(random) or self.handle(random, lambda: map_of(self, random))
-
-    def can_map(self, offsets: Rows, sizes: Rows | int) -> bool:
-        return self._map_if_possible() is not None
-
-    def _map_if_possible(self) -> memoryview | None:
-        """None on the few file systems that refuse, and under a tight `ulimit -v`."""
+    def mapped(self, *, random: bool = True) -> memoryview | None:
         try:
-            return self.mapped()
-        except (OSError, ValueError):
+            return self._handles.get(random) or self.handle(random, lambda: self._new_map(random))
+        except (OSError, ValueError):  # a few file systems refuse, as does a tight `ulimit -v`
             return None
+
+    def _new_map(self, random: bool) -> memoryview:
+        with page_cache.opened(self) as descriptor:
+            mapping = mmap.mmap(descriptor, self.size, access=mmap.ACCESS_READ)
+        if random:
+            system.advise(mapping, "MADV_RANDOM")
+        return memoryview(mapping)
 
     def _present_fingerprint(self) -> tuple[int, ...]:
         try:
-            return fingerprint_of(os.stat(self.path))
+            return system.fingerprint_of(os.stat(self.path))
         except (FileNotFoundError, NotADirectoryError):
             return ()
 
-    @contextlib.contextmanager
-    def _descriptor(self) -> Iterator[int]:
-        descriptor = self.open()
-        try:
-            yield descriptor
-        finally:
-            os.close(descriptor)
-
-    def _read_into(self, descriptor: int, target: memoryview, offset: int) -> None:
-        while target:  # one call moves at most 2 GB
-            if hasattr(os, "preadv"):
-                count = os.preadv(descriptor, (target,), offset)
-            else:
-                os.lseek(descriptor, offset, os.SEEK_SET)
-                data = os.read(descriptor, min(len(target), 2**24))
-                count = len(data)
-                target[:count] = data
-            if count == 0:
-                raise self.change_error()
-            target, offset = target[count:], offset + count
-
-
-def map_of(file: File, random: bool) -> memoryview:
-    descriptor = file.open()
-    try:
-        mapping = mmap.mmap(descriptor, file.size, access=mmap.ACCESS_READ)
-    finally:
-        os.close(descriptor)
-    if random and hasattr(mmap, "MADV_RANDOM"):
-        mapping.madvise(mmap.MADV_RANDOM)
-    return memoryview(mapping)
+    def _sampled_checksum(self) -> int:
+        count, size = (
+            min(1 + self.size // _SAMPLE_STEP, _MOST_SAMPLES),
+            min(self.size, _SAMPLE_BYTES),
+        )
+        offsets = (2 * np.arange(count) + 1) * (self.size - size) // (2 * count)
+        return int(imagecodecs.deflate_crc32(b"".join(self.pieces(offsets, np.full(count, size)))))
 
 
 def file_at(
@@ -184,7 +162,7 @@ def file_at(
     writer: int = 0,
 ) -> LocalFile:
     """The shared `File` for `path`, as it is now or as `fingerprint` says it was."""
-    fingerprint = fingerprint or fingerprint_of(os.stat(path))
+    fingerprint = fingerprint or system.fingerprint_of(os.stat(path))
     file = _known.get((path, locking))
     if file is None or file.fingerprint != fingerprint:
         if file is not None:

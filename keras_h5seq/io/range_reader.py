@@ -1,4 +1,4 @@
-"""The quickest way to copy equal ranges out of one file or many."""
+"""The quickest way to the bytes of one array, in one file or in many."""
 
 from __future__ import annotations
 
@@ -9,134 +9,94 @@ from typing import Any
 
 import numpy as np
 
-from keras_h5seq.io import prefetch, ranges
-from keras_h5seq.io.file import File
+from keras_h5seq.io import page_cache
+from keras_h5seq.io.file import ByteSource, File, Located
 from keras_h5seq.io.mmap_pool import MmapPool, mmap_pool_of
-from keras_h5seq.rows import Array, Rows, grouped
+from keras_h5seq.rows import Rows, grouped, spanned
 
-# Each file, and the ranges in it.
-Ranges = Iterator[tuple[File, Rows, Rows]]
+# Each file, and the offsets and sizes of some ranges in it.
+Ranges = Iterator[tuple[ByteSource, Rows, Rows]]
 
 _RETRY_SECONDS = 0.05
 
 
 class RangeReader:
-    """Serves one reader, whose bytes are `sizes[e]` at `offsets[e]` in `files[owners[e]]`.
+    """Serves an array whose bytes are `sizes[e]` at `offsets[e]` in `files[owners[e]]`.
 
-    It reads from maps once all those bytes can be mapped: at once, or after a download.
+    It reads from maps once all those bytes can be mapped: at once, or after a download. With one
+    file, `owners` may be None, here and in every method.
     """
 
-    def __init__(self, files: Sequence[File], owners: Rows, offsets: Rows, sizes: Rows) -> None:
+    def __init__(self, files: Sequence[ByteSource], owners: Any, offsets: Rows, sizes: Any) -> None:
         self.files, self._extents = tuple(files), (owners, offsets, sizes)
-        self._watch, self._due = prefetch.ColdReadDetector(), 0.0
+        self.detector = page_cache.ColdReadDetector()
         self._is_remote = any(file.is_remote for file in self.files)
-        self._mappable_in: int | None = None  # a generation of files
-        self._atlas: MmapPool | None = None
-
-    @staticmethod
-    def of(file: File, offsets: Any, sizes: Any) -> RangeReader:
-        offsets = np.atleast_1d(offsets)
-        return RangeReader(
-            [file], np.broadcast_to(0, offsets.shape), *np.broadcast_arrays(offsets, sizes)
-        )
+        self._pool: MmapPool | None = None
+        # The `File.generation` in which maps were found to hold everything, and when to look again.
+        self._mappable_in, self._due = -1, 0.0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RangeReader, (self.files, *self._extents)
 
-    def ranges(self, extents: tuple[Rows, Rows, Rows | int] | None = None) -> Ranges:
-        """These owners, offsets and sizes by file; by default, all of the reader's."""
-        owners, offsets, sizes = np.broadcast_arrays(*(extents or self._extents))
-        if len(self.files) == 1:
-            yield self.files[0], offsets, sizes
-        else:
-            for owner, where in grouped(owners):
-                yield self.files[owner], offsets[where], sizes[where]
+    def extents(self) -> Ranges:
+        return self.by_file(*self._extents)
 
-    def mapped(self, *, random: bool = True) -> memoryview | None:
-        """The map of the only file, if it can be read that way."""
-        if not (self._is_mappable() or self._try_maps()):
+    def by_file(self, owners: Any, offsets: Rows, sizes: Rows | int) -> Ranges:
+        """`offsets` has a line of one or more for each of `owners`."""
+        sizes = np.broadcast_to(sizes, offsets.shape)
+        for owner, where in grouped(owners) if len(self.files) > 1 else [(0, slice(None))]:
+            yield self.files[owner], offsets[where].ravel(), sizes[where].ravel()
+
+    def mapped(self, owners: Any, offsets: Rows, random: bool = True) -> Located | None:
+        """A map that holds all of the array, and where these offsets lie in it."""
+        if self._mappable_in != File.generation and not self._try_maps():
             return None
-        try:
+        if len(self.files) == 1:
             buffer = self.files[0].mapped(random=random)
-        except OSError:  # plain reads will tell if the file is at fault
+        elif pool := self._pool:
+            try:
+                pool.open(owners)
+            except OSError:  # plain reads will tell if a file is at fault
+                self._pool = None
+                return None
+            buffer, offsets = pool.buffer, (offsets.T + pool.starts[owners]).T
+        else:
             return None
-        return buffer if not self._is_remote or self._is_mappable() else None
+        is_lost = self._is_remote and self._mappable_in != File.generation
+        return None if buffer is None or is_lost else (buffer, offsets)
 
-    def gather(self, owners: Rows, offsets: Rows, size: int, is_in_order: bool = False) -> Array:
-        """The `size` bytes at each offset. `offsets` has a row for each owner, or is flat."""
-        began, buffer = time.perf_counter(), None
+    def view(self, owners: Any, offsets: Rows, sizes: Rows | int, random: bool = True) -> Located:
+        """Ranges to be copied from at once, from maps if possible."""
+        if located := self.mapped(owners, offsets, random):
+            if self.detector.cold and (random or len(self.files) > 1):
+                page_cache.announce_mapped(*located, sizes)
+            return located
         if len(self.files) == 1:
-            buffer = self.mapped(random=not is_in_order)
-        elif atlas := self._atlas_for(owners):
-            buffer, offsets = atlas.buffer, (offsets.T + atlas.starts[owners]).T
-        if buffer is None:
-            return self._gather_by_file(owners, offsets, size)
-        if self._watch.cold and not (is_in_order and len(self.files) == 1):
-            prefetch.announce_mapped(buffer, offsets, size)
-        raw = ranges.gather(buffer, offsets, size)
-        self._watch.finished(began)
-        return raw
-
-    def views(self, owners: Rows, offsets: Rows, sizes: Rows) -> list[bytes | memoryview]:
-        """Ranges of any size, to be copied at once."""
-        buffer = None
-        if len(self.files) == 1:
-            buffer = self.mapped()
-        elif atlas := self._atlas_for(owners):
-            buffer, offsets = atlas.buffer, offsets + atlas.starts[owners]
-        if buffer is None:
-            views = np.empty(len(owners), object)
-            for owner, where in grouped(owners):
-                views[where] = np.fromiter(
-                    self.files[owner].pieces(offsets[where], sizes[where]), object
-                )
-            return list(views)
-        if self._watch.cold:
-            prefetch.announce_mapped(buffer, offsets, sizes)
-        self._watch.look()
-        return [
-            buffer[a:b] for a, b in zip(offsets.tolist(), (offsets + sizes).tolist(), strict=True)
-        ]
+            return self.files[0].view(offsets, sizes)
+        ranges = list(self.by_file(owners, offsets, sizes))
+        for file, starts, lengths in ranges if self.detector.cold or self._is_remote else ():
+            file.expect(starts, lengths)
+        pieces = [piece for file, *each in ranges for piece in file.pieces(*each)]
+        # The pieces come file by file, each file's in the order asked for.
+        order, width = owners.argsort(kind="stable"), offsets.size // len(owners)
+        places, lengths = np.empty(offsets.size, np.int64), np.concatenate([r[2] for r in ranges])
+        places[spanned(order * width, np.full(len(order), width))] = lengths.cumsum() - lengths
+        return memoryview(b"".join(pieces)), places.reshape(offsets.shape)
 
     def close(self) -> None:
-        self._mappable_in, self._atlas, self._due = None, None, 0.0
-
-    def _is_mappable(self) -> bool:
-        known = self._mappable_in
-        return known == File.generation if self._is_remote else known is not None
+        self._pool, self._mappable_in, self._due = None, -1, 0.0
 
     def _try_maps(self) -> bool:
         began, generation = time.monotonic(), File.generation
-        if began < self._due:
-            return False
-        self._atlas, is_many = None, len(self.files) > 1
-        asked = self.ranges() if self._is_remote or not is_many else ()
-        if all((is_many and not f.is_remote) or f.can_map(at, sizes) for f, at, sizes in asked):
+        if self._is_remote:
+            if began < self._due:
+                return False
+            if not all(file.can_map(offsets, sizes) for file, offsets, sizes in self.extents()):
+                self._due = began + max(_RETRY_SECONDS, 50 * (time.monotonic() - began))
+                return False
+        if len(self.files) > 1 and (self._is_remote or self._mappable_in < 0):
+            self._pool = None
             with contextlib.suppress(OSError):
-                self._atlas = mmap_pool_of(self.files) if is_many else None
-            self._mappable_in = generation
-        self._due = began + max(_RETRY_SECONDS, 50 * (time.monotonic() - began))
-        return self._is_mappable()
-
-    def _atlas_for(self, owners: Rows) -> MmapPool | None:
-        atlas = self._atlas if self._is_mappable() or self._try_maps() else None
-        try:
-            if atlas:
-                atlas.open(owners)
-        except OSError:
-            self._atlas = None
-            return None
-        return atlas if self._is_mappable() else None
-
-    def _gather_by_file(self, owners: Rows, offsets: Rows, size: int) -> Array:
-        if len(self.files) == 1:
-            return self.files[0].gather(offsets, size)
-        began, groups = time.perf_counter(), list(grouped(owners))
-        if self._watch.cold or self._is_remote:
-            for owner, where in groups:
-                self.files[owner].expect(offsets[where], size)
-        raw = np.empty((len(owners), offsets.size // len(owners) * size), np.uint8)
-        for owner, where in groups:
-            raw[where] = self.files[owner].gather(offsets[where], size).reshape(len(where), -1)
-        self._watch.finished(began)
-        return raw.ravel()
+                self._pool = mmap_pool_of(self.files)
+        self._mappable_in = generation
+        return True

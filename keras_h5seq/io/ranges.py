@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+from typing import Any
+
 import numpy as np
 
 from keras_h5seq.rows import Array, Rows
@@ -19,10 +22,16 @@ def merged(starts: Rows, stops: Rows, gap: int) -> tuple[Rows, Rows]:
     return starts[is_edge[:-1]], stops[is_edge[1:]]
 
 
-def gather(buffer: memoryview, offsets: Rows, size: int) -> Array:
-    """The `size` bytes at each offset, end to end."""
+def gather(buffer: Any, offsets: Rows, size: int) -> Array:
+    """The `size` bytes at each offset, end to end, in a new array."""
     if size > _LARGEST_ITEM or size * len(buffer) >= 2**63:  # more than NumPy can describe
         return np.concatenate([np.frombuffer(buffer, np.uint8, size, at) for at in offsets.flat])
     # One overlapping item starts at every byte, so indexing is one memcpy per offset.
-    items: Array = np.ndarray((len(buffer) - size + 1,), f"V{size}", buffer, strides=(1,))
-    return items[offsets.ravel()].view(np.uint8)
+    items: Array = np.ndarray((len(buffer) - size + 1,), item_of(size), buffer, 0, (1,))
+    return items[offsets.ravel()]
+
+
+@functools.lru_cache(maxsize=256)
+def item_of(size: int) -> np.dtype[Any]:
+    """The dtype of `size` opaque bytes."""
+    return np.dtype(f"V{size}")

@@ -8,33 +8,27 @@ import os
 import re
 import secrets
 import socket
-import sys
 import time
 
-_HOST = hashlib.sha256(socket.gethostname().encode()).hexdigest()[:8]
+import psutil
+
+HOST = hashlib.sha256(socket.gethostname().encode()).hexdigest()[:8]
 _TAG = re.compile(r"([0-9a-f]{8})-(\d{1,9})-[0-9a-f]{24}")
 # Whether a process on another machine is alive cannot be known, so its files are judged by age.
 _ABANDONED_SECONDS = 7 * 24 * 3600
 
 
 def new_name(prefix: str) -> str:
-    return f"{prefix}{_HOST}-{os.getpid()}-{secrets.token_hex(12)}"
+    return f"{prefix}{HOST}-{os.getpid()}-{secrets.token_hex(12)}"
 
 
 def local_owner(path: str) -> int | None:
     """The id of the living process on this machine that named `path`, if there is one."""
     tags = _TAG.findall(os.path.basename(path))
-    if not tags or tags[0][0] != _HOST:
+    if not tags or tags[0][0] != HOST:
         return None
     owner = int(tags[0][1])
-    if sys.platform != "win32":  # there, signal 0 is Ctrl-C
-        try:
-            os.kill(owner, 0)
-        except ProcessLookupError:
-            return None
-        except PermissionError:
-            pass
-    return owner
+    return owner if psutil.pid_exists(owner) else None
 
 
 def remove_abandoned(folder: str, prefix: str) -> None:
@@ -45,7 +39,7 @@ def remove_abandoned(folder: str, prefix: str) -> None:
             continue
         path = os.path.join(folder, name)
         with contextlib.suppress(OSError):
-            if tag[1] == _HOST and sys.platform != "win32":
+            if tag[1] == HOST:
                 is_abandoned = local_owner(path) is None
             else:
                 is_abandoned = time.time() - os.stat(path).st_mtime > _ABANDONED_SECONDS

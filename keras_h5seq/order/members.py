@@ -47,10 +47,8 @@ def pick(members: Members, positions: range | Rows) -> Members:
 
 
 def take(members: Members, positions: Rows) -> Rows:
-    if isinstance(members, RowRanges):
-        return members.at(positions)
     if not isinstance(members, range):
-        return members[positions]
+        return members.at(positions) if isinstance(members, RowRanges) else members[positions]
     if members.start == 0 and members.step == 1:
         return positions
     return members.start + positions * members.step

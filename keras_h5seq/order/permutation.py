@@ -14,10 +14,13 @@ from numpy.typing import NDArray
 from keras_h5seq.order.streams import Stream, generator
 from keras_h5seq.rows import Rows
 
-Permutation = Callable[[Rows], Rows]
+# From positions in a pass, as an array or a slice, to the rows there. A result must not be changed.
+Permutation = Callable[[Any], Rows]
 
 MOST_STORED = 2**22
 _ROUNDS = 8
+# Encrypting takes about 70 NumPy calls, so a run of positions is cut from a block of this many.
+_BLOCK = 2**14
 
 
 class Cipher:
@@ -31,25 +34,42 @@ class Cipher:
         self._size = np.uint64(size)
         self._base = np.uint64(math.isqrt(size - 1) + 1)
         self._keys = rng.integers(2**64, size=_ROUNDS, dtype=np.uint64)
+        self._blocks: dict[int, Rows] = {}
 
-    def __call__(self, positions: Rows) -> Rows:
-        values = self._encrypt(positions.astype(np.uint64))
-        while (outside := values >= self._size).any():
-            values[outside] = self._encrypt(values[outside])
-        return values.astype(np.int64)
+    def __call__(self, positions: Rows | slice) -> Rows:
+        if not isinstance(positions, slice):
+            return encrypted(positions, self._size, self._base, self._keys)
+        number, start = divmod(positions.start, _BLOCK)
+        stop = start + positions.stop - positions.start
+        if stop > _BLOCK:
+            return self(np.arange(positions.start, positions.stop))
+        if (block := self._blocks.get(number)) is None:
+            block = self(np.arange(number * _BLOCK, min((number + 1) * _BLOCK, int(self._size))))
+            # A loop, its workers and the prefetcher are each at a place of their own.
+            self._blocks = dict([*list(self._blocks.items())[-3:], (number, block)])
+        return block[start:stop]
 
-    def _encrypt(self, values: NDArray[np.uint64]) -> NDArray[np.uint64]:
-        half = np.uint64(32)
-        high, low = np.divmod(values, self._base)
-        for key in self._keys:
-            mixed = (low + key) * np.uint64(0x9E3779B97F4A7C15)
-            mixed ^= mixed >> half
-            mixed *= np.uint64(0xD6E8FEB86659FD93)
-            high += (mixed >> half) * self._base >> half
-            # Unsigned subtraction wraps, so the smaller of the two is the sum modulo the base.
-            high, low = low, np.minimum(high, high - self._base)
-        encrypted: NDArray[np.uint64] = high * self._base + low
-        return encrypted
+
+def encrypted(positions: Rows, size: Any, base: Any, keys: NDArray[np.uint64]) -> Rows:
+    """`Cipher`'s rounds. `size`, `base` and each of `keys` is one for all, or one a position."""
+    half, (high, low) = np.uint64(32), np.divmod(positions.astype(np.uint64), base)
+    for key in keys:
+        mixed = (low + key) * np.uint64(0x9E3779B97F4A7C15)
+        mixed ^= mixed >> half
+        mixed *= np.uint64(0xD6E8FEB86659FD93)
+        high += (mixed >> half) * base >> half
+        # Unsigned subtraction wraps, so the smaller of the two is the sum modulo the base.
+        high, low = low, np.minimum(high, high - base)
+    values = high * base + low
+    if (outside := values >= size).any():
+        own = (
+            (size[outside], base[outside], keys[:, outside])
+            if np.ndim(size)
+            else (size, base, keys)
+        )
+        values[outside] = encrypted(values[outside], *own)
+    rows: Rows = values.astype(np.int64)
+    return rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +81,9 @@ class Runs:
     turn: int
     shuffle: Permutation
 
-    def __call__(self, positions: Rows) -> Rows:
+    def __call__(self, positions: Rows | slice) -> Rows:
+        if isinstance(positions, slice):
+            positions = np.arange(positions.start, positions.stop)
         runs, inside = np.divmod(positions, self.length)
         whole = runs < self.size // self.length
         runs[whole] = self.shuffle(runs[whole])
@@ -74,16 +96,16 @@ def permutation(size: int, block_size: int, seed: int, number: int) -> Permutati
     rng = generator(seed, Stream.SHUFFLE, number)
     count = size // block_size
     shuffle: Permutation = (
-        rng.permutation(count).take if count <= MOST_STORED else Cipher(count, rng)
+        rng.permutation(count).__getitem__ if count <= MOST_STORED else Cipher(count, rng)
     )
     return shuffle if block_size == 1 else Runs(size, block_size, int(rng.integers(size)), shuffle)
 
 
-class Recent:
+class PermutationCache:
     """`permutation`, remembering the passes in flight. It pickles empty."""
 
     def __init__(self) -> None:
         self.permutation = functools.lru_cache(maxsize=2)(permutation)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Recent, ()
+        return PermutationCache, ()

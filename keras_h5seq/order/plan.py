@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from keras_h5seq.order.buckets import Buckets, Cut
 from keras_h5seq.order.members import Members, listed, take
-from keras_h5seq.order.permutation import Recent
+from keras_h5seq.order.permutation import PermutationCache
 from keras_h5seq.order.streams import Stream, generator
 from keras_h5seq.rows import Array, Rows
 
@@ -54,10 +54,12 @@ class Plan:
     is_ordered: bool = False
     bucketing: tuple[Array, int] | None = None
     name: bytes = dataclasses.field(default_factory=lambda: os.urandom(12))
-    recent: Recent = dataclasses.field(default_factory=Recent, repr=False)
+    permutations: PermutationCache = dataclasses.field(default_factory=PermutationCache, repr=False)
 
     def but(self, **changes: Any) -> Plan:
-        return dataclasses.replace(self, recent=Recent(), name=os.urandom(12), **changes)
+        return dataclasses.replace(
+            self, permutations=PermutationCache(), name=os.urandom(12), **changes
+        )
 
     def ordered(self, drop_remainder: bool = False) -> Plan:
         return self.but(
@@ -109,7 +111,8 @@ class Plan:
             size //= count
         return size
 
-    def __len__(self) -> int:
+    @functools.cached_property
+    def num_batches(self) -> int:
         if self.steps is not None:
             return self.steps
         if self.buckets and self.draw is None:
@@ -117,8 +120,19 @@ class Plan:
         full, rest = divmod(self.num_samples, self.batch_size)
         return full + (rest > 0 and not self.drop_remainder)
 
+    def __len__(self) -> int:
+        return self.num_batches
+
     def rows(self, epoch: int, index: int) -> Rows:
-        """The rows of batch `index`, which is in `range(len(self))`."""
+        """The rows of batch `index`, which is in `range(len(self))`. They must not be changed."""
+        if self._is_plain_shuffle:
+            start = index * self.batch_size
+            order = self.permutations.permutation(
+                self.num_samples, self.block_size, self.seed, epoch
+            )
+            return take(
+                self.members, order(slice(start, min(start + self.batch_size, self.num_samples)))
+            )
         if self.buckets and self.draw is None:
             count, seed = self.buckets.count(self._cut), self.seed if self.shuffle else None
             place = divmod(epoch * self.steps + index, count) if self.steps else (epoch, index)
@@ -156,6 +170,11 @@ class Plan:
         return self.num_samples > 0 and len(self) > 0 and is_cut
 
     @functools.cached_property
+    def _is_plain_shuffle(self) -> bool:
+        """Whether each batch is just a slice of the epoch's permutation, as is usual."""
+        return self.shuffle and not (self.steps or self.shards or self.draw or self.bucketing)
+
+    @functools.cached_property
     def _cut(self) -> Cut:
         shard = functools.reduce(lambda number, pair: number * pair[1] + pair[0], self.shards, 0)
         return Cut(
@@ -177,7 +196,7 @@ class Plan:
         if not self.shuffle:
             return positions
         size = len(self.members)
-        return self.recent.permutation(size, self.block_size, self.seed, number)(positions)
+        return self.permutations.permutation(size, self.block_size, self.seed, number)(positions)
 
     def _unsharded(self, positions: Rows) -> Rows:
         """Shards take batches in turn, so together they step as one loader with a larger batch."""

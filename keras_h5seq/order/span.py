@@ -50,11 +50,12 @@ class Span:
 
     def place(self, step: int) -> tuple[int, int]:
         """The epoch and the index of the batch for a step."""
-        epochs, step = divmod(self.start.batches // self.share.count + step, self.per_epoch)
+        share = self.share
+        epochs, step = divmod(self.start.batches // share.count + step, self.per_epoch)
         epoch = self.start.epoch + epochs
         if self.is_permuted:
             step = _batch_order(self.per_epoch, epoch)[step]
-        return epoch, step * self.share.count + self.share.index
+        return epoch, step * share.count + share.index
 
     def after(self, steps: int) -> Position:
         """Where `fit` stands after so many steps."""

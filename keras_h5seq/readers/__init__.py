@@ -1,1 +1,1 @@
-"""One reader for each storage layout, and the decoded copies in front of them."""
+"""Sources of rows: a layout for each kind of storage, the executor, and sources made of others."""

@@ -22,11 +22,18 @@ def is_run(rows: Rows) -> bool:
     return bool(rows[-1] - rows[0] == len(rows) - 1 and (np.diff(rows) == 1).all())
 
 
-def bands_of(rows: Rows, height: int) -> list[Band]:
-    """Group `rows` by band, with slices wherever possible: NumPy copies those far faster."""
+def bands_of(rows: Rows, height: int, first: int = 0) -> list[Band]:
+    """Group `rows`, which fill the result from position `first`, by band.
+
+    It gives slices wherever possible, since NumPy copies those far faster.
+    """
+    if len(rows) == 1:
+        number, at = divmod(rows.item(), height)
+        return [(number, slice(first, first + 1), slice(at, at + 1))]
     follow_on = is_run(rows)
     order = np.arange(len(rows)) if follow_on else rows.argsort()
     numbers, inside = np.divmod(rows[order], height)
+    order += first
     firsts = np.flatnonzero(np.diff(numbers, prepend=-1))
     table = np.stack([numbers[firsts], order[firsts], inside[firsts], firsts]).T.tolist()
     bands: list[Band] = []

@@ -1,4 +1,4 @@
-"""Choosing the reader for a dataset."""
+"""Choosing the layout for a dataset."""
 
 from __future__ import annotations
 
@@ -9,10 +9,9 @@ import numpy as np
 from keras_h5seq import machine
 from keras_h5seq.index.dataset import Dataset, bytes_are_values
 from keras_h5seq.readers import filters
-from keras_h5seq.readers.cache import waste_of
 from keras_h5seq.readers.chunked import Chunked
 from keras_h5seq.readers.composed import as_one_row
-from keras_h5seq.readers.contiguous import Strided
+from keras_h5seq.readers.contiguous import Contiguous
 from keras_h5seq.readers.fallback import Fallback
 from keras_h5seq.readers.source import Source, files_of
 from keras_h5seq.readers.tiles import read_in_place
@@ -38,7 +37,7 @@ def _direct(dataset: Dataset, axis: int, fields: Collection[str] | None) -> Sour
     if not dataset.nbytes or not bytes_are_values(dataset.datatype, fields):
         return None
     if dataset.offset is not None and dataset.offset + dataset.nbytes <= dataset.file.size:
-        whole = Strided(dataset.file, dataset.offset, dataset.shape, dataset.dtype)
+        whole = Contiguous.at(dataset.file, dataset.offset, dataset.shape, dataset.dtype)
         return whole.viewed(lambda array: np.moveaxis(array, axis, 0)) if axis else whole
     if dataset.index is None or not filters.can_decode(dataset.used_filters):
         return None
@@ -82,4 +81,4 @@ def _virtual(dataset: Dataset, axis: int, fields: Collection[str] | None) -> lis
         )
     row_bytes = dataset.nbytes / max(1, dataset.shape[axis])
     files = tuple(sorted(files, key=lambda file: file.path))
-    return [Fallback(dataset, axis, files, max(map(waste_of, every)) * row_bytes)]
+    return [Fallback(dataset, axis, files, max(each.waste for each in every) * row_bytes)]

@@ -20,7 +20,7 @@ from keras_h5seq.rows import Array
 Options = tuple[int, ...]
 
 _BLOSC_SNAPPY = 3
-_BITSHUFFLE_LZ4, _BITSHUFFLE_ZSTD = 2, 3
+_LZ4_HEADER = struct.Struct(">QI")
 _BLOSC_HEADER, _FRAME_MARK = 16, b"\x9e\xa8b2frame\x00"
 # The top byte of an offset in a Blosc2 frame, where it stands for a chunk of zeros.
 _ALL_ZEROS = 0x81
@@ -43,28 +43,17 @@ def zstd(data: Any, out: Any, options: Options) -> int:
 
 
 def lz4(data: Any, out: Any, options: Options) -> int:
-    size, step = struct.unpack_from(">QI", data)
+    """A header, then blocks that each lie behind their length, and are plain if that is shorter."""
+    (size, step), at, data = _LZ4_HEADER.unpack_from(data), _LZ4_HEADER.size, memoryview(data)
     _require_fit(size, out)
-    _blocks(data, out[:size], min(step, size), imagecodecs.lz4_decode, may_be_plain=True)
+    for start in range(0, size, step or size == 0):
+        (length,), target = struct.unpack_from(">I", data, at), out[start : min(start + step, size)]
+        block, at = data[at + 4 : at + 4 + length], at + 4 + length
+        if length == len(target):
+            target[:] = np.frombuffer(block, np.uint8, length)
+        elif len(imagecodecs.lz4_decode(block, out=target)) != len(target):
+            raise ValueError("a block is cut short")
     return int(size)
-
-
-def bitshuffle(data: Any, out: Any, options: Options) -> int:
-    width, step, kind = (*options[2:], 0, 0)[:3]
-    if kind:
-        size, step = struct.unpack_from(">QI", data)
-        _require_fit(size, out)
-        # Bits are shuffled among eight elements at a time, and the odd ones follow as they are.
-        shuffled, whole = np.empty(size, np.uint8), size - size % (8 * width)
-        if not step or step % (8 * width):
-            raise ValueError("its block size is impossible")
-        decode = imagecodecs.lz4_decode if kind == _BITSHUFFLE_LZ4 else imagecodecs.zstd_decode
-        end = _blocks(data, shuffled[:whole], step, decode, may_be_plain=False)
-        shuffled[whole:] = np.frombuffer(data, np.uint8, size - whole, end)
-        data, step = shuffled.data, step // width
-    _require_fit(len(data), out)
-    imagecodecs.bitshuffle_decode(data, itemsize=width, blocksize=step, out=out[: len(data)])
-    return len(data)
 
 
 def blosc(data: Any, out: Any, options: Options) -> int:
@@ -77,7 +66,8 @@ def blosc2(data: Any, out: Any, options: Options) -> int:
     if bytes(data[: len(_FRAME_MARK)]) != _FRAME_MARK:
         raise ValueError("it is no Blosc2 frame")
     (start,), (stored,) = struct.unpack_from(">I", data, 11), struct.unpack_from(">Q", data, 39)
-    chunk, boxes = data[start:], _blosc2_boxes(bytes(data[:start]))
+    chunk: Any = memoryview(data)[start:]
+    boxes = _blosc2_boxes(bytes(data[:start]))
     size, used = _blosc_sizes(chunk)
     if stored == 0:  # only the list of offsets follows
         if size != 8 or imagecodecs.blosc2_decode(chunk[:used], numthreads=1)[-1] != _ALL_ZEROS:
@@ -106,12 +96,12 @@ def blosc2(data: Any, out: Any, options: Options) -> int:
     return len(out)
 
 
+# Bitshuffle is left to HDF5, whose filter takes one call for a chunk where imagecodecs takes many.
 DECODERS: dict[int, Callable[[Any, Array, Options], int]] = {
     1: gzip,
     32000: lzf,
     32001: blosc,
     32004: lz4,
-    32008: bitshuffle,
     32015: zstd,
     32026: blosc2,
 }
@@ -119,28 +109,12 @@ DECODERS: dict[int, Callable[[Any, Array, Options], int]] = {
 
 def is_familiar(number: int, options: Options) -> bool:
     decoder = DECODERS.get(number)
-    if decoder is bitshuffle:
-        kinds = (0, _BITSHUFFLE_LZ4, _BITSHUFFLE_ZSTD)
-        return len(options) > 2 and options[2] > 0 and (*options, 0, 0)[4] in kinds
     return decoder is not None and not (decoder is blosc and options[6:7] == (_BLOSC_SNAPPY,))
 
 
 def _require_fit(size: int, out: Array) -> None:
     if size > len(out):
         raise ValueError("it is too large")
-
-
-def _blocks(data: Any, out: Array, step: int, decode: Any, *, may_be_plain: bool) -> int:
-    """Decode blocks of `step` bytes, each behind its length. Returns where they end."""
-    at = 12
-    for start in range(0, len(out), step or len(out) == 0):
-        (length,), target = struct.unpack_from(">I", data, at), out[start : start + step]
-        block, at = data[at + 4 : at + 4 + length], at + 4 + length
-        if may_be_plain and length == len(target):
-            target[:] = np.frombuffer(block, np.uint8, length)
-        elif len(decode(block, out=target)) != len(target):
-            raise ValueError("a block is cut short")
-    return at
 
 
 def _blosc_sizes(data: Any) -> tuple[int, int]:

@@ -1,155 +1,201 @@
-"""Contiguous datasets: map the file and let NumPy gather the rows."""
+"""Rows that lie unencoded in files: contiguous datasets, chunks of whole rows, views of either."""
 
 from __future__ import annotations
 
+import functools
+import mmap
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from keras_h5seq import machine
-from keras_h5seq.io.file import File
-from keras_h5seq.io.prefetch import ColdReadDetector, announce_mapped, is_in_order
+from keras_h5seq import counters, machine
+from keras_h5seq.io.file import ByteSource, File
 from keras_h5seq.io.range_reader import RangeReader, Ranges
-from keras_h5seq.readers.boxes import dense_strides, runs_of
+from keras_h5seq.readers.execute import Layout
+from keras_h5seq.readers.plans import CopyPlan, Plan, SpanPlan, dense_strides
+from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Source
-from keras_h5seq.rows import Array, Box, Rows, size_of
-
-_PAGE = 4096
-_CACHED_BYTES = 2**18
-# Shorter runs of bytes are copied faster by NumPy's own strided loops.
-_SHORTEST_RUN = 16
+from keras_h5seq.rows import Array, Rows, spanned
 
 
-class Strided(Source):
-    """A strided array that lies in a file: a contiguous dataset, or any NumPy view of one."""
+class Contiguous(Layout):
+    """Extent `e` holds `counts[e]` consecutive rows from `offsets[e]` in `files[owners[e]]`.
+
+    Args:
+        extents: The owners, the offsets and the counts.
+        strides: Those of every extent, rows first. By default it is dense, in C order.
+    """
 
     def __init__(
         self,
-        file: File,
-        offset: int,
-        shape: tuple[int, ...],
+        files: Sequence[ByteSource],
+        extents: Any,
+        row_shape: tuple[int, ...],
         dtype: np.dtype[Any],
         strides: tuple[int, ...] | None = None,
     ) -> None:
-        dense = dense_strides(shape, dtype.itemsize)
-        self.files, self.offset, self.shape, self.dtype = (file,), offset, shape, dtype
+        self._byte_sources, self.extents = tuple(files), np.asarray(extents, np.int64)
+        self.files = tuple(file for file in files if isinstance(file, File))
+        self.shape, self.dtype = (int(self.extents[2].sum()), *row_shape), dtype
+        dense, lengths = (
+            dense_strides(self.shape, dtype.itemsize),
+            (self.extents[2].max(), *row_shape),
+        )
         self._strides = tuple(
             usual if length == 1 else stride  # the stride of a lone element means nothing
-            for length, stride, usual in zip(shape, strides or dense, dense, strict=True)
+            for length, stride, usual in zip(lengths, strides or dense, dense, strict=True)
         )
-        self.is_dense = self._strides == dense
-        reaches = [(n - 1) * stride for n, stride in zip(shape, self._strides, strict=True)]
-        self._row_start = offset + sum(reach for reach in reaches[1:] if reach < 0)
-        self._row_span = sum(map(abs, reaches[1:])) + dtype.itemsize
-        self._span = self._row_span + reaches[0]
-        self._shelves: list[RangeReader] = []
-        self._watch = ColdReadDetector()
+        self._is_dense, self._step = self._strides == dense, self._strides[0]
+        self._is_table = self._is_dense and self.extents.shape[1] == 1
+        reaches = [(n - 1) * stride for n, stride in zip(row_shape, self._strides[1:], strict=True)]
+        self._row_start = sum(reach for reach in reaches if reach < 0)
+        self._row_span = sum(map(abs, reaches)) + dtype.itemsize
         # With samples along an inner axis, each row is spread over the whole dataset. That is as
         # fast as NumPy from memory, but from disk it reads a page for every few bytes.
-        self._interleaved = shape[0] > 1 and self._row_span > self._strides[0]
-        if self._interleaved and (file.is_remote or self._row_span > machine.memory_limit() / 2):
-            self.cost = self.row_bytes * max(1, _PAGE / self._strides[0])
+        self._is_interleaved = lengths[0] > 1 and self._row_span > self._step
+        is_far = files[0].is_remote or self._row_span > machine.memory_limit() / 2
+        if self._is_interleaved and is_far:
+            self.cost = self.row_bytes * max(1, mmap.PAGESIZE / self._step)
 
-    def read(self, rows: Rows) -> Array:
-        buffer, step = self._mapped(rows), self._strides[0]
-        if buffer is None or not self.is_dense:
-            return self._boxes(buffer, rows[:, None], (1,))[:, 0]
-        began = time.perf_counter()
-        if self._watch.cold and not is_in_order(rows):
-            announce_mapped(buffer, self.offset + rows * step, step)
-        # As bytes, since `take` would first copy a whole dataset that is not aligned.
-        table: Array = np.ndarray((self.shape[0], step), np.uint8, buffer, self.offset)
-        raw = table.take(rows, axis=0)
-        self._watch.finished(began)
-        return np.ndarray((len(rows), *self.shape[1:]), self.dtype, raw)
+    @staticmethod
+    def at(
+        file: ByteSource, offset: int, shape: tuple[int, ...], dtype: np.dtype[Any]
+    ) -> Contiguous:
+        """A dense array at one offset."""
+        return Contiguous([file], [[0], [offset], shape[:1]], shape[1:], dtype)
 
-    def read_box(self, rows: Rows, box: Box) -> Array:
-        return self.read_boxes(corners_of(rows, box), (1, *size_of(box)))[:, 0]
+    @staticmethod
+    def merged(sources: Sequence[Source]) -> Contiguous | None:
+        """One layout for all of `sources` end to end, if all are dense ones of one dtype."""
+        numbers, tables = dict[File, int](), []
+        for each in sources:
+            if not (
+                isinstance(each, Contiguous) and each._is_dense and each.dtype == sources[0].dtype
+            ):
+                return None
+            owners = np.array([numbers.setdefault(file, len(numbers)) for file in each.files])
+            tables.append([owners[each.extents[0]], *each.extents[1:]])
+        table = [np.concatenate(column) for column in zip(*tables, strict=True)]
+        return Contiguous(list(numbers), table, sources[0].shape[1:], sources[0].dtype)
 
-    def read_boxes(self, corners: Rows, size: tuple[int, ...]) -> Array:
-        return self._boxes(self._shelf.mapped(random=not self._interleaved), corners, size)
-
-    def read_spans(self, starts: Rows, lengths: Rows) -> Array:
-        if not self.is_dense:
-            return super().read_spans(starts, lengths)
-        step = self._strides[0]
-        views = self._shelf.views(0 * starts, self.offset + starts * step, lengths * step)
-        return np.ndarray((lengths.sum(), *self.shape[1:]), self.dtype, bytearray().join(views))
-
-    def ranges(self, rows: Rows | None = None) -> Ranges:
-        if self._row_span > 8 * max(_PAGE, self.row_bytes) and not self._interleaved:
-            return  # a small part of each row
-        if rows is None and (
-            self._interleaved or self._strides[0] <= 8 * max(_PAGE, self._row_span)
+    def plan(self, selection: Selection) -> Plan:
+        if type(selection.lengths) is not int and self._is_dense and not selection.size:
+            return self._spans(selection.starts, selection.starts + selection.lengths)
+        if selection.has_spans and (
+            type(selection.lengths) is not int
+            or (
+                selection.starts + selection.lengths
+                > self._stops[self._extent_of(selection.starts)]
+            ).any()
         ):
-            yield from self._shelf.ranges()
-        elif not self._interleaved:
-            rows = np.arange(self.shape[0]) if rows is None else rows
-            starts = self._row_start + rows * self._strides[0]
-            yield from self._shelf.ranges((0 * rows, starts, self._row_span))
+            selection = selection.by_row()
+        owners, offsets = self._places(selection.starts)
+        size = selection.size
+        if size:
+            offsets += selection.corners @ np.array(self._strides[1 : 1 + len(size)])
+        shape = (selection.lengths, *size, *self.shape[1 + len(size) :])
+        is_pass = not size and 2 * self._row_span > self._step and _is_in_order(selection.starts)
+        return CopyPlan(
+            owners, offsets, shape, self._strides, self.dtype, self._is_interleaved or is_pass
+        )
+
+    def read(self, selection: Selection) -> Array:
+        """Whole rows of one warm, dense dataset are the commonest read, and need no plan."""
+        reader, rows = self.range_reader, selection.starts
+        if self._is_table and selection.is_rows and not reader.detector.cold:
+            began = time.perf_counter()
+            if located := reader.mapped(None, rows, not _is_in_order(rows)):
+                # As bytes, since `take` would first copy a whole dataset that is not aligned.
+                table: Array = np.ndarray(
+                    (self.shape[0], self._step), "u1", located[0], self._origin
+                )
+                raw = table.take(rows, 0)
+                reader.detector.update(began)
+                counters.add(counters.BYTES_READ, raw.size)
+                return np.ndarray((len(rows), *self.shape[1:]), self.dtype, raw)
+        return super().read(selection)
+
+    def ranges(self, selection: Selection | None = None) -> Ranges:
+        """Nothing where a small part of each row is in use, and so only the plan's own runs pay."""
+        if selection is not None and selection.size:
+            return super().ranges(selection)
+        is_sparse = self._row_span > 8 * max(mmap.PAGESIZE, self.row_bytes)
+        if self._is_interleaved or is_sparse:
+            return super().ranges() if self._is_interleaved and selection is None else iter(())
+        if selection is None and self._step <= 8 * max(mmap.PAGESIZE, self._row_span):
+            return super().ranges()
+        if selection is not None and self._is_dense:
+            return super().ranges(selection)
+        owners, offsets = self._places(selection.rows if selection else np.arange(self.shape[0]))
+        return self.range_reader.by_file(owners, offsets + self._row_start, self._row_span)
 
     def viewed(self, view: Callable[[Array], Array]) -> Source | None:
-        # Only its addresses are looked at, never its contents.
+        """With one extent, `view` may also change the rows."""
+        # Only the addresses of this array are looked at, never its contents.
         first = np.empty(1, f"V{self.dtype.itemsize}")
         whole = np.lib.stride_tricks.as_strided(first, self.shape, self._strides).view(self.dtype)
         part = view(whole)
         if part.size == 0:
             return None
-        offset = self.offset + part.ctypes.data - whole.ctypes.data
-        return Strided(self.files[0], offset, part.shape, part.dtype, part.strides)
+        owners, offsets, counts = self.extents
+        offsets = offsets + (part.ctypes.data - whole.ctypes.data)
+        extents = owners, offsets, counts if len(counts) > 1 else part.shape[:1]
+        return Contiguous(self._byte_sources, extents, part.shape[1:], part.dtype, part.strides)
 
-    @property
-    def _shelf(self) -> RangeReader:
-        if not self._shelves:  # most are merged with others before any read
-            self._shelves.append(RangeReader.of(self.files[0], self._row_start, self._span))
-        return self._shelves[0]
+    # Most layouts are merged with others before any read, so these are worked out at need.
 
-    def _mapped(self, rows: Rows) -> memoryview | None:
-        is_pass = is_in_order(rows) and self._row_span * 2 > self._strides[0]
-        return self._shelf.mapped(random=not (self._interleaved or is_pass))
+    @functools.cached_property
+    def range_reader(self) -> RangeReader:  # type: ignore[override]
+        owners, offsets, counts = self.extents
+        sizes = (counts - 1) * self._step + self._row_span
+        return RangeReader(self._byte_sources, owners, offsets + self._row_start, sizes)
 
-    def _boxes(self, buffer: memoryview | None, corners: Rows, size: tuple[int, ...]) -> Array:
-        shape, itemsize = (*size, *self.shape[len(size) :]), self.dtype.itemsize
-        starts = (
-            corners @ np.array(self._strides[: len(size)])
-            if len(size) > 1
-            else corners[:, 0] * self._strides[0]
-        )
-        innermost = [(n, s) for n, s in zip(shape, self._strides, strict=True) if n > 1][-1:]
-        is_broken = any(stride != itemsize for _, stride in innermost)
-        if buffer is not None and (is_broken or self._interleaved):
-            return self._from_view(buffer, starts, shape)
-        runs, run = runs_of(shape, self._strides, itemsize)
-        if buffer is not None and run < _SHORTEST_RUN and len(runs) > 1:
-            return self._from_view(buffer, starts, shape)
-        raw = self._shelf.gather(0 * starts, (self.offset + starts)[:, None] + runs, run)
-        return np.ndarray((len(starts), *shape), self.dtype, raw)
+    @functools.cached_property
+    def _stops(self) -> Rows:
+        return np.cumsum(self.extents[2])
 
-    def _from_view(self, buffer: memoryview, starts: Rows, shape: tuple[int, ...]) -> Array:
-        """`starts` count bytes from the first element."""
-        values = np.empty((len(starts), *shape), self.dtype)
-        at_once = _CACHED_BYTES // values[0].nbytes
-        if at_once < 8:
-            for box, start in zip(values, (self.offset + starts).tolist(), strict=True):
-                box[...] = np.ndarray(shape, self.dtype, buffer, start, self._strides)
-            return values
-        began, low = time.perf_counter(), int(starts.min())
-        if self._watch.cold and not self._interleaved:
-            span = self._row_span + (shape[0] - 1) * self._strides[0]
-            announce_mapped(buffer, self._row_start + starts, min(span, _CACHED_BYTES))
-        # A box starts at every byte. Indexing keeps the file's order of axes; put into C order a
-        # little at a time, each piece is still in the processor's cache.
-        count, strides = int(starts.max()) - low + 1, (1, *self._strides)
-        boxes: Array = np.ndarray((count, *shape), self.dtype, buffer, self.offset + low, strides)
-        for first in range(0, len(starts), at_once):
-            values[first : first + at_once] = boxes[starts[first : first + at_once] - low]
-        self._watch.finished(began)
-        return values
+    @functools.cached_property
+    def _origins(self) -> Rows:
+        """Where row 0 would lie if each extent reached back that far."""
+        origins: Rows = self.extents[1] - (self._stops - self.extents[2]) * self._step
+        return origins
+
+    @functools.cached_property
+    def _origin(self) -> int:
+        return int(self._origins[0])
+
+    @functools.cached_property
+    def _rows_an_extent(self) -> int:
+        """0 unless all extents but the last are alike."""
+        counts = self.extents[2]
+        return int(counts[0]) if (counts[:-1] == counts[0]).all() and counts[-1] <= counts[0] else 0
+
+    def _extent_of(self, rows: Rows) -> Rows:
+        every = self._rows_an_extent
+        return rows // every if every else self._stops.searchsorted(rows, side="right")
+
+    def _places(self, rows: Rows) -> tuple[Rows | None, Rows]:
+        """The file and the offset of each row."""
+        offsets = rows * self._step
+        if len(self._stops) == 1:
+            return None, offsets + self._origin
+        extents = self._extent_of(rows)
+        offsets += self._origins[extents]
+        return self.extents[0][extents] if len(self._byte_sources) > 1 else None, offsets
+
+    def _spans(self, starts: Rows, stops: Rows) -> SpanPlan:
+        if len(self._stops) > 1:  # each span is cut where it passes from one extent to the next
+            firsts = self._extent_of(starts)
+            counts = self._extent_of(stops - 1) - firsts + 1
+            extents = spanned(firsts, counts)
+            ends = self._stops[extents]
+            starts = np.maximum(starts.repeat(counts), ends - self.extents[2][extents])
+            stops = np.minimum(stops.repeat(counts), ends)
+        return SpanPlan(*self._places(starts), (stops - starts) * self._step)
 
 
-def corners_of(rows: Rows, box: Box) -> Rows:
-    corners = np.empty((len(rows), 1 + len(box)), np.int64)
-    corners[:, 0], corners[:, 1:] = rows, [cut.start for cut in box]
-    return corners
+def _is_in_order(rows: Rows) -> bool:
+    """A quick guess that these rows are part of a pass in stored order."""
+    return len(rows) > 2 and rows.item(-1) - rows.item(0) == len(rows) - 1

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 from collections.abc import Iterator
+from typing import Any
 
 import h5py
 import numpy as np
@@ -17,9 +19,10 @@ from keras_h5seq.names import encoded
 from keras_h5seq.readers.bands import bands_of, cuts_of, is_run
 from keras_h5seq.readers.filters import compresses
 from keras_h5seq.readers.resolved_vds import needs_resolving, open_resolved
+from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Source
 from keras_h5seq.readers.vlen import element_of
-from keras_h5seq.rows import BLOCK_BYTES, Array, Box, Rows, size_of
+from keras_h5seq.rows import BLOCK_BYTES, Array, Box, Rows, spanned
 
 # A call to h5py costs about as much as copying this many bytes.
 _CALL_BYTES = 32 * 1024
@@ -49,33 +52,38 @@ class Fallback(Source):
         # The file may live on for other readers, and an h5py handle stops it being rewritten.
         self._dataset.origin.drop_handles()
 
-    def read(self, rows: Rows) -> Array:
-        return self._read(rows, ())
-
-    def read_box(self, rows: Rows, box: Box) -> Array:
-        return self._read(rows, box) if self.element is None else super().read_box(rows, box)
-
-    def ranges(self, rows: Rows | None = None) -> Ranges:
-        if rows is None and (index := self._dataset.index):
-            yield self._dataset.file, index.offsets, index.sizes
-
-    def _read(self, rows: Rows, box: Box) -> Array:
-        box = (*box, *(slice(0, size) for size in self.shape[1 + len(box) :]))
-        values = np.empty((len(rows), *size_of(box)), self.dtype)
+    def read(self, selection: Selection) -> Array:
+        if self.element is not None and selection.size:
+            return selection.crop(self.read(selection.limited(0)), is_ragged=True)
+        values = np.empty(selection.shape_from(self.shape), self.dtype)
         if values.size == 0:
             return values
-        tiles, first = self._tiles(box), int(rows[0])
+        first = int(selection.starts[0])
         try:
             with self._opened() as dataset:
-                for span, target, inside in self._spans(rows):
-                    first = span.start
-                    for source, part in tiles:
-                        values[(target, *part)] = self._slab(dataset, span, source)[inside]
+                for place, rows, box in selection.by_box(self.shape):
+                    tiles = self._tiles(box)
+                    for span, target, inside in self._spans(rows, place):
+                        first = span.start
+                        for source, part in tiles:
+                            values[(target, *part)] = self._slab(dataset, span, source)[inside]
         except HDF5_ERRORS as error:
             if not was_raised_by_h5py(error):
                 raise
             raise damaged(f"Row {first:,} of {self._dataset.label}", error) from error
         return values
+
+    def ranges(self, selection: Selection | None = None) -> Ranges:
+        if index := self._dataset.index:
+            places: Any = slice(None)
+            if selection is not None:
+                if self._axis or selection.size:
+                    return
+                width = math.prod(index.grid[1:])
+                bands = np.unique(selection.rows // self._dataset.chunk[0])
+                lows, highs = (index.numbers.searchsorted((bands + n) * width) for n in (0, 1))
+                places = spanned(lows, highs - lows)
+            yield self._dataset.file, index.offsets[places], index.sizes[places]
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[h5py.Dataset]:
@@ -111,11 +119,11 @@ class Fallback(Source):
             return open_resolved(self._dataset, lambda file: opened(file.path), opened)
         return opened(self._dataset.origin.path)[encoded(self._dataset.key)]
 
-    def _spans(self, rows: Rows) -> Iterator[tuple[slice, slice | Rows, slice | Rows]]:
+    def _spans(self, rows: Rows, first: int) -> Iterator[tuple[slice, slice | Rows, slice | Rows]]:
         """Slices to read, where their rows go, and which of their rows are wanted."""
         bands_in_block = max(1, BLOCK_BYTES // (self.row_bytes * self.band))
         height = self.band * (bands_in_block if is_run(rows) else 1)
-        for number, target, inside in bands_of(rows, height):
+        for number, target, inside in bands_of(rows, height, first):
             base = number * height
             if isinstance(inside, slice):
                 yield slice(base + inside.start, base + inside.stop), target, slice(None)
@@ -150,5 +158,5 @@ class Fallback(Source):
 
 
 def _despite_writers(file: File) -> h5py.File:
-    """A writer's lock is no obstacle by now: the stamp tells whether the file has changed."""
+    """A writer's lock is no obstacle by now: the fingerprint tells whether the file has changed."""
     return file.hdf5(despite_writers=True)

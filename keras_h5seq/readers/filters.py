@@ -10,11 +10,11 @@ import imagecodecs
 import numpy as np
 from h5py import h5z
 
-from keras_h5seq.index.dataset import Filter
+from keras_h5seq.index.dataset import Dataset, Filter
 from keras_h5seq.readers import codecs
 from keras_h5seq.rows import Array
 
-_CHECKSUM_BYTES = 4
+_CHECKSUM_BYTES, _QUICK_BYTES = 4, 2**17
 _PLAIN = (h5z.FILTER_SHUFFLE, h5z.FILTER_FLETCHER32)
 
 
@@ -29,6 +29,13 @@ def can_decode(filters: Sequence[Filter]) -> bool:
         and len(compressors) <= 1  # between two, the size would not be known
         and all(codecs.is_familiar(step.number, step.options) for step in compressors)
         and all(step.options for step in filters if step.number == h5z.FILTER_SHUFFLE)
+    )
+
+
+def is_quick(dataset: Dataset) -> bool:
+    """Whether a chunk decodes in a few tens of microseconds."""
+    return dataset.chunk_bytes < _QUICK_BYTES and any(
+        codecs.DECODERS.get(step.number) in (codecs.lz4, codecs.blosc) for step in dataset.filters
     )
 
 

@@ -7,22 +7,24 @@ import math
 import numpy as np
 
 from keras_h5seq.index.dataset import Dataset
-from keras_h5seq.io.range_reader import RangeReader
 from keras_h5seq.readers.chunked import Chunked
-from keras_h5seq.readers.extents import Extents
+from keras_h5seq.readers.contiguous import Contiguous
+from keras_h5seq.readers.execute import execute
+from keras_h5seq.readers.plans import CopyPlan, Plan
+from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Source
-from keras_h5seq.rows import Array, Rows
+from keras_h5seq.rows import Array
 
 
 def read_in_place(dataset: Dataset) -> Source:
-    """A reader along the first axis, for a dataset whose chunks were all written."""
+    """A layout along the first axis, for a dataset whose chunks were all written."""
     assert dataset.index is not None
     height, *tile = dataset.chunk
     if tuple(tile) != dataset.shape[1:]:
         return Tiles(dataset)
     counts = np.minimum(height, dataset.shape[0] - dataset.index.numbers * height)
-    table = np.zeros_like(counts), dataset.index.offsets, counts
-    return Extents([dataset.file], table, dataset.shape[1:], dataset.dtype)
+    extents = np.zeros_like(counts), dataset.index.offsets, counts
+    return Contiguous([dataset.file], extents, dataset.shape[1:], dataset.dtype)
 
 
 class Tiles(Chunked):
@@ -33,19 +35,24 @@ class Tiles(Chunked):
         self._tile, self._grid = self.chunk[1:], dataset.grid[1:]
         self._tile_bytes = math.prod(self._tile) * self.dtype.itemsize
         self._offsets = self._index.offsets.reshape(dataset.grid[0], -1)
-        self._shelf = RangeReader.of(dataset.file, self._index.offsets, dataset.chunk_bytes)
         # Nothing is decoded, but small tiles are slow to piece together and waste most of each
         # page read from disk.
         self.cost = self._offsets.shape[1] * max(self._tile_bytes, 1024)
 
-    def read(self, rows: Rows) -> Array:
-        bands, inside = np.divmod(rows, self.band)
+    def plan(self, selection: Selection) -> Plan:
+        if selection.size:
+            return super().plan(selection)
+        bands, inside = np.divmod(selection.rows, self.band)
         offsets = self._offsets[bands] + (inside * self._tile_bytes)[:, None]
-        raw = self._shelf.gather(0 * rows, offsets, self._tile_bytes)
+        return CopyPlan(None, offsets, self._tile, self._chunk_strides[1:], self.dtype)
 
+    def read(self, selection: Selection) -> Array:
+        if selection.size:
+            return super().read(selection)
+        raw, count = execute(self.plan(selection), self.range_reader), len(selection)
         # (row, grid..., tile...) becomes (row, grid 0, tile 0, grid 1, tile 1, ...).
-        tiles: Array = np.ndarray((len(rows), *self._grid, *self._tile), self.dtype, raw)
+        tiles: Array = np.ndarray((count, *self._grid, *self._tile), self.dtype, raw)
         rank = len(self._tile)
         paired = tiles.transpose(0, *(1 + k + side for k in range(rank) for side in (0, rank)))
-        padded = paired.reshape(len(rows), *np.multiply(self._grid, self._tile))
+        padded = paired.reshape(count, *np.multiply(self._grid, self._tile))
         return np.ascontiguousarray(padded[(slice(None), *map(slice, self.shape[1:]))])

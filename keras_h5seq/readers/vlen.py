@@ -17,8 +17,9 @@ from h5py import h5t
 
 from keras_h5seq.index.dataset import DESCRIPTOR, Dataset, is_plain_type
 from keras_h5seq.io.opening import damaged
-from keras_h5seq.io.prefetch import ColdReadDetector
+from keras_h5seq.io.page_cache import ColdReadDetector
 from keras_h5seq.io.range_reader import Ranges
+from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Source
 from keras_h5seq.rows import Array, Rows, as_rows, objects
 
@@ -61,17 +62,12 @@ class Vlen(Source):
         self._width = 1 if self._stored is None else self._stored.itemsize
         # For each collection that has been looked into: each object's offset and size, by number.
         self._heaps: dict[int, array.array[int]] = {}
-        self._watch = ColdReadDetector()
+        self._detector = ColdReadDetector()
 
-    def read(self, rows: Rows) -> Array:
-        samples = self.peek(rows)
-        values = objects(samples if self._stored is None else map(np.ndarray.copy, samples))
-        return values.reshape(len(rows), *self.shape[1:]).view(self.dtype)
-
-    def peek(self, rows: Rows) -> list[Any]:
-        file, descriptors = self.files[0], self.inputs[0].read(rows).ravel()
+    def read_rows(self, rows: Rows) -> Array:
+        file, descriptors = self.files[0], self.inputs[0][rows].ravel()
         sizes, offsets = descriptors["length"].astype(np.int64) * self._width, []
-        if self._watch.cold or file.is_remote:
+        if self._detector.cold or file.is_remote:
             file.expect(*self._collections_under(descriptors))
         for place, (length, address, number) in enumerate(descriptors.tolist()):
             try:
@@ -80,27 +76,33 @@ class Vlen(Source):
                 row = rows[place * len(rows) // len(descriptors)]
                 cause = error if isinstance(error, ValueError) else "its data is not in the heap"
                 raise damaged(f"Row {row:,} of {self._label}", cause) from None
-        self._watch.look()
-        pieces = file.pieces(np.array(offsets, np.int64), sizes)
+        self._detector.update()
+        buffer, starts = file.view(np.array(offsets, np.int64), sizes)
+        buffer, spans = buffer.toreadonly(), zip(starts.tolist(), sizes.tolist(), strict=True)
+        pieces = (buffer[start : start + size] for start, size in spans)
         if self._stored is None:
-            return [bytes(piece).partition(b"\0")[0] for piece in pieces]
-        return [np.frombuffer(piece, self._stored) for piece in pieces]
+            values = objects(bytes(piece).partition(b"\0")[0] for piece in pieces)
+        else:
+            samples = (np.frombuffer(piece, self._stored) for piece in pieces)
+            # Only rows that count as ragged are copied out of the map later.
+            values = objects(map(np.copy, samples) if self.element is None else samples)
+        return values.reshape(len(rows), *self.shape[1:]).view(self.dtype)
 
     def shapes(self) -> Rows:
         if self.element is None:
             return super().shapes()
         descriptors = self.inputs[0]
-        lengths = [descriptors.read(as_rows(block))["length"] for block in descriptors.blocks()]
+        lengths = [descriptors[as_rows(block)]["length"] for block in descriptors.blocks()]
         return np.concatenate(lengths, dtype=np.int64)[:, None]
 
-    def ranges(self, rows: Rows | None = None) -> Ranges:
+    def ranges(self, selection: Selection | None = None) -> Ranges:
         descriptors = self.inputs[0]
-        yield from descriptors.ranges(rows)
-        for block in map(as_rows, descriptors.blocks()) if rows is None else [rows]:
-            yield self.files[0], *self._collections_under(descriptors.read(block).ravel())
+        yield from descriptors.ranges(selection and selection.limited(0))
+        for rows in [selection.rows] if selection else map(as_rows, descriptors.blocks()):
+            yield self.files[0], *self._collections_under(descriptors[rows].ravel())
 
     def _collections_under(self, descriptors: Array) -> tuple[Rows, Rows]:
-        """Roughly: a collection's true size is in its header."""
+        """The offset and a rough size of each collection, whose true size is in its header."""
         descriptors = descriptors[descriptors["length"] > 0]
         addresses, places = np.unique(descriptors["address"], return_inverse=True)
         needs = descriptors["length"] * float(self._width) + _OBJECT.size + 8

@@ -12,6 +12,7 @@ from keras_h5seq.array.adapters import is_sparse
 from keras_h5seq.sequence import nests
 
 Batch = tuple[Any, ...]
+_dtype = functools.cache(np.dtype)
 
 
 def checked(result: Any, parts: int, num_rows: int) -> Batch:
@@ -36,23 +37,18 @@ def checked(result: Any, parts: int, num_rows: int) -> Batch:
 
 def cast(batch: Batch, floatx: str) -> Batch:
     """Writable C-order arrays in native byte order, with floats cast as Keras casts arrays."""
-    result: Batch = nests.mapped(_caster(floatx), batch)
-    return result
-
-
-@functools.cache
-def _caster(floatx: str) -> Callable[[Any], Any]:
-    floats = np.dtype(floatx)
-
-    def plain(leaf: Any) -> Any:
-        if not isinstance(leaf, np.ndarray):
-            return leaf
-        dtype = floats if leaf.dtype.kind == "f" else leaf.dtype
-        if leaf.flags.carray and leaf.dtype == dtype and dtype.isnative:
-            return leaf
-        return leaf.astype(dtype.newbyteorder("="), order="C")
-
-    return plain
+    floats, parts = _dtype(floatx), []
+    for part in batch:
+        if isinstance(part, np.ndarray):
+            dtype = floats if part.dtype.kind == "f" else part.dtype
+            if not (part.dtype == dtype and dtype.isnative and part.flags.carray):
+                part = part.astype(dtype.newbyteorder("="), order="C")
+        elif isinstance(part, tuple | list):
+            part = cast(tuple(part), floatx)
+        elif isinstance(part, dict):
+            part = dict(zip(part, cast(tuple(part.values()), floatx), strict=True))
+        parts.append(part)
+    return tuple(parts)
 
 
 def require_numbers(batch: Any, label_of: Callable[[str], str]) -> None:

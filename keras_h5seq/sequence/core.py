@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -16,6 +17,7 @@ from keras_h5seq.workers.job import Setting
 from keras_h5seq.workers.manager import WorkerManager
 
 L = TypeVar("L", bound="Loader")
+_OWN_MODULE = "keras_h5seq.sequence.h5sequence"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,13 +48,13 @@ class Progress:
 class Core:
     """Replaced whole at each change, so that copies of a loader stay independent."""
 
+    manager: WorkerManager  # first, and so dropped first: workers end before their files go
     sources: Sources
     plan: Plan
-    manager: WorkerManager
     progress: Progress
     is_training: bool = True
 
-    @property
+    @functools.cached_property
     def epoch(self) -> int:
         return self.progress.position.epoch
 
@@ -103,8 +105,7 @@ def view_of(loader: L, plan: Plan, epoch: int | None = None, **changes: Any) -> 
 
 def overrides(loader: Loader, method: str) -> bool:
     """Whether a subclass, or the instance, has its own version of a method of `H5Sequence`."""
-    owner: str = getattr(type(loader), method).__module__ or ""
-    return not owner.startswith("keras_h5seq.") or method in vars(loader)
+    return getattr(type(loader), method).__module__ != _OWN_MODULE or method in loader.__dict__
 
 
 def setting_of(loader: Loader) -> Setting:

@@ -14,8 +14,7 @@ from keras_h5seq.order.span import Position, Share, Span
 from keras_h5seq.sequence.core import Loader, Progress, change, core_of, note_progress, view_of
 from keras_h5seq.sequence.lifecycle import Call
 from keras_h5seq.sequence.probes import bucket_samples
-from keras_h5seq.sequence.serving import Steps, finish_epoch, prepare, read_ahead
-from keras_h5seq.workers.ahead import ReadAhead
+from keras_h5seq.sequence.serving import Loop, Steps, finish_epoch, prepare
 
 
 class FitCounter:
@@ -45,7 +44,7 @@ class KerasDataset(keras.utils.PyDataset):
         self._loader, self._call, self._is_training = loader, call, call.kind == "fit"
         # `fit` may take a batch to build the model. Then it resets, which fires `on_epoch_end`.
         self._is_building = self._is_training
-        self._ahead: ReadAhead | None = None
+        self._loop: Loop | None = None
         self._counter: FitCounter | None = None
         self._shapes_to_show: list[Any] = []
         self._error: Exception | None = None
@@ -60,12 +59,12 @@ class KerasDataset(keras.utils.PyDataset):
         span = self._steps.span
         if self._is_building and span.plan.buckets:
             return max(2, span.per_epoch)
-        return span.length if self._ahead else span.per_epoch
+        return span.length if self._loop else span.per_epoch
 
     def __getitem__(self, step: int) -> Any:
-        ahead = self._ahead
+        loop = self._loop
         try:
-            return ahead.take(step) if ahead else self._probe(step)
+            return loop.take(step) if loop else self._probe(step)
         except Exception as error:
             self._error = error
             raise
@@ -86,7 +85,7 @@ class KerasDataset(keras.utils.PyDataset):
         if self._is_training:
             self._counter = FitCounter(span, call)
             note_progress(loader, counter=self._counter)
-        self._ahead = read_ahead(self._steps)
+        self._loop = Loop(self._steps, is_whole=True)
 
     def on_epoch_end(self) -> None:
         self._is_building, self._shapes_to_show = False, []
@@ -107,10 +106,10 @@ class KerasDataset(keras.utils.PyDataset):
         return self._shapes_to_show[step % len(self._shapes_to_show)]
 
     def _stop_reading(self) -> bool:
-        ahead, self._ahead = self._ahead, None
-        if ahead:
-            ahead.close()
-        return ahead is not None
+        loop, self._loop = self._loop, None
+        if loop:
+            loop.close()
+        return loop is not None
 
     def _on_error(self, error: BaseException) -> None:
         if self._stop_reading() and self._counter:

@@ -125,7 +125,7 @@ class H5Sequence(Loader):
         }
         sources = Sources(files, (x, y, sample_weight), **options)
         plan = _checked(plan.but(members=range(sources.num_rows)), sources)
-        self._core = Core(sources, plan, WorkerManager(), Progress(Position(0)))
+        self._core = Core(WorkerManager(), sources, plan, Progress(Position(0)))
         if shuffle and block_size > 1 and batch_size < _FEWEST_RUNS * block_size:
             notify.warn(
                 f"With block_size={block_size}, a batch of {batch_size} holds fewer than "
@@ -138,7 +138,9 @@ class H5Sequence(Loader):
     def __getitem__(self, index: int) -> Batch:
         if index == 0 and (view := self._view_for_caller()) is not self:
             return H5Sequence.__getitem__(view, index)
-        core, index = self._core, self._batch_number(index)
+        core = self._core
+        if type(index) is not int or not 0 <= index < core.plan.num_batches:
+            index = self._batch_number(index)
         rows = core.plan.rows(core.epoch, index)
         batch: Batch = core.sources.batch(core.plan, core.epoch, index, rows)
         is_numeric = core.sources.is_numeric
@@ -172,7 +174,7 @@ class H5Sequence(Loader):
         """
         if index is None:
             return listed(pick(self._plan.members, self._plan.partition), "rows()").copy()
-        return self._plan.rows(self.epoch, self._batch_number(index))
+        return self._plan.rows(self.epoch, self._batch_number(index)).copy()
 
     def __len__(self) -> int:
         self._view_for_caller()

@@ -10,7 +10,7 @@ from keras_h5seq import notify
 from keras_h5seq.order.plan import Plan
 from keras_h5seq.order.span import Position, Span
 from keras_h5seq.sequence.core import Loader, core_of, note_progress, setting_of
-from keras_h5seq.sequence.serving import Steps, finish_epoch, prepare, read_ahead
+from keras_h5seq.sequence.serving import Loop, Steps, finish_epoch, prepare
 
 _SUSPECT_PASSES = 3
 
@@ -47,11 +47,7 @@ def one_pass(loader: Loader) -> Iterator[Any]:
 
     if not counter.span.length:
         note_pass()
-    for batch in _batches(loader, counter):
-        if counter.handed == counter.span.length:
-            note_pass()
-        yield batch
-        del batch
+    yield from _batches(loader, counter, note_pass)
 
 
 def epochs(loader: Loader, count: int) -> Iterator[Iterator[Any]]:
@@ -63,7 +59,7 @@ def epochs(loader: Loader, count: int) -> Iterator[Iterator[Any]]:
         # Closed by whichever comes first: the end of the batches, or a call for the next epoch.
         ending = contextlib.ExitStack()
         ending.callback(finish_epoch, loader)
-        yield _then(_batches(loader, counter), ending.close)
+        yield _then(_batches(loader, counter, lambda: None, is_whole=True), ending.close)
         ending.close()
 
 
@@ -72,13 +68,20 @@ def _then(batches: Iterator[Any], finish: Callable[[], None]) -> Iterator[Any]:
     finish()
 
 
-def _batches(loader: Loader, counter: _BatchCounter) -> Iterator[Any]:
+def _batches(
+    loader: Loader, counter: _BatchCounter, at_last: Callable[[], None], is_whole: bool = False
+) -> Iterator[Any]:
     setting = setting_of(loader)
-    if setting.is_processes and not setting.is_alone:
+    if not is_whole and (
+        setting.count == "auto" or (setting.is_processes and not setting.is_alone)
+    ):
+        is_whole = True  # worker processes get the loader as it is now
         prepare(loader)
-    with contextlib.closing(read_ahead(Steps(loader, counter.span))) as ahead:
+    with contextlib.closing(Loop(Steps(loader, counter.span), is_whole)) as loop:
         for step in range(counter.span.length):
-            batch = ahead.take(step)
+            batch = loop.take(step)
             counter.handed = step + 1
+            if step + 1 == counter.span.length:
+                at_last()
             yield batch
             del batch  # so that the next can take its place in memory

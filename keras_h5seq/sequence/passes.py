@@ -73,7 +73,7 @@ def stats_of(sources: Sources, plan: Plan, axis: Axis) -> Any:
         size = source.shapes().prod(axis=1).max() if is_ragged else np.prod(shape[1:])
         with notify.progress("Computing statistics", len(plan.partition)) as advance:
             for rows in _blocks(plan, int(size)):
-                block = source.read(rows) if isinstance(source, Lazy) else source[rows]
+                block = source[rows]
                 for values in (sample[None] for sample in block) if is_ragged else [block]:
                     stats.add(values)
                 advance(len(rows))

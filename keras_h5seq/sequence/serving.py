@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import dataclasses
 import sys
+import weakref
 from typing import Any
 
 import keras
 
 from keras_h5seq import notify
+from keras_h5seq.cache.prefetcher import Cursor
 from keras_h5seq.order.span import Span
 from keras_h5seq.sequence import batches
 from keras_h5seq.sequence.core import Loader, core_of, overrides, setting_of, view_of
+from keras_h5seq.sequence.sources import order_of
 from keras_h5seq.workers.ahead import ReadAhead
 from keras_h5seq.workers.failures import add_note
 
 _ROWS_NAMED = 256
+_UNMADE: Any = object()
 
 
 @dataclasses.dataclass
@@ -30,11 +34,20 @@ class Steps:
         return self.span.length
 
     def __call__(self, step: int) -> Any:
-        epoch, index = self.span.place(step)
+        """`loader[index]`. If its epoch or plan has changed, read from a view pinned to ours."""
+        loader, (epoch, index) = self.loader, self.span.place(step)
         try:
-            batch = self._batch(epoch, index)
-            if self.is_for_keras and overrides(self.loader, "__getitem__"):
-                batches.require_numbers(batch, core_of(self.loader).sources.label)
+            batch = _UNMADE
+            try:
+                if self._is_current(epoch):
+                    batch = loader[index]
+            except Exception:
+                if self._is_current(epoch):
+                    raise
+            if batch is _UNMADE or not self._is_current(epoch):
+                batch = view_of(loader, self.span.plan, epoch)[index]
+            if self.is_for_keras and overrides(loader, "__getitem__"):
+                batches.require_numbers(batch, core_of(loader).sources.label)
         except Exception as error:
             add_note(error, f"Raised in making {self.describe(step)}.")
             raise
@@ -68,33 +81,51 @@ class Steps:
             return "spawn"
         return None
 
-    def _batch(self, epoch: int, index: int) -> Any:
-        """From the loader itself, unless it is, or meanwhile goes, to another epoch or size."""
-        if self._is_current(epoch):
-            try:
-                batch = self.loader[index]
-                if self._is_current(epoch):
-                    return batch
-            except Exception:
-                if self._is_current(epoch):
-                    raise
-        return view_of(self.loader, self.span.plan, epoch)[index]
-
     def _is_current(self, epoch: int) -> bool:
         core = core_of(self.loader)
         return core.plan is self.span.plan and core.epoch == epoch
 
 
-def read_ahead(steps: Steps) -> ReadAhead:
-    """Start on `steps` with the loader as it is now."""
-    core = core_of(steps.loader)
-    return ReadAhead(core.manager, steps, setting_of(steps.loader), core.is_training)
+class Loop:
+    """Hands out the batches of `steps`, and tells the prefetcher how far the consumer has come.
+
+    Args:
+        is_whole: Whether the loop is sure to go on for long, so that reading ahead starts at once.
+    """
+
+    def __init__(self, steps: Steps, is_whole: bool) -> None:
+        core, span, setting = core_of(steps.loader), steps.span, setting_of(steps.loader)
+        self._prefetcher = core.sources.prefetcher
+        self._cursor = cursor = self._prefetcher.cursor(order_of(span.plan, span))
+        self._first = (
+            span.start.epoch * cursor.order.per_epoch + span.start.batches // span.share.count
+        )
+        cursor.is_predictable = not span.is_permuted and span.per_epoch == cursor.order.per_epoch
+        cursor.depth = 0 if setting.is_alone else setting.depth
+        cursor.loops += 1
+        self._finalizer = weakref.finalize(self, _leave, cursor)
+        if is_whole and span.length > 0:
+            self._prefetcher.start(cursor, self._first)
+        self._ahead = ReadAhead(core.manager, steps, setting, core.is_training)
+        cursor.depth *= self._ahead.has_workers
+
+    def take(self, step: int) -> Any:
+        if not self._cursor.is_idle:
+            self._prefetcher.advance(self._cursor, self._first + step)
+        return self._ahead.take(step)
+
+    def close(self) -> None:
+        self._ahead.close()
+        self._finalizer()
+
+
+def _leave(cursor: Cursor) -> None:
+    cursor.loops -= 1
 
 
 def prepare(loader: Loader) -> None:
-    """Notice changed files and fill caches here, once, and not in each worker."""
     core = core_of(loader)
-    core.sources.prepare(len(core.plan.members))
+    core.sources.prepare(core.plan)
 
 
 def finish_epoch(loader: Loader) -> None:

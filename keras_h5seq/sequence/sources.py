@@ -18,12 +18,18 @@ from keras_h5seq.array.h5array import H5Array, lazy_of
 from keras_h5seq.array.lazy import Lazy
 from keras_h5seq.array.pairing import require_paired, require_same_patches
 from keras_h5seq.array.request import cache_option, keys_of, make_request
-from keras_h5seq.array.stored import open_stored
+from keras_h5seq.array.stored import Stored, open_stored
+from keras_h5seq.cache.order import Order
+from keras_h5seq.cache.prefetcher import Prefetcher
+from keras_h5seq.cache.window import held_rows
 from keras_h5seq.order.buckets import Buckets
 from keras_h5seq.order.members import take
 from keras_h5seq.order.plan import Plan
-from keras_h5seq.readers import cache as copies
-from keras_h5seq.rows import Array, Coming, Rows
+from keras_h5seq.order.span import Share, Span
+from keras_h5seq.readers.composed import ArraySource
+from keras_h5seq.readers.selection import Selection
+from keras_h5seq.readers.source import descendants, owned
+from keras_h5seq.rows import Array, Rows
 from keras_h5seq.sequence import nests
 from keras_h5seq.sequence.in_memory import in_memory
 
@@ -33,6 +39,16 @@ Source = Lazy | Array
 @dataclasses.dataclass(frozen=True)
 class _Name:
     key: str | None
+
+
+def order_of(plan: Plan, span: Span | None = None) -> Order:
+    """The order in which a loop over `span` asks for rows; by default, a plain loop."""
+    share = span.share if span else Share()
+    per_epoch = max(1, min(len(plan) // share.count, span.per_epoch if span else len(plan)))
+    per_pass = -(-len(plan.members) // plan.batch_size) if plan.is_random else len(plan)
+    return Order(
+        plan.name, plan.rows, per_epoch, per_pass, plan.is_random, (share.index, share.count)
+    )
 
 
 class Sources:
@@ -81,8 +97,11 @@ class Sources:
             stores = dict(zip(keys, open_stored(requests), strict=True))
             parts = nests.mapped(lambda s: stores[s] if isinstance(s, _Name) else s, parts)
         self._hold(parts)
-        self.num_rows, self._warned = self._common_length(), list[bool]()
-        self.is_numeric = all(source.dtype.kind in "biufc" for _, source in self.named)
+        self.num_rows = self._common_length()
+        self.stored = list(
+            dict.fromkeys(e for e in descendants(self._lazies) if isinstance(e, Stored))
+        )
+        self.prefetcher = Prefetcher(self._lazies, {each: each.label for each in self.stored})
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_narrowed": None}
@@ -97,31 +116,35 @@ class Sources:
 
     def batch(self, plan: Plan, epoch: int, index: int, rows: Rows) -> Any:
         """All parts at `rows`, which are those of that batch."""
-        coming = Coming(
-            *((plan.name, epoch), index, len(plan), len(rows), plan.batch_size * self.row_bytes),
-            len(plan.members) / self.num_rows,
-            lambda batches: np.concatenate(
-                [rows if n == index else plan.rows(epoch, n) for n in batches]
-            ),
-        )
-        for each in self._lazies:
-            each.expect(coming)
-        if plan.buckets is None:
-            return self.read(rows)
-        return self.in_buckets(plan)[plan.bucket_of(rows[0])].read(rows)
+        prefetcher = self.prefetcher
+        cursor = prefetcher.cursors.get(plan.name) or prefetcher.cursor(order_of(plan))
+        if not (cursor.is_idle or cursor.loops):
+            number = cursor.order.number_of(epoch, index)
+            if number is not None:
+                prefetcher.advance(cursor, number)
+        sources = self if plan.bucketing is None else self.in_buckets(plan)[plan.bucket_of(rows[0])]
+        if not prefetcher.windows:
+            return sources.read(rows)
+        token = held_rows.set(prefetcher.held(plan.name, epoch, index))
+        try:
+            return sources.read(rows)
+        finally:
+            held_rows.reset(token)
 
     def read(self, rows: Rows, part: int | None = None) -> Any:
         """New arrays of `rows`, of all parts or of one. Strings come as objects."""
+        selection = Selection(rows)
+        if self._flat and part is None:
+            return tuple([source.read(selection) for source in self._flat])
 
         def rows_of(source: Source) -> Array:
-            values = source.read(rows) if isinstance(source, Lazy) else source[rows]
+            if isinstance(source, Lazy):
+                values = owned(source.read(selection), source.element)
+            else:
+                values = source[rows]
             return values.astype(object) if values.dtype.kind in "SU" else values
 
-        token = copies.warned.set(self._warned)
-        try:
-            return nests.mapped(rows_of, self.parts if part is None else self.parts[part])
-        finally:
-            copies.warned.reset(token)
+        return nests.mapped(rows_of, self.parts if part is None else self.parts[part])
 
     def sizes_to_bucket(self) -> Array:
         for _, source in nests.leaves(self.parts[0], "x"):
@@ -152,15 +175,14 @@ class Sources:
         source = self._called(name)
         return source.label if isinstance(source, Lazy) else "the array in memory"
 
-    def prepare(self, num_rows: int) -> None:
-        token = copies.warned.set(self._warned)
-        try:
-            for each in self._lazies:
-                each.prepare(num_rows / self.num_rows)
-        finally:
-            copies.warned.reset(token)
+    def prepare(self, plan: Plan) -> None:
+        """Notice changed files and make copies here, once, and not in each worker."""
+        for each in self.stored:
+            each.refresh()
+        self.prefetcher.prepare_copies(order_of(plan))
 
     def close(self) -> None:
+        self.prefetcher.close()
         for each in self._lazies:
             each.close()
 
@@ -168,6 +190,11 @@ class Sources:
         self.parts, self.named = parts, list[tuple[str, Source]](nests.batch_leaves(parts))
         self.row_bytes = sum(math.prod(s.shape[1:]) * s.dtype.itemsize for _, s in self.named)
         self._lazies = [source for _, source in self.named if isinstance(source, Lazy)]
+        self.is_numeric = all(source.dtype.kind in "biufc" for _, source in self.named)
+        is_flat = self.is_numeric and not any(isinstance(part, tuple | dict) for part in parts)
+        self._flat = (
+            [p if isinstance(p, Lazy) else ArraySource(p) for p in parts] if is_flat else []
+        )
         self._narrowed = None
 
     def _narrowed_to(self, rows: Rows) -> Sources:

@@ -30,6 +30,10 @@ class ReadAhead:
         self._runners: list[Runner] = [] if setting.is_alone else [manager.runner(job, setting)]
         self._finalizer = weakref.finalize(self, _abandon, self._futures, self._runners)
 
+    @property
+    def has_workers(self) -> bool:
+        return bool(self._runners)
+
     def take(self, number: int) -> Any:
         if not self._runners:
             return self._made.pop(number) if number in self._made else self._job(number)

@@ -21,7 +21,7 @@ import threading
 from collections.abc import Hashable
 from typing import Any
 
-from keras_h5seq import machine
+from keras_h5seq import system
 from keras_h5seq.workers import forks, serialization
 from keras_h5seq.workers.failures import Failure
 from keras_h5seq.workers.slots import Slot, deposit
@@ -41,7 +41,7 @@ def serve(
         forks.let_go_of_locks()
         forks.keep_torch_to_one_thread()
         forks.show_stack_on_request(stack_pipe)
-    machine.keep_freed_memory()
+    system.keep_freed_memory()
     serialization.received.update(pieces)
     inbox: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
     dropped: set[int] = set()

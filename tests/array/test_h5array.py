@@ -3,7 +3,7 @@ import pickle
 import h5py
 import numpy as np
 import pytest
-from helpers import assert_same, numbered, reader_of, run_python, shuffled, write
+from helpers import assert_same, is_read_directly, numbered, run_python, shuffled, write
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
@@ -103,7 +103,7 @@ def test_plain_files_and_datasets_share_one_direct_reader(tmp_path):
             tmp_path / f"{k}.h5", {"chunks": (3, 3, 4)} if k % 2 else None, x=VALUES + k, y=VALUES
         )
     joined = H5Array(tmp_path, ["x", "y"])
-    assert reader_of(joined) == "Extents"
+    assert is_read_directly(joined)
     assert_same(
         joined[:], np.concatenate([part for k in range(4) for part in (VALUES + k, VALUES)])
     )

@@ -3,7 +3,7 @@
 import h5py
 import numpy as np
 import pytest
-from helpers import assert_same, numbered, reader_of, shuffled, write
+from helpers import assert_same, is_read_directly, numbered, shuffled, write
 
 from keras_h5seq import H5Array
 
@@ -42,7 +42,7 @@ def test_fields_come_before_axis(tmp_path):
 def test_numbers_beside_variable_length_text(tmp_path):
     records = np.array([("a", 1.5), ("bc", 2.5)], [("name", h5py.string_dtype()), ("v", "f4")])
     path = write(tmp_path / "a.h5", x=records)
-    assert reader_of(H5Array(path)) == "Fallback"
+    assert not is_read_directly(H5Array(path))
     assert_same(H5Array(path, fields="v")[::-1], records["v"][::-1])
     assert H5Array(path, fields="name")[:].tolist() == [b"a", b"bc"]
 

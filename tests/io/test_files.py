@@ -7,7 +7,16 @@ import shutil
 import h5py
 import numpy as np
 import pytest
-from helpers import THROUGH_H5PY, assert_same, numbered, run_python, shuffled, start_python, write
+from helpers import (
+    METHODS,
+    THROUGH_H5PY,
+    assert_same,
+    numbered,
+    run_python,
+    shuffled,
+    start_python,
+    write,
+)
 
 from keras_h5seq import H5Array, machine
 
@@ -107,7 +116,7 @@ def test_a_file_the_user_is_still_writing(tmp_path, layout):
     assert_same(array[:], values)
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("libver", ["earliest", "latest"])
 def test_a_worker_never_writes_through_the_users_handle(tmp_path, method, libver):
     path = tmp_path / "a.h5"

@@ -3,14 +3,22 @@
 import multiprocessing
 import os
 import pickle
-import signal
 import sys
 import traceback
 
 import h5py
 import numpy as np
 import pytest
-from helpers import THROUGH_H5PY, assert_same, finish, numbered, shuffled, start_python, write
+from helpers import (
+    METHODS,
+    THROUGH_H5PY,
+    assert_same,
+    finish,
+    numbered,
+    shuffled,
+    start_python,
+    write,
+)
 
 from benchmarks.server import Server
 from keras_h5seq import H5Array, H5Sequence, machine, write_h5
@@ -89,7 +97,7 @@ def test_a_glance_fetches_little(server):
     assert server.sent < VALUES.nbytes / 10
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("cache", ["auto", False])
 def test_other_processes(server, method, cache):
     array = H5Array(f"{server.url}/a.h5", "x", cache=cache)
@@ -98,12 +106,52 @@ def test_other_processes(server, method, cache):
         assert_same(pool.apply_async(array.__getitem__, (ROWS,)).get(120), VALUES[ROWS])
 
 
-@pytest.mark.parametrize("is_cramped", [False, True])
-def test_without_a_cache_nothing_is_written(server, temp_folder, monkeypatch, is_cramped):
-    monkeypatch.setattr(machine, "free_space", lambda _: 10**5)
-    run_epoch(loader := H5Sequence(f"{server.url}/a.h5", "x", "y", cache=is_cramped and "auto"))
+def test_without_a_cache_nothing_is_written(server, temp_folder):
+    run_epoch(loader := H5Sequence(f"{server.url}/a.h5", "x", "y", cache=False))
     assert loader.epoch == 1
     assert not list(temp_folder.iterdir())
+
+
+def shards(server, count, copies=1):
+    """Files of 256-byte rows, with their values."""
+    values = np.random.default_rng(1).random((count * copies * 2048, 64), "f4")
+    for k, rows in enumerate(np.split(np.arange(len(values)), count)):
+        write(server.folder / f"shard{k}.h5", x=values[rows])
+    return f"{server.url}/shard*.h5", values
+
+
+def fetched_in_an_epoch(loader, values, counts):
+    counts()
+    for batches in loader.epochs(1):
+        for index, (x,) in enumerate(batches):
+            assert_same(x, values[loader.rows(index)])
+    return counts().bytes_fetched
+
+
+def test_without_room_an_epoch_fetches_a_few_passes_and_says_so(server, monkeypatch, counts):
+    url, values = shards(server, 2, copies=8)
+    monkeypatch.setenv(machine.BUDGET_VARIABLE, str(values.nbytes // 3))
+    warning = pytest.warns(UserWarning, match="8.4 MB of 'x' .* each epoch fetches about")
+    with H5Sequence(url, batch_size=64, cache=False) as loader, warning as said:
+        fetched = [fetched_in_an_epoch(loader, values, counts) for _ in range(2)]
+    assert len(said) == 1
+    assert max(fetched) < 6 * values.nbytes  # row by row it would be over 30 times
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Wine reports no holes in files")
+@pytest.mark.filterwarnings("ignore:.*not all kept on disk")
+def test_all_shards_share_one_allowance_and_keep_what_fits(
+    server, temp_folder, monkeypatch, counts, limit
+):
+    url, values = shards(server, 16, copies=2)
+    limit(disk=values.nbytes)  # of which caches may take half
+    with H5Sequence(url, batch_size=64) as loader:
+        fetched = [fetched_in_an_epoch(loader, values, counts)]
+        kept = sum(each.stat().st_blocks * 512 for each in temp_folder.iterdir())
+        assert 0.4 * values.nbytes < kept <= 0.52 * values.nbytes
+        monkeypatch.setenv(machine.BUDGET_VARIABLE, "0")  # so that memory keeps no pages either
+        fetched += [fetched_in_an_epoch(loader, values, counts) for _ in range(4)]
+    assert sum(fetched[1:]) < 4 * 0.7 * values.nbytes
 
 
 @pytest.mark.parametrize("fault", ["reset", "short", "silence", 429, 500, 503])
@@ -148,13 +196,14 @@ JOB = """
     import os, sys
     from keras_h5seq import H5Array
     if len(sys.argv) > 2:
-        from keras_h5seq.cache.block_store import Ledger
-        write, left = Ledger.write, [3]
+        from keras_h5seq.cache.block_store import BlockStore
+        write, left = BlockStore.write, [3]
         def dying(self, pieces):
             left[0] -= 1
-            write(self, pieces if left[0] else [(at, b"half") for at, _ in pieces])
-            left[0] or os.kill(os.getpid(), 9)
-        Ledger.write = dying
+            count = write(self, pieces if left[0] else [(at, b"half") for at, _ in pieces])
+            left[0] or os._exit(9)
+            return count
+        BlockStore.write = dying
     array = H5Array(sys.argv[1], "x", cache="kept")
     print(sum(float(array[at : at + 50].sum(dtype="f8")) for at in range(0, 600, 50)))
 """
@@ -165,7 +214,7 @@ def test_a_kept_cache_bears_kills_crowds_and_changes(server, tmp_path):
         jobs = [start_python(tmp_path, JOB, f"{server.url}/a.h5") for _ in range(count)]
         return [float(finish(job)) for job in jobs]
 
-    finish(start_python(tmp_path, JOB, f"{server.url}/a.h5", "die"), -signal.SIGKILL)
+    finish(start_python(tmp_path, JOB, f"{server.url}/a.h5", "die"), 9)
     assert totals(3) == pytest.approx([VALUES.sum(dtype="f8")] * 3)
     server.sent = 0
     assert totals(1) == pytest.approx([VALUES.sum(dtype="f8")])
@@ -231,6 +280,7 @@ def test_without_the_extra_the_error_names_it(server, monkeypatch):
         H5Array(f"{server.url}/a.h5")
 
 
+@pytest.mark.filterwarnings("ignore:.*not all kept on disk")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_s3(tmp_path):
     import s3fs
@@ -250,9 +300,10 @@ def test_s3(tmp_path):
             with H5Sequence(files, "x", "y", workers=2, **settings) as loader:
                 run_epoch(loader)
                 assert loader.targets().tolist() == list(range(600))
-        array = H5Array("s3://bucket/d/1.h5", "x", storage_options=options, cache=False)
-        store.put(str(tmp_path / "a.h5"), "bucket/d/1.h5")
-        with pytest.raises(OSError, match="s3://bucket/d/1.h5 has changed"):
+        store.copy("bucket/d/1.h5", "bucket/b.h5")
+        array = H5Array("s3://bucket/b.h5", "x", storage_options=options, cache=False)
+        store.put(str(tmp_path / "a.h5"), "bucket/b.h5")
+        with pytest.raises(OSError, match="s3://bucket/b.h5 has changed"):
             array[100]
         with pytest.raises(FileNotFoundError, match="s3://bucket/d/3.h5 does not exist"):
             H5Array("s3://bucket/d/3.h5", storage_options=options)

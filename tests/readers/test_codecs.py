@@ -6,7 +6,7 @@ import h5py
 import hdf5plugin
 import numpy as np
 import pytest
-from helpers import assert_same, numbered, reader_of, shuffled, write
+from helpers import assert_same, is_read_directly, numbered, shuffled, write
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -49,12 +49,13 @@ def test_h5pys_values(tmp_path_factory, codec, shape, height, dtype, levels, che
     path = write(tmp_path_factory.mktemp("codec") / "a.h5", options, x=values)
     array, expected = H5Array(path, cache=False), read_by_h5py(path)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(h5py.Dataset, "__getitem__", None)
+        if "bitshuffle" not in codec:  # for which HDF5's own filter is the faster
+            patch.setattr(h5py.Dataset, "__getitem__", None)
         assert_same(array[shuffled(6)], expected[shuffled(6)])
 
 
 @pytest.mark.parametrize("harm", ["cut short", "too large", "garbled"])
-@pytest.mark.parametrize("codec", [name for name in CODECS if "alone" not in name])
+@pytest.mark.parametrize("codec", [name for name in CODECS if "bitshuffle" not in name])
 def test_a_bad_chunk_names_the_file_and_row(tmp_path, codec, harm):
     def chunk_of(width):
         values, options = numbered(3, width, dtype="i4") // 9, {"chunks": (1, width)}
@@ -94,7 +95,7 @@ def test_variable_length_rows(tmp_path_factory, lengths, dtype, options, user_bl
         for row, length in [*enumerate(lengths)] * 2:  # rewriting leaves gaps in the heap
             dataset[row] = "é" * length if dtype is str else numbered(length, dtype=dtype) + row
     array, rows = H5Array(path), shuffled(len(lengths))
-    assert reader_of(array) == "Vlen"
+    assert is_read_directly(array)
     assert_same(array[rows], read_by_h5py(path)[rows])
     if dtype is not str:
         assert array.shapes[:, 0].tolist() == lengths

@@ -1,5 +1,6 @@
 """Every reader against h5py."""
 
+import itertools
 import mmap
 import os
 import pickle
@@ -12,15 +13,13 @@ import h5py
 import hdf5plugin
 import numpy as np
 import pytest
-from helpers import THROUGH_H5PY, assert_same, numbered, reader_of, shuffled, write
+from helpers import THROUGH_H5PY, assert_same, is_read_directly, numbered, shuffled, write
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.lib.stride_tricks import sliding_window_view
 
-from keras_h5seq import H5Array, machine
-from keras_h5seq.io import prefetch, shelf
-from keras_h5seq.io.local import LocalFile
-from keras_h5seq.readers import filters
+from keras_h5seq import H5Array, system
+from keras_h5seq.io import page_cache
 
 pytestmark = pytest.mark.filterwarnings("ignore:Each shuffled row")
 
@@ -52,20 +51,19 @@ def layouts(draw):
     return shape, name, options
 
 
-def expected_readers(dataset, name, axis):
+def needs_h5py(dataset, name):
+    """None where either way is right."""
     if name == "contiguous":
-        return {"Strided" if dataset.id.get_storage_size() else "Fallback"}
+        return not dataset.id.get_storage_size()
     grows = [k for k, size in enumerate(dataset.maxshape) if size is None]
     written = dataset.id.get_num_chunks()
     if not written or (len(grows) == 1 and grows != [0]):
-        return {"Fallback"}
-    if name == "none" and axis == 0 and written == len(list(dataset.iter_chunks())):
-        return {"Extents" if dataset.chunks[1:] == dataset.shape[1:] else "Tiles"}
+        return True
     # An edge chunk exactly as long as its raw data might be stored unfiltered.
     raw = np.prod(dataset.chunks) * dataset.dtype.itemsize
     sizes = [dataset.id.get_chunk_info(k).size for k in range(written)]
     has_edges = np.mod(dataset.shape, dataset.chunks).any()
-    return {"Chunked", "Fallback"} if name != "none" and has_edges and raw in sizes else {"Chunked"}
+    return None if name != "none" and has_edges and raw in sizes else False
 
 
 @settings(max_examples=600)
@@ -96,10 +94,10 @@ def test_every_reader_gives_h5pys_values(
     axis = data.draw(st.just(0) | st.integers(0, len(shape) - 1))
     with h5py.File(path) as file:
         expected = np.moveaxis(file["x"][...], axis, 0)
-        readers = expected_readers(file["x"], name, axis)
+        is_fallback = needs_h5py(file["x"], name)
 
     with H5Array(path, "x", axis=axis, cache=cache) as array:
-        assert reader_of(array) in readers
+        assert is_fallback in (None, not is_read_directly(array))
         count = len(expected)
         rows = data.draw(st.lists(st.integers(-count, count - 1), max_size=20))
         mask = rng.random(count) < 0.5
@@ -126,7 +124,7 @@ def test_chunks_whose_filters_were_skipped(tmp_path):
         dataset.id.write_direct_chunk((2, 0), values[2:4].tobytes(), filter_mask=0b11)
         dataset.id.write_direct_chunk((4, 0), zlib.compress(values[4:].tobytes()), filter_mask=0b01)
     array = H5Array(tmp_path / "a.h5")
-    assert reader_of(array) == "Chunked"
+    assert is_read_directly(array)
     assert_same(array[[5, 2, 0]], values[[5, 2, 0]])
 
 
@@ -146,7 +144,7 @@ def test_checksum_taken_before_compression(tmp_path):
     properties.set_deflate(1)
     values = numbered(3, 70_001, dtype="f8")
     array = H5Array(low_level(tmp_path / "a.h5", h5py.h5t.IEEE_F64LE, properties, values))
-    assert reader_of(array) == "Chunked"
+    assert is_read_directly(array)
     assert_same(array[[2, 0]], values[[2, 0]])
 
 
@@ -167,7 +165,7 @@ def odd_float():
 def test_types_that_need_converting_go_through_h5py(tmp_path, datatype):
     values = np.arange(-20, 20).reshape(10, 4)
     array = H5Array(low_level(tmp_path / "a.h5", datatype(), None, values))
-    assert reader_of(array) == "Fallback"
+    assert not is_read_directly(array)
     np.testing.assert_array_equal(array[shuffled(10)], values[shuffled(10)])
 
 
@@ -175,7 +173,7 @@ def test_compact_storage(tmp_path):
     properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
     properties.set_layout(h5py.h5d.COMPACT)
     array = H5Array(low_level(tmp_path / "a.h5", h5py.h5t.IEEE_F32LE, properties, numbered(9, 2)))
-    assert reader_of(array) == "Fallback"
+    assert not is_read_directly(array)
     assert_same(array[[8, 1, 1]], numbered(9, 2)[[8, 1, 1]])
 
 
@@ -198,18 +196,16 @@ def test_array_type_adds_axes(tmp_path):
         assert_same(H5Array(tmp_path / "a.h5", key)[[6, 0, 3]], values[[6, 0, 3]])
 
 
-def test_each_chunk_is_decoded_once_a_batch(tmp_path, monkeypatch):
+def test_each_chunk_is_decoded_once_a_batch(tmp_path, monkeypatch, counts):
     values = numbered(100, 8)
     gzip = write(tmp_path / "a.h5", {"chunks": (25, 4), "compression": "gzip"}, x=values)
     other = write(tmp_path / "b.h5", {"chunks": (25, 4), **THROUGH_H5PY}, x=values)
     arrays = [H5Array(path, cache=False) for path in (gzip, other)]
-    decoded, slabs = [], []
-    decode, get = filters.decode, h5py.Dataset.__getitem__
-    monkeypatch.setattr(filters, "decode", lambda *a: decoded.append(1) or decode(*a))
+    slabs, get = [], h5py.Dataset.__getitem__
     monkeypatch.setattr(h5py.Dataset, "__getitem__", lambda d, i: slabs.append(i) or get(d, i))
     for array in arrays:
         assert_same(array[shuffled(100)], values[shuffled(100)])
-    assert len(decoded) == 8
+    assert counts().chunks_decoded == 8
     assert [(rows.start // 25, (rows.stop - 1) // 25) for rows, _ in slabs] == [
         (band, band) for band in range(4)
     ]
@@ -258,31 +254,35 @@ def one_of_each(tmp_path):
     """Arrays of the same values, one for each reader."""
     values = numbered(60, 40)
     layouts = {
-        "Strided": {},
-        "Extents": {"chunks": (7, 40)},
-        "Tiles": {"chunks": (7, 9)},
-        "Chunked": {"chunks": (2, 40), "compression": "gzip"},
-        "Fallback": {"chunks": (2, 40), **THROUGH_H5PY},
+        "contiguous": {},
+        "rows": {"chunks": (7, 40)},
+        "tiles": {"chunks": (7, 9)},
+        "gzip": {"chunks": (2, 40), "compression": "gzip"},
+        "h5py": {"chunks": (2, 40), **THROUGH_H5PY},
     }
     files = [write(tmp_path / f"{name}.h5", options, x=values) for name, options in layouts.items()]
     shards = [write(tmp_path / f"{k}.h5", x=values[3 * k : 3 * k + 3]) for k in range(20)]
     return values, [*files, shards]
 
 
+class Unmappable:
+    def __init__(self, *_, **__):
+        raise OSError(19, "No such device")
+
+
 @pytest.mark.parametrize("budget", [4, 1024])
 @pytest.mark.parametrize("platform", ["cold disk", "no hints", "no maps"])
-def test_hints_and_maps_change_nothing_but_speed(one_of_each, monkeypatch, platform, budget):
+def test_hints_and_maps_change_nothing_but_speed(one_of_each, monkeypatch, limit, platform, budget):
     values, sources = one_of_each
-    monkeypatch.setattr(machine, "handle_budget", lambda: budget)
-    monkeypatch.setattr(prefetch.ColdReadDetector, "finished", lambda *_: None)
+    limit(handles=budget)
+    monkeypatch.setattr(system, "disk_reads", itertools.count().__next__)
     if platform == "no hints":
         for name in ("MADV_RANDOM", "MADV_WILLNEED"):
             monkeypatch.delattr(mmap, name, raising=False)
         for name in ("posix_fadvise", "preadv", "pread"):
             monkeypatch.delattr(os, name, raising=False)
     elif platform == "no maps":
-        monkeypatch.setattr(LocalFile, "_map_if_possible", lambda _: None)
-        monkeypatch.setattr(shelf, "atlas_of", lambda _: None)
+        monkeypatch.setattr(mmap, "mmap", Unmappable)
     for source in sources:
         for rows in (shuffled(60, 5), shuffled(60, 900)):
             assert_same(H5Array(source)[rows], values[rows])
@@ -290,10 +290,10 @@ def test_hints_and_maps_change_nothing_but_speed(one_of_each, monkeypatch, platf
 
 def test_hints_follow_the_disk(monkeypatch):
     reads = iter([5, 9, 9, 9, 9, 9, 12])
-    monkeypatch.setattr(prefetch, "_disk_reads", lambda: next(reads))
-    watch, states = prefetch.ColdReadDetector(), []
+    monkeypatch.setattr(system, "disk_reads", lambda: next(reads))
+    watch, states = page_cache.ColdReadDetector(), []
     for _ in range(7):
-        watch.finished(began=-1e9)
+        watch.update()
         states.append(bool(watch.cold))
     assert states == [True, True, True, True, False, False, True]
 
@@ -301,7 +301,7 @@ def test_hints_follow_the_disk(monkeypatch):
 def test_hints_cover_the_rows_and_little_else():
     page = mmap.PAGESIZE
     starts = np.array([100 * page + 5, 10, page + 1, 300 * page])
-    requests = list(prefetch._requests(starts, starts + np.array([9, 9, 9, 200_000])))
+    requests = list(page_cache.announcements(starts, starts + np.array([9, 9, 9, 200_000])))
     assert requests == [
         (0, page + 10),
         (100 * page, 14),

@@ -1,7 +1,7 @@
 import h5py
 import numpy as np
 import pytest
-from helpers import assert_same, numbered, reader_of, shuffled, write
+from helpers import assert_same, is_read_directly, numbered, shuffled, write
 
 from keras_h5seq import H5Array, machine
 
@@ -20,23 +20,23 @@ def virtual(folder, places, options=None, dtype="f4"):
 
 
 @pytest.mark.parametrize(
-    ("places", "options", "dtype", "reader"),
+    ("places", "options", "dtype", "is_direct"),
     [
-        ([np.s_[5:], np.s_[:5]], None, "f4", "Extents"),
-        (range(12), None, "f4", "Extents"),
-        ([np.s_[:5], np.s_[5:]], {"compression": "gzip"}, "f4", "Joined"),
-        ([np.s_[:5], np.s_[5:]], None, "f8", "Fallback"),
-        ([np.s_[:5], np.s_[7:]], None, "f4", "Fallback"),
-        ([np.s_[::2], np.s_[1::2]], None, "f4", "Fallback"),
-        ([np.s_[:, :1], np.s_[:, 1:]], {"compression": "gzip"}, "f4", "Fallback"),
+        ([np.s_[5:], np.s_[:5]], None, "f4", True),
+        (range(12), None, "f4", True),
+        ([np.s_[:5], np.s_[5:]], {"compression": "gzip"}, "f4", True),
+        ([np.s_[:5], np.s_[5:]], None, "f8", False),
+        ([np.s_[:5], np.s_[7:]], None, "f4", False),
+        ([np.s_[::2], np.s_[1::2]], None, "f4", False),
+        ([np.s_[:, :1], np.s_[:, 1:]], {"compression": "gzip"}, "f4", False),
     ],
 )
-def test_values_are_h5pys(tmp_path, places, options, dtype, reader):
+def test_values_are_h5pys(tmp_path, places, options, dtype, is_direct):
     path = virtual(tmp_path, places, options, dtype)
     with h5py.File(path) as file:
         expected = file["x"][...]
     array = H5Array(path)
-    assert reader_of(array) == reader
+    assert is_read_directly(array) == is_direct
     assert_same(array[shuffled(12)], expected[shuffled(12)])
     assert_same(array.windows(7)[[5, 0]], np.stack([expected[5:], expected[:7]]))
     assert_same(H5Array(path, axis=1)[[3, 0]], expected.T[[3, 0]])

@@ -3,7 +3,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from helpers import assert_same, numbered, reader_of, write
+from helpers import assert_same, numbered, write
 
 from keras_h5seq import H5Array
 from keras_h5seq.cli.main import main
@@ -22,8 +22,8 @@ def read(folder, key):
         return file[key][()]
 
 
-@pytest.mark.parametrize(("compression", "reader"), [("none", "Strided"), ("gzip", "Chunked")])
-def test_a_merge_keeps_values_and_attributes_and_leaves_the_sources(tmp_path, compression, reader):
+@pytest.mark.parametrize("compression", ["none", "gzip"])
+def test_a_merge_keeps_values_and_attributes_and_leaves_the_sources(tmp_path, compression, counts):
     ragged = np.array([np.arange(2), np.arange(3)], h5py.vlen_dtype(int))
     for k in (10, 2):
         write(
@@ -38,7 +38,10 @@ def test_a_merge_keeps_values_and_attributes_and_leaves_the_sources(tmp_path, co
     before = [path.read_bytes() for path in sorted(tmp_path.glob("in*"))]
     assert run(tmp_path, tmp_path / "in*.h5", "--compression", compression) == 0
     assert [path.read_bytes() for path in sorted(tmp_path.glob("in*"))] == before
-    assert reader_of(H5Array(tmp_path / "out.h5", "g/x")) == reader
+    counts()
+    H5Array(tmp_path / "out.h5", "g/x")[7]
+    done = counts()
+    assert (done.bytes_read > 0, done.chunks_decoded) == (True, compression == "gzip")
     assert_same(read(tmp_path, "g/x"), np.concatenate([X + 2, X + 10]))
     assert_same(read(tmp_path, "y"), np.repeat([2, 10], 20))
     assert_same(read(tmp_path, "ragged"), np.tile(ragged, 2))

@@ -8,8 +8,8 @@ import pytest
 from helpers import (
     assert_same,
     finish,
+    is_read_directly,
     numbered,
-    reader_of,
     run_python,
     shuffled,
     start_python,
@@ -33,22 +33,19 @@ def read(path, key):
         return file[key][...]
 
 
-@pytest.mark.parametrize(
-    ("compression", "readers"),
-    [
-        (None, ("Strided", "Extents")),
-        *((name, ("Chunked",)) for name in ("gzip", "lzf", "zstd", "lz4", "blosc")),
-    ],
-)
+@pytest.mark.parametrize("compression", [None, "gzip", "lzf", "zstd", "lz4", "blosc"])
 @pytest.mark.parametrize("data", [lambda: {"in/x": X, "y": Y}, samples])
-def test_round_trip_on_the_fast_path(tmp_path, monkeypatch, data, compression, readers):
+def test_round_trip_on_the_fast_path(tmp_path, monkeypatch, data, compression, counts):
     monkeypatch.setattr(arrays, "BLOCK_BYTES", 3000)
     monkeypatch.setattr(output, "CHUNK_BYTES", 3000)
     path = write_h5(tmp_path / "new" / "a.h5", data(), compression=compression)
     assert list(path.parent.iterdir()) == [path]
     assert_same(read(path, "in/x"), X)
     x, y = H5Array(path, "in/x", cache=False), H5Array(path, "y", cache=False)
-    assert reader_of(x) in readers
+    counts()
+    x[7]
+    assert counts().chunks_decoded == bool(compression)
+    assert is_read_directly(x)
     assert_same(x[shuffled(50)], X[shuffled(50)])  # a costly layout would warn
     assert_same(y[shuffled(50)], Y[shuffled(50)])
 

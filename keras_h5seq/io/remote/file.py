@@ -1,20 +1,25 @@
-"""An object on a server, as a byte source."""
+"""An object on a server, as a source of bytes.
+
+Fetched pages go to the object's mirror: a sparse local file that all workers share. Without a
+mirror, or once the disk allowance is spent, they are held in memory for a while.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import os
+import functools
 import time
 import uuid
 import weakref
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import h5py
 import numpy as np
 
-from keras_h5seq import notify
+from keras_h5seq import counters, notify, system
+from keras_h5seq.cache.block_store import BlockStore
 from keras_h5seq.cache.paths import (
     CachePath,
     CacheSetting,
@@ -23,60 +28,59 @@ from keras_h5seq.cache.paths import (
     private_path,
 )
 from keras_h5seq.io import ranges
-from keras_h5seq.io.file import File
+from keras_h5seq.io.file import File, Located
 from keras_h5seq.io.opening import HDF5_ERRORS, explain
 from keras_h5seq.io.remote import pages, transport
 from keras_h5seq.io.remote.file_object import Stream
-from keras_h5seq.io.remote.pages import PAGE, Mirror
+from keras_h5seq.io.remote.pages import CLAIM_SECONDS, PAGE
 from keras_h5seq.io.remote.transport import Span, Version
 from keras_h5seq.io.remote.urls import Url
-from keras_h5seq.rows import Array, Rows, spanned
+from keras_h5seq.rows import Rows, spanned
 
+# A server sends about this much in the time of one more request, so smaller gaps are fetched too.
+REQUEST_BYTES = 2**18
 _THREADS = 48
-_LONGEST_REQUEST = 2**22
-_REQUESTS_AT_ONCE = 64
+_LONGEST_REQUEST, _REQUESTS_AT_ONCE = 2**22, 64
 _FEW_RANGES = 8
-# How long others wait for pages that someone has asked for, before they ask too.
-CLAIM_SECONDS = 4
+# The fraction of a load that may be fetched again, where that joins ranges into one request.
+_OVERLAP = 0.04
 _RECHECK_SECONDS, _JUST_NOW_SECONDS = 30, 0.002
 
 _known: weakref.WeakValueDictionary[Any, RemoteFile] = weakref.WeakValueDictionary()
-_executors: dict[int, ThreadPoolExecutor] = {}
 
 
+@functools.cache
 def background() -> ThreadPoolExecutor:
-    """Threads that wait for servers. Each process has its own."""
-    pid = os.getpid()
-    return _executors.get(pid) or _executors.setdefault(
-        pid, ThreadPoolExecutor(_THREADS, "keras_h5seq fetch")
-    )
+    """The threads that wait for servers."""
+    return ThreadPoolExecutor(_THREADS, "keras_h5seq fetch")
+
+
+system.after_fork(background.cache_clear)
 
 
 class RemoteFile(File):
-    """Get it from `remote_file`. Pages go to the mirror at `place`, or without one, to memory."""
+    """Get one from `remote_file`. `cache_path` is where its mirror goes, if it may have one."""
 
     is_remote, was_downloaded_whole = True, False
 
-    def __init__(self, url: Url, version: Version, place: CachePath | None) -> None:
+    def __init__(self, url: Url, version: Version, cache_path: CachePath | None) -> None:
         super().__init__()
-        self.url, self.version, self._place = url, version, place
+        self.url, self.version, self.cache_path = url, version, cache_path
         self.path, self.key = str(url), url.key
         self.fingerprint, self.size = (version.size, version.tag), version.size
-        self._name = uuid.uuid4()  # of its pages in memory
-        self._coming: dict[int, Future[Any]] = {}
-        self._pid, self._has_changed = os.getpid(), False
-        self._checked_at = time.monotonic()
+        self._name = uuid.uuid4().int  # under which its pages are held in memory
+        self._has_changed, self._checked_at = False, time.monotonic()
         self._mirror_identity: object = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _shared, (self.url, self.version, self._place)
+        return _shared, (self.url, self.version, self.cache_path)
 
     def is_unchanged(self) -> bool:
-        """Every answer with data is checked too. This asks aside, for when none is needed."""
+        """Rechecks the version in the background every 30 s, as cached reads send no requests."""
         if time.monotonic() - self._checked_at > _RECHECK_SECONDS:
             self._checked_at = time.monotonic()
             background().submit(self.recheck)
-        if (mirror := self._handles.get("mirror")) and not mirror.ledger.is_intact():
+        if (mirror := self._handles.get("mirror")) and not mirror.is_intact():
             self._forget_mirror()
         return not self._has_changed
 
@@ -99,32 +103,39 @@ class RemoteFile(File):
     def is_settled(self) -> bool:
         return bool(self.version.tag)
 
-    def gather(self, offsets: Rows, size: int) -> Array:
-        buffer, offsets = self._holding(offsets.ravel(), size)
-        return ranges.gather(buffer, offsets, size)
-
-    def pieces(self, offsets: Rows, sizes: Rows) -> Iterator[bytes | memoryview]:
-        buffer, offsets = self._holding(offsets, sizes)
-        for offset, size in zip(offsets.tolist(), sizes.tolist(), strict=True):
-            yield buffer[offset : offset + size]
+    def view(self, offsets: Rows, sizes: Rows | int) -> Located:
+        wanted, held = self.pages_under(offsets, sizes), dict[int, bytes]()
+        while True:
+            mirror = self.mirror()
+            lacking = (mirror.missing(wanted) if mirror else wanted).tolist()
+            if mirror and not lacking:
+                return mirror.buffer, offsets
+            held |= pages.recall(self._name, lacking)
+            if not (absent := [page for page in lacking if page not in held]):
+                break
+            if len(claimed := self._claim(np.array(absent))):
+                held |= self.fetch(claimed)
+            else:
+                time.sleep(0.002)
+        contents = (held.get(page) or mirror.block(page) for page in wanted.tolist())  # type: ignore[union-attr]
+        places = wanted.searchsorted(offsets // PAGE) * PAGE + offsets % PAGE
+        return memoryview(b"".join(contents)), places
 
     def expect(self, offsets: Rows, sizes: Rows | int) -> None:
-        wanted, mirror = self.absent(self.pages_under(offsets, sizes)), self.mirror()
-        if not len(wanted):
-            return
-        if mirror:
-            wanted = wanted[~mirror.ledger.is_claimed(wanted)]
-            mirror.ledger.claim(wanted, CLAIM_SECONDS)
-        else:
-            coming = self._own_coming()
-            wanted = wanted[np.array([page not in coming for page in wanted.tolist()], bool)]
-        if not len(wanted):
-            return
-        # Whoever needs these pages will meet the same failure, and report it.
-        future = background().submit(self.fetch, wanted)
-        if not mirror:
-            coming.update(dict.fromkeys(wanted.tolist(), future))
-            future.add_done_callback(lambda _: [coming.pop(page, None) for page in wanted.tolist()])
+        if len(wanted := self._claim(self.absent(self.pages_under(offsets, sizes)))):
+            background().submit(self.fetch, wanted)  # a failure recurs for whoever needs the pages
+
+    def load(self, offsets: Rows, sizes: Rows | int) -> None:
+        starts, stops = ranges.merged(offsets, offsets + sizes, REQUEST_BYTES)
+        wanted = self.pages_under(starts, stops - starts)
+        if mirror := self.mirror():
+            mirror.load(mirror.recorded(wanted) * PAGE, PAGE)
+        if len(lacking := self._claim(self.absent(wanted))):
+            firsts, ends = ranges.merged(lacking, lacking + 1, 0)
+            gaps = firsts[1:] - ends[:-1]
+            order = gaps.argsort(kind="stable")
+            bridged = order[gaps[order].cumsum() <= _OVERLAP * len(wanted)]
+            self.fetch(np.union1d(lacking, spanned(ends[bridged], gaps[bridged])))
 
     def hdf5(self, *, despite_writers: bool = False) -> h5py.File:
         try:
@@ -132,43 +143,41 @@ class RemoteFile(File):
         except HDF5_ERRORS as error:
             if self.path in str(error):
                 raise
-            head = self.gather(np.zeros(1, np.int64), min(512, self.size)) if self.size else b""
-            raise explain(self.path, error, bytes(head), self.size) from error
+            raise explain(self.path, error, Stream(self).read(512) or b"", self.size) from error
 
     def open(self) -> int:
         mirror = self.mirror()
         if mirror is None:
             raise FileNotFoundError(self.path)
-        return mirror.ledger.open()
+        return mirror.open()
 
-    def mapped(self, *, random: bool = True) -> memoryview:
-        mirror = self.mirror()
-        if mirror is None:
-            raise FileNotFoundError(self.path)
-        return mirror.ledger.data.data
+    def mapped(self, *, random: bool = True) -> memoryview | None:
+        return mirror.buffer if (mirror := self.mirror()) else None
 
     def can_map(self, offsets: Rows, sizes: Rows | int) -> bool:
         mirror = self.mirror()
         return mirror is not None and not len(mirror.missing(self.pages_under(offsets, sizes)))
 
     def close(self) -> None:
-        if self._place:
-            self._place.release()
         self._forget_mirror()
+        if self.cache_path:
+            self.cache_path.release()
 
-    def mirror(self) -> Mirror | None:
-        place = self._place
-        if place is None:
+    def mirror(self) -> BlockStore | None:
+        path = self.cache_path
+        if path is None:
             return None
         try:
-            mirror = self.handle("mirror", lambda: Mirror(place, self.size))
+            mirror = self.handle("mirror", lambda: self._new_mirror(path))
         except NoRoomError as error:
-            self._give_up_mirror(error)
+            notify.log.info("Reading %s by ranges, and keeping none: %s", self.path, error)
+            self.cache_path = None
+            self._forget_mirror()
             return None
-        # Handles come and go. If the file did too, what was in it is no longer there.
-        if mirror.ledger.identity != self._mirror_identity:
+        # Handles are dropped and reopened. If the file was replaced meanwhile, its pages are gone.
+        if mirror.identity != self._mirror_identity:
             File.generation += self._mirror_identity is not None
-            self._mirror_identity = mirror.ledger.identity
+            self._mirror_identity = mirror.identity
         return mirror
 
     def pages_under(self, offsets: Rows, sizes: Rows | int) -> Rows:
@@ -177,20 +186,18 @@ class RemoteFile(File):
             runs = [range(at // PAGE, -(-min(end, self.size) // PAGE)) for at, end in spans]
             if sum(map(len, runs)) <= 8 * _FEW_RANGES:
                 return np.array(sorted(set().union(*runs)), np.int64)
-        firsts, stops = ranges.merged(
-            offsets // PAGE, -(-np.minimum(offsets + sizes, self.size) // PAGE), 0
-        )
+        ends = -(-np.minimum(offsets + sizes, self.size) // PAGE)
+        firsts, stops = ranges.merged(offsets // PAGE, ends, 0)
         return spanned(firsts, np.maximum(0, stops - firsts))
 
     def absent(self, wanted: Rows) -> Rows:
-        if mirror := self.mirror():
-            return mirror.missing(wanted)
-        return np.setdiff1d(
-            wanted, np.fromiter(pages.recall(self._name, wanted.tolist()), np.int64)
-        )
+        """Those of the pages that are neither in the mirror nor in memory."""
+        lacking = mirror.missing(wanted) if (mirror := self.mirror()) else wanted
+        held = pages.recall(self._name, lacking.tolist())
+        return np.setdiff1d(lacking, list(held), assume_unique=True) if held else lacking
 
     def fetch(self, wanted: Rows) -> dict[int, bytes]:
-        """Ask for these pages. Returns them if there is no mirror to put them in."""
+        """Ask the server for these pages. Returns those that did not go into the mirror."""
         starts, stops = ranges.merged(wanted * PAGE, np.minimum((wanted + 1) * PAGE, self.size), 0)
         spans = [
             (at, min(at + _LONGEST_REQUEST, stop))
@@ -201,7 +208,8 @@ class RemoteFile(File):
         try:
             for group in _in_groups(spans):
                 contents = transport.fetch(self.url, self.version, group)
-                fetched |= self._stored([(s[0], c) for s, c in zip(group, contents, strict=True)])
+                counters.add(counters.BYTES_FETCHED, sum(map(len, contents)))
+                fetched |= self._keep([(s[0], c) for s, c in zip(group, contents, strict=True)])
         except transport.RangesIgnored:
             self._download()
         except transport.ObjectChanged:
@@ -209,56 +217,45 @@ class RemoteFile(File):
             raise
         finally:
             if mirror := self.mirror():
-                mirror.ledger.claim(wanted, 0)
+                mirror.unclaim(wanted)
+            else:
+                pages.unclaim(self._name, wanted.tolist())
         return fetched
 
-    def _stored(self, pieces: Sequence[tuple[int, bytes]]) -> dict[int, bytes]:
+    def _claim(self, wanted: Rows) -> Rows:
+        """Those of the pages that no one else is fetching, which the caller now must."""
         if mirror := self.mirror():
-            try:
-                mirror.store(pieces)
-                return {}
-            except NoRoomError as error:
-                self._give_up_mirror(error)
-        return pages.remember(self._name, pieces)
+            return mirror.claim(wanted, CLAIM_SECONDS)
+        return np.array(pages.claim(self._name, wanted.tolist()), np.int64)
 
-    def _holding(self, offsets: Rows, sizes: Rows | int) -> tuple[memoryview, Rows]:
-        """A buffer that holds these ranges, and where each lies in it."""
-        wanted, held = self.pages_under(offsets, sizes), dict[int, bytes]()
-        while True:
-            if mirror := self.mirror():
-                lacking = mirror.missing(wanted)
-                if not len(lacking):
-                    return mirror.ledger.data.data, offsets
-                lacking = lacking[~mirror.ledger.is_claimed(lacking)]
-                mirror.ledger.claim(lacking, CLAIM_SECONDS)
-                if len(lacking):
-                    held |= self.fetch(lacking)
-                else:
-                    time.sleep(0.002)
-                continue
-            for future in {self._own_coming().get(page) for page in wanted.tolist()}:
-                with contextlib.suppress(Exception):
-                    held |= future.result() if future else {}
-            held |= pages.recall(self._name, wanted.tolist())
-            lacking = np.array([page for page in wanted.tolist() if page not in held], np.int64)
-            if not len(lacking):
-                buffer = b"".join(held[page] for page in wanted.tolist())
-                return memoryview(buffer), wanted.searchsorted(
-                    offsets // PAGE
-                ) * PAGE + offsets % PAGE
-            held |= self.fetch(lacking)
+    def _keep(self, pieces: list[tuple[int, bytes]]) -> dict[int, bytes]:
+        """Store pieces that each start a page. Returns the pages that went to memory."""
+        written, held = 0, dict[int, bytes]()
+        if mirror := self.mirror():
+            with contextlib.suppress(NoRoomError):
+                written = mirror.write(pieces)
+            for offset, content in pieces[:written]:
+                mirror.record(offset // PAGE + np.arange(-(-len(content) // PAGE)))
+        for offset, content in pieces[written:]:
+            held |= pages.remember(self._name, offset, content)
+        return held
 
     def _download(self) -> None:
-        """All of it, once, into a mirror whatever `cache` says: there is no other way to a row."""
-        self._place = place = self._place or vars(self).setdefault("_last_resort", private_path())
+        """Fetch the whole object into a mirror, whatever `cache` says: there is no other way."""
+        path = self.cache_path or vars(self).setdefault("_last_resort", private_path())
+        self.cache_path, everything = path, self.pages_under(np.zeros(1, np.int64), self.size)
+
+        def write(offset: int, content: bytes) -> None:
+            if not mirror.write([(offset, content)]):
+                raise NoRoomError(f"too little is left in {path.folder}")
+
         try:
-            mirror = self.handle("mirror", lambda: Mirror(place, self.size))
-            everything = self.pages_under(np.zeros(1, np.int64), self.size)
-            with place.locked():
-                if len(mirror.missing(everything)):
-                    transport.download(
-                        self.url, self.version, lambda *piece: mirror.ledger.write([piece])
-                    )
+            mirror = self.handle("mirror", lambda: self._new_mirror(path))
+            with path.locked():
+                if lacking := len(mirror.missing(everything)):
+                    path.require_room(lacking * PAGE)
+                    transport.download(self.url, self.version, write)
+                    counters.add(counters.BYTES_FETCHED, self.size)
                     mirror.record(everything)
         except NoRoomError as error:
             raise OSError(
@@ -267,19 +264,12 @@ class RemoteFile(File):
             ) from None
         self.was_downloaded_whole = True
 
-    def _give_up_mirror(self, error: NoRoomError) -> None:
-        notify.log.info("Reading %s by ranges, and keeping none: %s", self.path, error)
-        self._place = None
-        self._forget_mirror()
+    def _new_mirror(self, path: CachePath) -> BlockStore:
+        return BlockStore(path, -(-self.size // PAGE), PAGE, is_sparse=True)
 
     def _forget_mirror(self) -> None:
         File.generation += 1
         self.drop_handles()
-
-    def _own_coming(self) -> dict[int, Future[Any]]:
-        if self._pid != os.getpid():  # no thread of this process is at work on the parent's
-            self._pid, self._coming = os.getpid(), {}
-        return self._coming
 
 
 def _in_groups(spans: list[Span]) -> Iterator[list[Span]]:
@@ -294,7 +284,7 @@ def _in_groups(spans: list[Span]) -> Iterator[list[Span]]:
 
 
 def recheck_all(files: list[RemoteFile]) -> None:
-    """Ask whether they have changed. For more than go in one round trip, no one waits."""
+    """Ask the servers whether files have changed. It waits only if one round trip covers all."""
     asked = [background().submit(file.recheck) for file in files if not file.was_just_checked]
     if len(asked) <= _THREADS:
         for future in asked:
@@ -309,12 +299,12 @@ def remote_file(url: Url, cache: CacheSetting) -> RemoteFile:
     key = url.key, version, setting
     file = _known.get(key) if version.tag else None
     if file is None:
-        place = cache_path_for(setting, url.key, version, is_secret=True) if version.size else None
-        file = _known[key] = RemoteFile(url, version, place)
+        path = cache_path_for(setting, url.key, version, is_secret=True) if version.size else None
+        file = _known[key] = RemoteFile(url, version, path)
     file.url = url  # its signature may be newer
     return file
 
 
-def _shared(url: Url, version: Version, place: CachePath | None) -> RemoteFile:
-    key = url.key, version, place and place.path
-    return _known.get(key) or _known.setdefault(key, RemoteFile(url, version, place))
+def _shared(url: Url, version: Version, path: CachePath | None) -> RemoteFile:
+    key = url.key, version, path and path.path
+    return _known.get(key) or _known.setdefault(key, RemoteFile(url, version, path))

@@ -55,7 +55,7 @@ class Stream(io.RawIOBase):
                 raise BlockingIOError("not fetched yet")
             file.expect(at, max(size, _READ_AHEAD))
         if size:
-            target[:size] = file.gather(at, size).data
+            (target[:size],) = file.pieces(at, np.array([size]))
         target[size:] = bytes(len(target) - size)
         if target[:4] == b"TREE":
             self._expect_children(target)

@@ -1,80 +1,63 @@
-"""Where the fetched pages of an object are held: in a mirror on disk, or for a while in memory."""
+"""The fetched pages that no mirror on disk holds: the latest are kept in memory for a while."""
 
 from __future__ import annotations
 
 import collections
-import os
 import threading
-from collections.abc import Sequence
+import time
 
-import numpy as np
-
-from keras_h5seq import machine
-from keras_h5seq.cache.block_store import BlockStore
-from keras_h5seq.cache.paths import CachePath
-from keras_h5seq.rows import Array, Rows
+from keras_h5seq import machine, system
 
 PAGE = 2**13
-_MOST_IN_MEMORY = 2**27
+# How long others wait for pages that someone has asked for, before they ask too.
+CLAIM_SECONDS = 4
+_LEAST_HELD, _MOST_HELD = 2**20, 2**27
+
+_lock = threading.Lock()
+# By owner and page number: the pages, least recently used first, and the deadlines of claims.
+_recent: collections.OrderedDict[tuple[object, int], bytes] = collections.OrderedDict()
+_claims: dict[tuple[object, int], float] = {}
 
 
-class Mirror:
-    """A sparse file with the object's bytes where the object has them. All workers share it."""
-
-    def __init__(self, place: CachePath, size: int) -> None:
-        self.ledger = BlockStore(place, size, -(-size // PAGE), is_reserved=False)
-
-    def missing(self, pages: Rows) -> Rows:
-        return self.ledger.missing(pages, self._content)
-
-    def store(self, pieces: Sequence[tuple[int, bytes]]) -> None:
-        """Each piece starts a page, and ends one or the object."""
-        self.ledger.write(list(pieces))
-        for offset, piece in pieces:
-            self.record(offset // PAGE + np.arange(-(-len(piece) // PAGE)))
-
-    def record(self, pages: Rows) -> None:
-        self.ledger.record(pages, self._content)
-
-    def _content(self, page: int) -> Array:
-        return self.ledger.data[page * PAGE : (page + 1) * PAGE]
-
-
-class _Recent:
-    """The pages last used, of all objects together."""
-
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.pages: collections.OrderedDict[tuple[object, int], bytes] = collections.OrderedDict()
-
-
-_recent: dict[int, _Recent] = {}
+def capacity() -> int:
+    """The bytes that each process holds, of all remote files together."""
+    return min(max(machine.memory_budget() // 4, _LEAST_HELD), _MOST_HELD)
 
 
 def recall(owner: object, pages: list[int]) -> dict[int, bytes]:
-    recent, found = _own_recent(), {}
-    with recent.lock:
-        for page in pages:
-            if (content := recent.pages.get((owner, page))) is not None:
-                recent.pages.move_to_end((owner, page))
-                found[page] = content
+    with _lock:
+        found = {page: _recent[owner, page] for page in pages if (owner, page) in _recent}
+        for page in found:
+            _recent.move_to_end((owner, page))
     return found
 
 
-def remember(owner: object, pieces: Sequence[tuple[int, bytes]]) -> dict[int, bytes]:
-    pages = {
-        (offset + at) // PAGE: piece[at : at + PAGE]
-        for offset, piece in pieces
-        for at in range(0, len(piece), PAGE)
-    }
-    recent, most = _own_recent(), min(_MOST_IN_MEMORY, machine.memory_limit() / 32) // PAGE
-    with recent.lock:
-        recent.pages.update(((owner, page), content) for page, content in pages.items())
-        while len(recent.pages) > most:
-            recent.pages.popitem(last=False)
+def remember(owner: object, offset: int, content: bytes) -> dict[int, bytes]:
+    pages = {(offset + at) // PAGE: content[at : at + PAGE] for at in range(0, len(content), PAGE)}
+    most = capacity() // PAGE
+    with _lock:
+        _recent.update(((owner, page), each) for page, each in pages.items())
+        while len(_recent) > most:
+            _recent.popitem(last=False)
     return pages
 
 
-def _own_recent() -> _Recent:
-    """A fork starts afresh, since the lock may have been held when it was made."""
-    return _recent.get(os.getpid()) or _recent.setdefault(os.getpid(), _Recent())
+def claim(owner: object, pages: list[int]) -> list[int]:
+    """Those of `pages` that no other thread is fetching, which the caller now must."""
+    now = time.monotonic()
+    with _lock:
+        free = [page for page in pages if _claims.get((owner, page), 0) < now]
+        _claims.update(((owner, page), now + CLAIM_SECONDS) for page in free)
+    return free
+
+
+def unclaim(owner: object, pages: list[int]) -> None:
+    for page in pages:
+        _claims.pop((owner, page), None)
+
+
+@system.after_fork
+def _forget_other_threads() -> None:
+    global _lock
+    _lock = threading.Lock()
+    _claims.clear()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
-import os
 import pickle
 import random
 import re
@@ -13,6 +12,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from keras_h5seq import system
 from keras_h5seq.cache.paths import NoRoomError
 from keras_h5seq.io.remote.urls import Url, split_query
 
@@ -29,7 +29,17 @@ _MOST_CONNECTIONS = 64
 _VERSION_NAMES = ("ETag", "etag", "VersionId", "generation", "LastModified", "mtime", "created")
 
 _systems: dict[Any, Any] = {}
-_making = {os.getpid(): threading.Lock()}
+_making = threading.Lock()
+# A file system belongs to its process's event loop. A fork must neither use nor close its parent's.
+_inherited: list[Any] = []
+
+
+@system.after_fork
+def _leave_the_parents_systems() -> None:
+    global _making
+    _making = threading.Lock()
+    _inherited.extend(_systems.values())
+    _systems.clear()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,8 +76,8 @@ def _version(url: Url) -> Version:
     if url.is_http:  # not HEAD, which a URL that was signed for GET refuses
         version: Version = _run(url, _http_version(url))
         return version
-    system, path = _system_for(url)
-    system.invalidate_cache(path)
+    store, path = _system_for(url)
+    store.invalidate_cache(path)
     info = _call(url, "info", path)
     if info["type"] == "directory":
         raise IsADirectoryError(path)
@@ -130,8 +140,8 @@ def matches(url: Url, pattern: str) -> list[Url]:
     """The files that `pattern`, a glob on the same server, stands for."""
     whole, options = url.revealed()
     query = split_query(whole)[1]
-    system, path = _system_for(Url.of(pattern, options))
-    system.invalidate_cache()
+    store, path = _system_for(Url.of(pattern, options))
+    store.invalidate_cache()
     found = _retried(url, lambda: _call(url, "glob", path, detail=True))
     # fsspec leaves the user and host out of the names of some stores.
     stem = re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
@@ -189,14 +199,14 @@ def _is_passing(error: Exception) -> bool:
 
 
 def _system_for(url: Url) -> tuple[Any, str]:
-    """fsspec's file system and its name for the object. Each process needs its own."""
+    """fsspec's file system and its name for the object."""
     whole, options = url.revealed()
-    key = os.getpid(), "/".join(whole.split("/")[:3]), _identity(options)
+    key = "/".join(whole.split("/")[:3]), _identity(options)
     if key not in _systems:
-        with _making.setdefault(os.getpid(), threading.Lock()):
+        with _making:
             _systems[key] = _systems.get(key) or _new_system(url)
-    system = _systems[key]
-    return system, whole if url.is_http else system._strip_protocol(whole)
+    store = _systems[key]
+    return store, whole if url.is_http else store._strip_protocol(whole)
 
 
 def _identity(options: dict[str, Any]) -> Any:
@@ -218,10 +228,10 @@ def _new_system(url: Url) -> Any:
                 "retries": {"total_max_attempts": 1},
             }
             options = {**options, "config_kwargs": {**tuning, **options.get("config_kwargs", {})}}
-        system = fsspec.core.url_to_fs(whole, skip_instance_cache=True, **options)[0]
+        store = fsspec.core.url_to_fs(whole, skip_instance_cache=True, **options)[0]
         if whole.startswith(("s3://", "s3a://")):
-            system.retries = 1
-        return system
+            store.retries = 1
+        return store
     except ImportError as error:
         kind, cause = ImportError, str(error)
         remedy = (
@@ -234,11 +244,11 @@ def _new_system(url: Url) -> Any:
 
 
 def _call(url: Url, method: str, *arguments: Any, size: int = 0, **options: Any) -> Any:
-    system = _system_for(url)[0]
-    if system.async_impl:
+    store = _system_for(url)[0]
+    if store.async_impl:
         waits = 6 if method == "glob" else 1
         options["timeout"] = waits * SILENCE_SECONDS + size / _SLOWEST_BYTES_A_SECOND
-    return getattr(system, method)(*arguments, **options)
+    return getattr(store, method)(*arguments, **options)
 
 
 def _run(url: Url, work: Any) -> Any:
@@ -253,16 +263,16 @@ async def _http_get(url: Url, span: Span | None) -> Any:
     """fsspec's own calls hide the status and the headers, so this uses its session directly."""
     import aiohttp
 
-    system, whole = _system_for(url)
-    options = {name: value for name, value in system.kwargs.items() if name != "headers"}
-    headers = {**system.kwargs.get("headers", {}), "Accept-Encoding": "identity"}
+    store, whole = _system_for(url)
+    options = {name: value for name, value in store.kwargs.items() if name != "headers"}
+    headers = {**store.kwargs.get("headers", {}), "Accept-Encoding": "identity"}
     if span:
         headers["Range"] = f"bytes={span[0]}-{span[1] - 1}"
     total = span and 3 * SILENCE_SECONDS + (span[1] - span[0]) / _SLOWEST_BYTES_A_SECOND
     limits = aiohttp.ClientTimeout(total, sock_connect=SILENCE_SECONDS, sock_read=SILENCE_SECONDS)
-    session = await system.set_session()
+    session = await store.set_session()
     response = await session.get(
-        system.encode_url(whole), headers=headers, **{"timeout": limits, **options}
+        store.encode_url(whole), headers=headers, **{"timeout": limits, **options}
     )
     status = response.status
     if status in (200, 206, 416):

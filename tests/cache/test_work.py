@@ -1,16 +1,17 @@
 """How much is decoded and read, counted and never timed."""
 
+import itertools
+import logging
 import os
-import threading
+import sys
 
 import h5py
 import numpy as np
 import pytest
-from helpers import assert_same, numbered, write
+from helpers import assert_same, forks, numbered, write
 
+from benchmarks.timing import evict
 from keras_h5seq import H5Array, H5Sequence, machine
-from keras_h5seq.io import sweep
-from keras_h5seq.readers import filters, lookahead
 
 VALUES = numbered(640, 256)
 ROW_A_CHUNK = {"chunks": (1, 256), "compression": 1}
@@ -18,23 +19,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:Each shuffled row")
 
 
 @pytest.fixture
-def decodes(monkeypatch, tmp_path):
-    """Gives the number of chunks decoded since it was last called, by forks too."""
-    counter, decode = tmp_path / "tally", filters.decode
-    counter.touch()
-
-    def counted(*arguments):
-        with open(counter, "ab") as stream:
-            stream.write(b".")
-        return decode(*arguments)
-
-    def count():
-        size = counter.stat().st_size
-        os.truncate(counter, 0)
-        return size
-
-    monkeypatch.setattr(filters, "decode", counted)
-    return count
+def decodes(counts):
+    return lambda: counts().chunks_decoded
 
 
 def run_epoch(loader):
@@ -43,7 +29,11 @@ def run_epoch(loader):
             assert_same(x, VALUES[loader.rows(index)])
 
 
-WORKERS = [{}, {"workers": 2}, {"workers": 2, "use_multiprocessing": True}]
+WORKERS = [
+    {},
+    {"workers": 2},
+    pytest.param({"workers": 2, "use_multiprocessing": True}, marks=forks),
+]
 
 
 @pytest.mark.parametrize("workers", WORKERS)
@@ -70,13 +60,14 @@ def test_kept_rows_serve_the_next_run_unless_damaged(tmp_path, decodes):
     assert counts == [640, 0, 2]
 
 
-@pytest.mark.parametrize("limit", ["memory_limit", "free_space"])
-def test_no_rows_are_kept_unless_all_fit_in_half(tmp_path, decodes, monkeypatch, limit):
-    monkeypatch.setattr(machine, limit, lambda *_: 2 * VALUES.nbytes - 1)
+@pytest.mark.parametrize("scarce", ["memory", "disk"])
+def test_rows_are_kept_as_far_as_they_fit_in_half(tmp_path, decodes, limit, scarce, temp_folder):
+    limit(**{scarce: VALUES.nbytes}, free_memory=2**30)
     loader = H5Sequence(write(tmp_path / "a.h5", ROW_A_CHUNK, x=VALUES))
     run_epoch(loader)
+    assert decodes() == 640
     run_epoch(loader)
-    assert decodes() == 2 * 640
+    assert 320 <= decodes() <= 330
 
 
 @pytest.mark.parametrize("workers", WORKERS)
@@ -84,7 +75,7 @@ def test_no_rows_are_kept_unless_all_fit_in_half(tmp_path, decodes, monkeypatch,
 def test_large_chunks_serve_many_batches(
     tmp_path, decodes, monkeypatch, workers, share, most_passes
 ):
-    monkeypatch.setenv(lookahead.BUDGET_VARIABLE, str(int(VALUES.nbytes * share)))
+    monkeypatch.setenv(machine.BUDGET_VARIABLE, str(int(VALUES.nbytes * share)))
     path = write(tmp_path / "a.h5", {"chunks": (160, 64), "compression": 1}, x=VALUES)
     with H5Sequence(path, batch_size=8, cache=False, **workers) as loader:
         run_epoch(loader)
@@ -110,22 +101,19 @@ def test_patches_decode_each_chunk_once(tmp_path, decodes):
     assert decodes() == 2 * 27
 
 
-def test_only_a_real_pass_over_a_cold_file_starts_a_sweep(tmp_path, monkeypatch):
-    swept = threading.Event()
-    monkeypatch.setattr(sweep, "_STEP", 1000)
-    monkeypatch.setattr(sweep, "_is_cold", lambda *_: True)
-    monkeypatch.setattr(os, "sendfile", lambda *_: swept.set())
-    loader = H5Sequence(write(tmp_path / "a.h5", x=VALUES), batch_size=8)
-    loader[0], list(loader.subset(slice(64)))
-    assert not swept.wait(0.1)
-    list(loader)
-    assert swept.wait(60)
+@pytest.mark.skipif(sys.platform != "linux", reason="evicts a file as Linux does")
+def test_only_a_real_pass_over_a_cold_file_preloads_it(tmp_path, caplog):
+    path = write(tmp_path / "a.h5", x=numbered(64_000, 256))
+    loader = H5Sequence(path, batch_size=8)
+    evict(path)
+    with caplog.at_level(logging.INFO, "keras_h5seq"):
+        loader[0], list(loader.subset(slice(64)))
+        assert not caplog.text
+        list(itertools.islice(loader, 9))
+    assert "while all of it is loaded in file order" in caplog.text
 
 
-@pytest.mark.parametrize("has_watch", [True, False])
-def test_one_of_many_files_cut_short_raises_at_the_next_read(tmp_path, monkeypatch, has_watch):
-    if not has_watch:
-        monkeypatch.setattr("keras_h5seq.io.changes.quiet_watcher", lambda: None)
+def test_one_of_many_files_cut_short_raises_at_the_next_read(tmp_path):
     array = H5Array([write(tmp_path / f"{k}.h5", x=VALUES[:20]) for k in range(30)])
     array[::-1]
     os.truncate(tmp_path / "17.h5", 10)

@@ -3,17 +3,27 @@ import logging
 import multiprocessing
 import os
 import pickle
-import signal
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import filelock
+import h5py
 import numpy as np
+import psutil
 import pytest
-from helpers import assert_same, finish, numbered, run_python, shuffled, start_python, write
+from helpers import (
+    METHODS,
+    assert_same,
+    finish,
+    numbered,
+    run_python,
+    shuffled,
+    start_python,
+    write,
+)
 
 from keras_h5seq import H5Array, machine
-from keras_h5seq.readers import cache
-from keras_h5seq.readers.chunked import Chunked
+from keras_h5seq.io import scratch
 
 COSTLY = {"chunks": (100, 8), "compression": "gzip"}
 VALUES, ROWS = numbered(400, 32), shuffled(400, 64)
@@ -24,26 +34,18 @@ def path(tmp_path):
     return write(tmp_path / "data.h5", COSTLY, x=VALUES)
 
 
-@pytest.fixture
-def decoded(monkeypatch):
-    """How many rows each call to the source's reader asked for."""
-    counts, read = [], Chunked.read
-    monkeypatch.setattr(Chunked, "read", lambda s, rows: counts.append(len(rows)) or read(s, rows))
-    return counts
-
-
 def copies_in(folder):
     return [each for each in folder.iterdir() if each.suffix != ".manifest"]
 
 
-def test_one_private_copy_is_made_logged_and_removed(path, temp_folder, decoded, caplog):
+def test_one_private_copy_is_made_logged_and_removed(path, temp_folder, counts, caplog):
     array = H5Array(path)
     assert not list(temp_folder.iterdir())
     with caplog.at_level(logging.INFO, "keras_h5seq"):
         for each in (array, array, pickle.loads(pickle.dumps(array))):
             assert_same(each[ROWS], VALUES[ROWS])
     (copy,) = temp_folder.iterdir()
-    assert decoded == [400]
+    assert counts().chunks_decoded == 16
     assert copy.stat().st_mode & 0o077 == 0
     assert f"{copy} (51.2 kB)" in caplog.text
     array.close()
@@ -62,13 +64,14 @@ def test_no_copy_for_cheap_layouts_or_one_pass_in_order(tmp_path, path, temp_fol
     assert not list(temp_folder.iterdir())
 
 
-def test_a_large_copy_waits_until_it_pays(tmp_path, temp_folder, monkeypatch):
-    monkeypatch.setattr(cache, "_SMALL_COPY", 0)
-    array = H5Array(write(tmp_path / "a.h5", {"chunks": (10, 32), "compression": 1}, x=VALUES))
-    array[7]
-    assert not list(temp_folder.iterdir())
-    array[ROWS]
-    assert len(list(temp_folder.iterdir())) == 1
+def test_a_large_copy_waits_until_it_pays(tmp_path, temp_folder):
+    with h5py.File(tmp_path / "a.h5", "w") as file:  # 80 MiB, in chunks of 1 MiB
+        file.create_dataset("x", (80 * 1024, 1024), "u1", chunks=(1024, 1024), compression=1)[0] = 1
+    with H5Array(tmp_path / "a.h5") as array:
+        array[7]
+        assert not list(temp_folder.iterdir())
+        array[::20_000]
+        assert len(list(temp_folder.iterdir())) == 1
 
 
 def test_cache_false_writes_nothing_and_warns_once(path, temp_folder):
@@ -83,16 +86,47 @@ def test_cache_false_writes_nothing_and_warns_once(path, temp_folder):
     assert not list(temp_folder.iterdir())
 
 
-def test_no_copy_unless_it_fits_in_half_the_free_space(path, temp_folder, monkeypatch):
-    monkeypatch.setattr(machine, "free_space", lambda _: 2 * VALUES.nbytes - 1)
-    with pytest.warns(UserWarning, match="more than half of the 102.4 kB free"):
+def test_no_copy_takes_more_than_half_the_free_space(path, temp_folder, limit):
+    limit(disk=VALUES.nbytes // 4)
+    with pytest.warns(UserWarning, match="at most half of the free space .* leaves 6.4 kB"):
         assert_same(H5Array(path)[ROWS], VALUES[ROWS])
     assert not list(temp_folder.iterdir())
 
 
+def test_a_copy_without_room_for_all_holds_what_it_can(tmp_path, path, limit, counts):
+    with (
+        machine.limits(disk=VALUES.nbytes * 3 // 2),
+        H5Array(path, cache=tmp_path / "kept") as array,
+    ):
+        with pytest.warns(UserWarning, match="a decoded copy of only 50% of the rows"):
+            array[ROWS]
+        counts()
+        assert_same(array[ROWS], VALUES[ROWS])
+        assert counts().chunks_decoded == 8
+        assert_same(array.windows(3)[199], VALUES[199:202])
+    whole = H5Array(path, cache=tmp_path / "kept")  # with room, the next run completes it
+    whole[ROWS], counts()
+    assert_same(whole[ROWS], VALUES[ROWS])
+    assert counts().chunks_decoded == 0
+
+
+def test_hosts_share_no_copy_in_a_network_folder(tmp_path, path, monkeypatch):
+    for kind, host, copies in [
+        ("ext4", "a", 1),
+        ("ext4", "b", 1),
+        ("nfs4", "a", 1),
+        ("nfs4", "b", 2),
+    ]:
+        mount = types.SimpleNamespace(mountpoint=str(tmp_path), fstype=kind, opts="rw")
+        monkeypatch.setattr(psutil, "disk_partitions", lambda all, mount=mount: [mount])
+        monkeypatch.setattr(scratch, "HOST", host * 8)
+        assert_same(H5Array(path, cache=tmp_path / kind)[ROWS], VALUES[ROWS])
+        assert len(copies_in(tmp_path / kind)) == copies
+
+
 @pytest.mark.skipif(not os.path.ismount("/dev/shm"), reason="needs a tmpfs")
-def test_a_folder_in_memory_is_bounded_by_memory(monkeypatch):
-    monkeypatch.setattr(machine, "_available_memory", lambda: 1234)
+def test_a_folder_in_memory_is_bounded_by_memory(limit):
+    limit(free_memory=1234)
     assert machine.free_space("/dev/shm") == 1234
 
 
@@ -111,11 +145,11 @@ def test_a_disk_that_fills_up_midway(tmp_path, path, temp_folder):
     assert f"writing in {temp_folder} failed" in output
 
 
-def test_a_kept_copy_serves_the_next_run(tmp_path, path, decoded):
+def test_a_kept_copy_serves_the_next_run(tmp_path, path, counts):
     for _ in range(2):
         with H5Array(path, cache=tmp_path / "kept") as array:
             assert_same(array[ROWS], VALUES[ROWS])
-    assert decoded == [400]
+    assert counts().chunks_decoded == 16
     for select in (np.s_[:4], np.s_[4:8]):
         array = H5Array(path, select=select, cache=tmp_path / "kept")
         assert_same(array[ROWS], VALUES[ROWS, select])
@@ -148,15 +182,18 @@ def test_a_damaged_copy_is_rebuilt(tmp_path, path, harm):
 
 
 STALLED = """
-    import logging, sys
+    import sys
+    import imagecodecs
     from keras_h5seq import H5Array
-    from keras_h5seq.readers.chunked import Chunked
-    read = Chunked.read
-    def stalled(self, rows):
+
+    decode = imagecodecs.deflate_decode
+    def stalled(*arguments, **options):
+        imagecodecs.deflate_decode = decode
         print("decoding", flush=True)
         input()
-        return read(self, rows)
-    Chunked.read = stalled
+        return decode(*arguments, **options)
+    imagecodecs.deflate_decode = stalled
+
     array = H5Array("data.h5", cache=sys.argv[1])
     print("ready", flush=True)
     print(array[[399, 0, 200]][:, 0].tolist())
@@ -169,8 +206,8 @@ def test_a_kill_in_mid_build_leaves_nothing_for_good(tmp_path, path, temp_folder
     job = start_python(tmp_path, STALLED, option)
     assert [job.stdout.readline().strip() for _ in range(2)] == ["ready", "decoding"]
     job.kill()
-    finish(job, -signal.SIGKILL)
-    assert len(list(temp_folder.glob("*.part-*"))) == 1
+    job.communicate()
+    assert copies_in(temp_folder)
     with H5Array(path, cache=option) as array:
         assert_same(array[ROWS], VALUES[ROWS])
     assert [each.suffix for each in copies_in(temp_folder)] == [""] * is_kept
@@ -191,7 +228,7 @@ def test_a_living_jobs_copy_is_not_swept(tmp_path, path, temp_folder):
     assert [job.stdout.readline().strip() for _ in range(2)] == ["ready", "decoding"]
     with H5Array(path) as array:
         array[ROWS]
-    assert len(list(temp_folder.glob("*.part-*"))) == 1
+    assert [each.suffix for each in copies_in(temp_folder)].count("") == 1
     job.stdin.write("\n")
     assert finish(job) == "[12768.0, 0.0, 6400.0]\n"
     assert not list(temp_folder.iterdir())
@@ -211,15 +248,16 @@ def test_threads_that_start_together(tmp_path, path, monkeypatch, has_locks):
     assert len(copies_in(tmp_path / "kept")) == 1
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_a_workers_copy_outlives_the_worker(path, temp_folder, decoded, method):
+@pytest.mark.parametrize("method", METHODS)
+def test_a_workers_copy_outlives_the_worker(path, temp_folder, counts, method):
     array = H5Array(path)
     with multiprocessing.get_context(method).Pool(1) as pool:
         assert_same(pool.apply(array.__getitem__, (ROWS,)), VALUES[ROWS])
         pool.apply(array.close)
         pool.close()
         pool.join()
+    counts()
     assert_same(array[ROWS], VALUES[ROWS])
-    assert decoded == []
+    assert counts().chunks_decoded == 0
     array.close()
     assert not list(temp_folder.glob("keras_h5seq*"))

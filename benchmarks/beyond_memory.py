@@ -1,0 +1,144 @@
+"""Cold files larger than memory. Each measurement is a process of its own. They need Linux."""
+
+import importlib
+import json
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from benchmarks import releases
+from benchmarks.samples import Samples
+from benchmarks.timing import evict, seconds
+
+BATCH_SIZE = 256
+# The others would take up to hours, so they are stopped after this long and their rate counts.
+OTHERS_SECONDS = 30
+
+
+def probe(function, path, *arguments):
+    evict(path)
+    command = [sys.executable, "-m", __name__, function.__name__, *map(str, (path, *arguments))]
+    return json.loads(subprocess.check_output(command).splitlines()[-1])
+
+
+def write_large(path, gigabytes, row_bytes):
+    if shutil.disk_usage(path.parent).free < 1.2e9 * gigabytes:
+        raise SystemExit(f"{path.parent} has too little room for a file of {gigabytes} GB.")
+    block = np.random.default_rng(0).random((2**26 // row_bytes, row_bytes // 4), "f4")
+    count = len(block) * int(np.ceil(gigabytes * 1e9 / block.nbytes))
+    with h5py.File(path, "w") as file:
+        file["y"] = np.resize(np.arange(10, dtype="u1"), count)
+        dataset = file.create_dataset("x", (count, block.shape[1]), "f4")
+        for start in range(0, count, len(block)):
+            dataset[start : start + len(block)] = block
+    return count
+
+
+def sequential(path):
+    with open(path, "rb", buffering=0) as stream:
+        buffer = bytearray(2**22)
+        return seconds(lambda: sum(iter(lambda: stream.readinto(buffer), 0)))
+
+
+def watch_memory():
+    """A list that fills with this process's anonymous and shared memory, in GB."""
+    readings = []
+
+    def watch():
+        while True:
+            status = Path("/proc/self/status").read_text()
+            sizes = (status.split(name)[1].split()[0] for name in ("RssAnon:", "RssShmem:"))
+            readings.append(sum(map(int, sizes)) * 1024 / 1e9)
+            time.sleep(0.5)
+
+    threading.Thread(target=watch, daemon=True).start()
+    return readings
+
+
+def loader_of(path, commit, **options):
+    package = releases.package_at(commit) if commit else importlib.import_module("keras_h5seq")
+    return package.H5Sequence(path, "x", "y", batch_size=BATCH_SIZE, **options)
+
+
+def timed(batches, most_seconds=float("inf")):
+    rows, first, memory, began = 0, None, watch_memory(), time.perf_counter()
+    for batch in batches:
+        rows, elapsed = rows + len(batch[1]), time.perf_counter() - began
+        first = first or elapsed
+        if elapsed > most_seconds:
+            break
+    return {"rate": rows / elapsed, "first": first, "memory": max(memory)}
+
+
+def epoch(path, commit=""):
+    return timed(loader_of(path, commit), 2 * OTHERS_SECONDS if commit else float("inf"))
+
+
+def peer(path, name, count):
+    samples = Samples([path], int(count))
+    if name == "DataLoader":
+        from torch.utils.data import DataLoader
+
+        return timed(DataLoader(samples, BATCH_SIZE, shuffle=True, num_workers=2), OTHERS_SECONDS)
+    import grain
+
+    return timed(
+        grain.MapDataset.source(samples).shuffle(seed=0).batch(BATCH_SIZE).to_iter_dataset(),
+        OTHERS_SECONDS,
+    )
+
+
+def fit(path, commit=""):
+    import keras
+
+    from benchmarks.training import tiny_model
+
+    loader, steps = loader_of(path, commit, workers=2), [0]
+    model, memory, began = tiny_model(loader[0][0].shape[1]), watch_memory(), time.perf_counter()
+
+    def note(batch, logs):
+        steps[0] = batch + 1
+        model.stop_training = bool(commit) and time.perf_counter() - began > 2 * OTHERS_SECONDS
+
+    model.fit(
+        loader, callbacks=[keras.callbacks.LambdaCallback(on_train_batch_end=note)], verbose=0
+    )
+    return {"rate": steps[0] * BATCH_SIZE / (time.perf_counter() - began), "memory": max(memory)}
+
+
+def beyond_memory(folder, gigabytes, commits=()):
+    """Yields a line for each measurement."""
+    path = folder / "large.h5"
+    for row_bytes, target in [(256, 8), (3072, 8), (150_000, 1.6)]:
+        count = write_large(path, gigabytes, row_bytes)
+        in_order, ours = probe(sequential, path), probe(epoch, path)
+        ratio = count / ours["rate"] / in_order
+        yield (
+            f"{gigabytes} GB of {row_bytes:,}-byte rows: {ours['rate']:,.0f} rows/s. An epoch takes "
+            f"{ratio:.1f} x one read in order ({in_order:.0f} s), target {target}: "
+            f"{'met' if ratio <= target else 'MISSED'}. First batch {ours['first']:.2f} s, peak "
+            f"anonymous and shared memory {ours['memory']:.1f} GB."
+        )
+        others = {commit: probe(epoch, path, commit) for commit in commits[:1]}
+        if row_bytes == 256:
+            installed = {"DataLoader": "torch", "Grain": "grain"}
+            names = [name for name, module in installed.items() if importlib.util.find_spec(module)]
+            others |= {name: probe(peer, path, name, count) for name in names}
+        for name, theirs in others.items():
+            yield f"    {ours['rate'] / theirs['rate']:8.2f} x {name} ({theirs['rate']:,.0f} rows/s)"
+        if row_bytes == 3072:
+            ours = probe(fit, path)
+            yield f"    fit on two threads: {count / ours['rate']:.0f} s, {ours['memory']:.1f} GB"
+            for commit in commits:
+                yield f"    {ours['rate'] / probe(fit, path, commit)['rate']:8.2f} x fit at {commit}"
+        path.unlink()
+
+
+if __name__ == "__main__":
+    print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))

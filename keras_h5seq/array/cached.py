@@ -1,0 +1,32 @@
+"""Keeping the rows of a view that is slow to compute, such as resized pictures."""
+
+from __future__ import annotations
+
+from keras_h5seq.array.lazy import Lazy, View
+from keras_h5seq.cache.row_cache import RowCache
+from keras_h5seq.readers.selection import Selection
+from keras_h5seq.readers.source import Requests
+from keras_h5seq.rows import Array
+
+
+class Cached(View):
+    """The dense rows of `base`, through a `RowCache` that is replaced after a rescan."""
+
+    def __init__(self, base: Lazy) -> None:
+        super().__init__(base)
+        self._renew()  # now, so that workers agree on the path
+
+    def read(self, selection: Selection) -> Array:
+        self.verify(selection)
+        if self.present_files() != self._files:
+            self._renew()
+        return self.inputs[0].read(selection)
+
+    def translate(self, selection: Selection) -> Requests:
+        return [(self.base, selection.limited(0))]
+
+    def _renew(self) -> None:
+        self._files = self.present_files()
+        self.inputs = (
+            RowCache(self.base, self.base.cache_config.path_for(self._files), self.label),
+        )

@@ -1,0 +1,96 @@
+"""What a read asks for: rows, spans of neighbouring rows, or a box inside each."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from keras_h5seq.rows import Array, Box, Rows, box_at, spanned
+
+
+class Selection:
+    """Item `i` is `lengths[i]` rows from `starts[i]`, each cut to the box at `corners[i]`.
+
+    There is at least one item, and none is empty or out of range. Items may come in any order, and
+    repeat. A read gives their rows end to end.
+
+    Attributes:
+        lengths: One for each item, or one for all.
+        corners: A line for each item; None without a box.
+        size: The size of every box, over the leading axes of a sample.
+        is_rows: Whether each item is one whole row, which is by far the commonest case.
+        checked: The change detector that has already checked the files under this selection.
+    """
+
+    __slots__ = ("checked", "corners", "is_rows", "lengths", "size", "starts")
+
+    def __init__(
+        self, starts: Rows, lengths: Any = 1, corners: Any = None, size: tuple[int, ...] = ()
+    ) -> None:
+        self.starts, self.lengths, self.corners, self.size = starts, lengths, corners, size
+        self.is_rows = type(lengths) is int and lengths == 1 and not size
+        self.checked: object = None
+
+    @property
+    def has_spans(self) -> bool:
+        return type(self.lengths) is not int or self.lengths > 1
+
+    @property
+    def rows(self) -> Rows:
+        if type(self.lengths) is not int:
+            return spanned(self.starts, self.lengths)
+        if self.lengths == 1:
+            return self.starts
+        return (self.starts[:, None] + np.arange(self.lengths)).ravel()
+
+    def __len__(self) -> int:
+        """The number of rows."""
+        is_one_length = type(self.lengths) is int
+        return int(len(self.starts) * self.lengths if is_one_length else self.lengths.sum())
+
+    def by_row(self) -> Selection:
+        """The same selection, with an item for each row."""
+        if not self.has_spans:
+            return self
+        corners = self.corners.repeat(self.lengths, axis=0) if self.size else None
+        return Selection(self.rows, 1, corners, self.size)
+
+    def moved(self, starts: Rows, items: Any = slice(None)) -> Selection:
+        """Some or all of the items, at other rows."""
+        lengths = self.lengths if type(self.lengths) is int else self.lengths[items]
+        return Selection(starts, lengths, self.corners[items] if self.size else None, self.size)
+
+    def limited(self, axes: int) -> Selection:
+        """The same rows, whole along all but so many leading axes of a sample."""
+        if len(self.size) <= axes:
+            return self
+        corners = self.corners[:, :axes] if axes else None
+        return Selection(self.starts, self.lengths, corners, self.size[:axes])
+
+    def shape_from(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape of the result, from a dense source of that shape."""
+        return (len(self), *self.size, *shape[1 + len(self.size) :])
+
+    def by_box(self, shape: tuple[int, ...]) -> Iterator[tuple[int, Rows, Box]]:
+        """Runs of rows with one box: their first place in the result, the rows, the whole box."""
+        rows, rest = self.rows, tuple(slice(0, size) for size in shape[1 + len(self.size) :])
+        if not self.size:
+            yield 0, rows, rest
+            return
+        corners = self.by_row().corners
+        cuts = [0, *(np.flatnonzero((corners[1:] != corners[:-1]).any(axis=1)) + 1).tolist()]
+        for first, stop in zip(cuts, [*cuts[1:], len(rows)], strict=True):
+            yield first, rows[first:stop], (*box_at(corners[first].tolist(), self.size), *rest)
+
+    def crop(self, values: Array, axes_done: int = 0, is_ragged: bool = False) -> Array:
+        """Cut the boxes out of `values`, which were read with `self.limited(axes_done)`."""
+        if len(self.size) <= axes_done:
+            return values
+        corners = self.by_row().corners.copy()
+        corners[:, :axes_done] = 0
+        if not is_ragged and (corners == corners[0]).all():
+            return np.ascontiguousarray(values[(slice(None), *box_at(corners[0], self.size))])
+        pairs = zip(values, corners.tolist(), strict=True)
+        return np.stack([sample[box_at(corner, self.size)] for sample, corner in pairs])
