@@ -120,8 +120,8 @@ def beyond_memory(folder, gigabytes, commits=()):
         in_order, ours = probe(sequential, path), probe(epoch, path)
         ratio = count / ours["rate"] / in_order
         yield (
-            f"{gigabytes} GB of {row_bytes:,}-byte rows: {ours['rate']:,.0f} rows/s. An epoch takes "
-            f"{ratio:.1f} x one read in order ({in_order:.0f} s), target {target}: "
+            f"{gigabytes} GB of {row_bytes:,}-byte rows: {ours['rate']:,.0f} rows/s. An epoch "
+            f"takes {ratio:.1f} x one read in order ({in_order:.0f} s), target {target}: "
             f"{'met' if ratio <= target else 'MISSED'}. First batch {ours['first']:.2f} s, peak "
             f"anonymous and shared memory {ours['memory']:.1f} GB."
         )
@@ -131,12 +131,14 @@ def beyond_memory(folder, gigabytes, commits=()):
             names = [name for name, module in installed.items() if importlib.util.find_spec(module)]
             others |= {name: probe(peer, path, name, count) for name in names}
         for name, theirs in others.items():
-            yield f"    {ours['rate'] / theirs['rate']:8.2f} x {name} ({theirs['rate']:,.0f} rows/s)"
+            rate = theirs["rate"]
+            yield f"    {ours['rate'] / rate:8.2f} x {name} ({rate:,.0f} rows/s)"
         if row_bytes == 3072:
             ours = probe(fit, path)
             yield f"    fit on two threads: {count / ours['rate']:.0f} s, {ours['memory']:.1f} GB"
             for commit in commits:
-                yield f"    {ours['rate'] / probe(fit, path, commit)['rate']:8.2f} x fit at {commit}"
+                rate = probe(fit, path, commit)["rate"]
+                yield f"    {ours['rate'] / rate:8.2f} x fit at {commit}"
         path.unlink()
 
 

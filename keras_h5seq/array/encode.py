@@ -17,7 +17,7 @@ from keras_h5seq.readers.source import Requests
 from keras_h5seq.rows import Array, Rows, as_rows
 
 
-class _Codes(View):
+class Codes(View):
     def __init__(self, base: Lazy, codes: Array, classes: Array) -> None:
         super().__init__(base, digest_of(classes.tolist()))
         self._codes, self._files, self.dtype = codes, base.present_files(), np.dtype(np.int64)
@@ -97,7 +97,7 @@ def encoded(base: Lazy, classes: Any) -> Lazy:
     if isinstance(base, PerDataset):
         result = PerDataset(base, base.used, codes, digest_of(found))
     else:
-        result = _Codes(base, codes.astype(np.min_scalar_type(len(found))), listed)
+        result = Codes(base, codes.astype(np.min_scalar_type(len(found))), listed)
     result.classes = listed
     return result
 

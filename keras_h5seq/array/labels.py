@@ -22,6 +22,7 @@ class PerDataset(View):
     """Each row has the value of its dataset. `values` has one for each dataset in `used`."""
 
     catalog: Catalog
+    has_paths = False
 
     def __init__(self, base: Lazy, used: Rows, values: Array, *step: object) -> None:
         super().__init__(base, *step)
@@ -95,7 +96,9 @@ def names(base: Lazy, pattern: Any) -> PerDataset:
                     "dataset out."
                 )
             texts[number] = part
-    return PerDataset(base, used, objects(texts), "names", digest_of(pattern))
+    result = PerDataset(base, used, objects(texts), "names", digest_of(pattern))
+    result.has_paths = pattern is None
+    return result
 
 
 def _catalog_of(base: Lazy, method: str) -> Catalog:

@@ -21,11 +21,13 @@ class Lazy(Source):
         catalog: None for data that is in memory.
         cache_config: Where copies of this array may go.
         classes: What the values stand for, if they came from `encode`.
+        runs_user_code: Whether this very view calls a function of the user's.
     """
 
     catalog: Catalog | None
     cache_config: CacheConfig
     classes: Array | None = None
+    runs_user_code = False
 
     @property
     def label(self) -> str:

@@ -27,7 +27,7 @@ def taken(base: Lazy, rows: Any) -> Taken:
 class Taken(View):
     def __init__(self, base: Lazy, picks: Rows, digest: str) -> None:
         super().__init__(base, digest)
-        self._picks, self._digest = picks, digest
+        self.picks, self._digest = picks, digest
         self.shape, self.classes = (*picks.shape, *base.shape[1:]), base.classes
         self.catalog = base.catalog and base.catalog.taken(picks.reshape(len(picks), -1)[:, 0])
         if picks.ndim == 1:
@@ -35,7 +35,7 @@ class Taken(View):
 
     def read(self, selection: Selection) -> Array:
         values = self.base.read(self._in_base(selection))
-        if self._picks.ndim == 1:
+        if self.picks.ndim == 1:
             return values
         values = owned(values, self.base.element)
         return selection.crop(values.reshape(len(selection), *self.shape[1:]))
@@ -44,30 +44,30 @@ class Taken(View):
         return [(self.base, self._in_base(selection))]
 
     def shapes(self) -> Rows:
-        return super().shapes() if self.element is None else self.base.shapes()[self._picks]
+        return super().shapes() if self.element is None else self.base.shapes()[self.picks]
 
     def overlaps(self) -> list[tuple[Any, Rows | None]]:
-        if self._picks.ndim > 1:
+        if self.picks.ndim > 1:
             return []
         return [
-            (each, self._picks if picks is None else picks[self._picks])
+            (each, self.picks if picks is None else picks[self.picks])
             for each, picks in self.base.overlaps()
         ]
 
     def unpadded(self) -> Lazy | None:
-        inner = self.base.unpadded() if self._picks.ndim == 1 else None
+        inner = self.base.unpadded() if self.picks.ndim == 1 else None
         return inner and self._over(inner)
 
     def narrowed(self, rows: Rows) -> Lazy:
-        inner = self.base.narrowed(self._picks[rows].ravel())
+        inner = self.base.narrowed(self.picks[rows].ravel())
         return self if inner is self.base else self._over(inner)
 
     def mask(self) -> Lazy:
         return self._over(self.base.mask())
 
     def _in_base(self, selection: Selection) -> Selection:
-        picks = self._picks[selection.rows]
+        picks = self.picks[selection.rows]
         return selection.by_row().moved(picks) if picks.ndim == 1 else Selection(picks.ravel())
 
     def _over(self, base: Lazy) -> Taken:
-        return Taken(base, self._picks, self._digest)
+        return Taken(base, self.picks, self._digest)

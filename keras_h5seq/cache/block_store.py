@@ -202,7 +202,9 @@ class BlockStore(ByteSource):
             system.reserve(descriptor, self._table_at(count) * self._is_sparse, size)
             os.lseek(descriptor, size - _TRAILER.size, os.SEEK_SET)
             os.write(descriptor, _TRAILER.pack(count, os.urandom(16), self._title))
-            path.publish(draft)
+            # Where there are no locks, another job may have got there first.
+            if not self._map_file(path) or self.count < count:
+                path.publish(draft)
 
 
 def _checksum(content: Any) -> int:

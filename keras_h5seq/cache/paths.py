@@ -107,7 +107,7 @@ class CachePath:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Wait for any thread or process that is writing this file. Without locks, work is repeated."""
+        """Wait for whoever is writing this file. Without locks, work is repeated."""
         with self.writing():
             os.makedirs(self.folder, exist_ok=True)
         with contextlib.ExitStack() as stack:

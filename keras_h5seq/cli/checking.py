@@ -14,6 +14,7 @@ from typing import Any
 
 from keras_h5seq import H5Array
 from keras_h5seq.array.h5array import lazy_of
+from keras_h5seq.array.lazy import View
 from keras_h5seq.cli.inspection import like_files, printable
 from keras_h5seq.cli.suggest.advice import advise
 from keras_h5seq.cli.survey import is_picture
@@ -116,4 +117,4 @@ def _without_large_copy(make: Callable[..., H5Array]) -> H5Array:
     array = make()
     lazy = lazy_of(array)
     is_large = len(array) * lazy.row_bytes > _LARGEST_COPY
-    return make(cache=False) if is_large and (lazy.cost or lazy.inputs) else array
+    return make(cache=False) if is_large and (lazy.cost or isinstance(lazy, View)) else array

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import math
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +27,18 @@ class Draw:
 
     def positions(self, rng: np.random.Generator, count: int) -> Rows:
         return self.start + self.cumulative.searchsorted(rng.random(count), side="right")
+
+
+class Recut(NamedTuple):
+    """From `batch` of `epoch` on, batches are cut from `position` in the order of rows.
+
+    It lets a run go on under another batch size or number of processes. It holds to the end of that
+    epoch, or for good in an endless chain.
+    """
+
+    epoch: int
+    batch: int
+    position: int
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -53,13 +65,18 @@ class Plan:
     draw: Draw | None = None
     is_ordered: bool = False
     bucketing: tuple[Array, int] | None = None
+    recut: Recut | None = None
     name: bytes = dataclasses.field(default_factory=lambda: os.urandom(12))
     permutations: PermutationCache = dataclasses.field(default_factory=PermutationCache, repr=False)
 
     def but(self, **changes: Any) -> Plan:
-        return dataclasses.replace(
-            self, permutations=PermutationCache(), name=os.urandom(12), **changes
-        )
+        """Another plan. A recut is of one loader's run, and does not carry over by itself."""
+        fresh: dict[str, Any] = {
+            "permutations": PermutationCache(),
+            "name": os.urandom(12),
+            "recut": None,
+        }
+        return dataclasses.replace(self, **fresh | changes)
 
     def ordered(self, drop_remainder: bool = False) -> Plan:
         return self.but(
@@ -137,12 +154,13 @@ class Plan:
             count, seed = self.buckets.count(self._cut), self.seed if self.shuffle else None
             place = divmod(epoch * self.steps + index, count) if self.steps else (epoch, index)
             return take(self.members, self.buckets.positions(self._cut, seed, *place))
-        if self.steps is None:
-            start = index * self.batch_size
-            stop = min(start + self.batch_size, self.num_samples)
-        else:
-            start = (epoch * self.steps + index) * self.batch_size
-            stop = start + self.batch_size
+        origin, number = self._origin(epoch, index)
+        start, chain = number * self.batch_size, self.chain_steps
+        stop = (
+            start + self.batch_size
+            if chain
+            else min(start + self.batch_size, self.rows_left(origin))
+        )
         positions = np.arange(start, stop, dtype=np.int64)
         if self.draw is not None and self.buckets:
             # Shards that draw from all rows take the same bucket, so that their batches are alike.
@@ -152,14 +170,39 @@ class Plan:
         elif self.draw is not None:
             positions = self.draw.positions(self._rng(Stream.DRAW, epoch, index), stop - start)
         elif self.is_ordered:
-            positions += self.partition.start
-        elif self.steps is None:
-            positions = self._shuffled(epoch, self._unsharded(positions))
+            positions += self.partition.start + origin
+        elif not chain:
+            positions = self._shuffled(epoch, origin + self._unsharded(positions, origin))
         else:
-            passes, positions = np.divmod(self._unsharded(positions), len(self.members))
-            for number in range(passes[0], passes[-1] + 1):
-                positions[passes == number] = self._shuffled(number, positions[passes == number])
+            positions = self._in_chain(origin + self._unsharded(positions, origin))
         return take(self.members, positions)
+
+    @property
+    def chain_steps(self) -> int | None:
+        """The batches in an epoch, if they are cut from an endless chain and so are all full."""
+        return self.steps
+
+    @functools.cached_property
+    def step_rows(self) -> int:
+        """The rows that one step takes, over all shards."""
+        return self.batch_size * (1 if self.is_ordered else self._cut.shards)
+
+    def rows_left(self, position: int) -> int:
+        """This shard's rows from a position in an epoch's order to its end."""
+        if self.is_ordered:
+            return max(0, len(self.partition) - position)
+        return max(0, len(self.members) - position) // self._cut.shards
+
+    def served(self, epoch: int, batches: int) -> int:
+        """The position in the epoch's order of rows, or in the chain, after so many batches."""
+        origin, number = self._origin(epoch, batches, is_served=True)
+        return origin + number * self.step_rows
+
+    def is_recut_at(self, epoch: int, index: int) -> bool:
+        recut = self.recut
+        if recut is None or (epoch, index) < recut[:2]:
+            return False
+        return bool(self.chain_steps) or epoch == recut.epoch
 
     def preprocess_rng(self, epoch: int, index: int) -> np.random.Generator:
         return self._rng(Stream.PREPROCESS, epoch, index)
@@ -172,7 +215,9 @@ class Plan:
     @functools.cached_property
     def _is_plain_shuffle(self) -> bool:
         """Whether each batch is just a slice of the epoch's permutation, as is usual."""
-        return self.shuffle and not (self.steps or self.shards or self.draw or self.bucketing)
+        return self.shuffle and not (
+            self.steps or self.shards or self.draw or self.bucketing or self.recut
+        )
 
     @functools.cached_property
     def _cut(self) -> Cut:
@@ -188,21 +233,42 @@ class Plan:
         return np.pad(self.draw.cumulative, (self.draw.start, after), constant_values=(0, 1))
 
     def _rng(self, stream: Stream, epoch: int, index: int) -> np.random.Generator:
+        # Before a recut, the same index may have stood for another batch.
+        key = [self.served(epoch, index)] if self.is_recut_at(epoch, index) else []
         return generator(
-            self.seed, stream, epoch, index, *(n for pair in self.shards for n in pair)
+            self.seed, stream, epoch, index, *(n for pair in self.shards for n in pair), *key
         )
 
-    def _shuffled(self, number: int, positions: Rows) -> Rows:
+    def _origin(self, epoch: int, index: int, is_served: bool = False) -> tuple[int, int]:
+        """The position from which batches are counted, and this batch's number from there."""
+        steps = self.chain_steps or 0
+        if self.recut and self.is_recut_at(epoch, index):
+            number = (epoch - self.recut.epoch) * steps + index - self.recut.batch
+            if steps or is_served or number * self.batch_size < self.rows_left(self.recut.position):
+                return self.recut.position, number
+        return 0, epoch * steps + index
+
+    def _in_chain(self, positions: Rows) -> Rows:
+        size = len(self.members)
+        number, start = divmod(int(positions[0]), size)
+        if self.shuffle and not self.shards and start + len(positions) <= size:
+            return self._shuffled(number, slice(start, start + len(positions)))
+        passes, positions = np.divmod(positions, size)
+        for number in range(passes[0], passes[-1] + 1):
+            positions[passes == number] = self._shuffled(number, positions[passes == number])
+        return positions
+
+    def _shuffled(self, number: int, positions: Any) -> Rows:
         if not self.shuffle:
-            return positions
+            return np.asarray(positions)
         size = len(self.members)
         return self.permutations.permutation(size, self.block_size, self.seed, number)(positions)
 
-    def _unsharded(self, positions: Rows) -> Rows:
+    def _unsharded(self, positions: Rows, origin: int) -> Rows:
         """Shards take batches in turn, so together they step as one loader with a larger batch."""
         if not self.shards:
             return positions
-        sizes = [len(self.members)]
+        sizes = [len(self.members) - origin]
         for _, count in self.shards:
             sizes.append(sizes[-1] // count)
         for index, count in reversed(self.shards):
@@ -210,7 +276,9 @@ class Plan:
             step_starts = positions - positions % self.batch_size
             # An endless chain has no short last step.
             widths = (
-                self.batch_size if self.steps else np.minimum(self.batch_size, size - step_starts)
+                self.batch_size
+                if self.chain_steps
+                else np.minimum(self.batch_size, size - step_starts)
             )
             positions = positions + step_starts * (count - 1) + index * widths
         return positions

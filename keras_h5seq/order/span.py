@@ -16,11 +16,13 @@ class Position:
     Attributes:
         steps: Steps taken in the present epoch of `fit`, which `fit(steps_per_epoch=)` sets apart
             from the loader's.
+        permuted: If those batches came in a random order, how many the epoch had; else 0.
     """
 
     epoch: int
     batches: int = 0
     steps: int = 0
+    permuted: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +63,8 @@ class Span:
         """Where `fit` stands after so many steps."""
         epochs, step = divmod(self.start.batches // self.share.count + steps, self.per_epoch)
         into_epoch = self.start.steps + steps if steps < self.length else 0
-        return Position(self.start.epoch + epochs, step * self.share.count, into_epoch)
+        permuted = self.per_epoch * (self.is_permuted and step > 0)
+        return Position(self.start.epoch + epochs, step * self.share.count, into_epoch, permuted)
 
 
 @functools.lru_cache(maxsize=2)

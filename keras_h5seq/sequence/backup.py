@@ -29,14 +29,16 @@ _PARTIAL = ".part-"
 
 
 class Backup(keras.callbacks.BackupAndRestore):
-    def __init__(self, loader: Loader, backup_dir: str | os.PathLike[str], **options: Any) -> None:
+    def __init__(
+        self, loader: Loader, backup_dir: str | os.PathLike[str], strict: bool, **options: Any
+    ) -> None:
         if "://" in os.fspath(backup_dir):
             raise ValueError(
                 "`backup_dir` must be a local or mounted folder, since a backup is put in place by "
                 "a rename, but got a URL."
             )
         super().__init__(os.fspath(backup_dir), **options)
-        self._loader, self._folder = loader, Path(backup_dir)
+        self._loader, self._folder, self._strict = loader, Path(backup_dir), strict
         self._epoch = self._unsaved = 0
         self._step = -1
 
@@ -110,10 +112,11 @@ class Backup(keras.callbacks.BackupAndRestore):
         model, record = self.model, _record_in(path)
         if "loader" in record:
             try:
-                self._loader.set_state(record["loader"])
+                self._loader.set_state(record["loader"], strict=self._strict)
             except ValueError as error:
                 raise ValueError(
-                    f"The backup {path} does not fit this loader. {error} To start anew, delete it."
+                    f"The backup {path} does not fit this loader. {error} To start anew, "
+                    "delete the backup."
                 ) from None
         else:
             self._loader.epoch = record["fit_epoch"]

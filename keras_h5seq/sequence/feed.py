@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import weakref
 from typing import Any
 
 import keras
@@ -15,6 +16,7 @@ from keras_h5seq.sequence.core import Loader, Progress, change, core_of, note_pr
 from keras_h5seq.sequence.lifecycle import Call
 from keras_h5seq.sequence.probes import bucket_samples
 from keras_h5seq.sequence.serving import Loop, Steps, finish_epoch, prepare
+from keras_h5seq.sequence.state import fit_to_share
 
 
 class FitCounter:
@@ -41,22 +43,37 @@ class KerasDataset(keras.utils.PyDataset):
 
     def __init__(self, loader: Loader, call: Call) -> None:
         super().__init__()
-        self._loader, self._call, self._is_training = loader, call, call.kind == "fit"
+        # Keras leaves this object in a cycle, which must not keep the loader's workers alive.
+        self._reference, self._call = weakref.ref(loader), call
+        self._is_training = call.kind == "fit"
         # `fit` may take a batch to build the model. Then it resets, which fires `on_epoch_end`.
         self._is_building = self._is_training
         self._loop: Loop | None = None
         self._counter: FitCounter | None = None
         self._shapes_to_show: list[Any] = []
         self._error: Exception | None = None
-        self._steps = self._next_steps()
+        self._span = self._next_span()
         prepare(loader)
-        _warn_about_call(call, self._steps.span, core_of(loader).plan)
+        _warn_about_call(call, self._span, core_of(loader).plan)
         call.install(self, self._on_error)
+
+    @property
+    def _loader(self) -> Loader:
+        loader = self._reference()
+        assert loader is not None  # the call of Keras holds it
+        return loader
+
+    @property
+    def _steps(self) -> Steps:
+        loader, span = self._loader, self._span
+        if not self._is_training and span.plan is not core_of(loader).plan:
+            loader = view_of(self._scored(), span.plan)
+        return Steps(loader, span, True)
 
     @property
     def num_batches(self) -> int:
         # Between epochs Keras asks for the sake of its progress bar.
-        span = self._steps.span
+        span = self._span
         if self._is_building and span.plan.buckets:
             return max(2, span.per_epoch)
         return span.length if self._loop else span.per_epoch
@@ -74,12 +91,12 @@ class KerasDataset(keras.utils.PyDataset):
             return
         loader, call = self._loader, self._call
         if self._is_training:
-            if self._next_steps().span.length <= 0:  # resumed just after an epoch's last batch
+            if self._next_span().length <= 0:  # resumed just after an epoch's last batch
                 finish_epoch(loader)
             loader.on_epoch_begin()
         prepare(loader)
-        self._steps, self._error = self._next_steps(), None
-        span = self._steps.span
+        self._span, self._error = self._next_span(), None
+        span = self._span
         is_final = self._is_training and (call.steps_per_epoch or 0) <= span.per_epoch
         call.set_epoch_length(span.length, is_final=is_final)
         if self._is_training:
@@ -91,15 +108,15 @@ class KerasDataset(keras.utils.PyDataset):
         self._is_building, self._shapes_to_show = False, []
         if not self._stop_reading() or not self._is_training:
             return
-        loader, span = self._loader, self._steps.span
+        loader, span = self._loader, self._span
         end = span.after(span.length)
         for _ in range(end.epoch - span.start.epoch):
             finish_epoch(loader)
-        change(loader, progress=Progress(Position(loader.epoch, end.batches)))
+        change(loader, progress=Progress(Position(loader.epoch, end.batches, 0, end.permuted)))
 
     def _probe(self, step: int) -> Any:
         """Outside of an epoch, Keras reads only to learn the shapes."""
-        plan = self._steps.span.plan
+        plan = self._span.plan
         if plan.buckets is None or not self._is_building:
             return self._steps(step)
         self._shapes_to_show = self._shapes_to_show or bucket_samples(self._steps)
@@ -118,12 +135,16 @@ class KerasDataset(keras.utils.PyDataset):
         if ours is not None and type(error).__module__.startswith("tensorflow."):
             raise ours from ours.__cause__  # TensorFlow keeps only its text
 
-    def _next_steps(self) -> Steps:
+    def _scored(self) -> Loader:
+        loader = self._loader
+        return loader if core_of(loader).plan.is_ordered else loader.ordered()
+
+    def _next_span(self) -> Span:
         if self._is_training:
-            return Steps(self._loader, _training_span(self._loader, self._call), True)
-        view = _scoring_view(self._loader, self._call)
+            return _training_span(self._loader, self._call)
+        view = _scoring_view(self._scored(), self._call)
         count = view.num_batches
-        return Steps(view, Span(core_of(view).plan, Position(view.epoch), count, count), True)
+        return Span(core_of(view).plan, Position(view.epoch), count, count)
 
 
 def _training_span(loader: Loader, call: Call) -> Span:
@@ -136,7 +157,9 @@ def _training_span(loader: Loader, call: Call) -> Span:
             "Under keras.distribution, all devices need batches of one shape. Give a bucketed "
             "loader drop_remainder=True and, with several processes, a shard() each."
         )
-    last = plan.num_samples % plan.batch_size if not (plan.steps or plan.drop_remainder) else 0
+    last = (
+        plan.num_samples % plan.batch_size if not (plan.chain_steps or plan.drop_remainder) else 0
+    )
     if last and (share.count > 1 or last % share.devices):
         count -= 1
     per_epoch = count // share.count
@@ -150,6 +173,10 @@ def _training_span(loader: Loader, call: Call) -> Span:
             f"Each of {share.count} processes needs a full batch of {plan.batch_size:,}, but "
             f"the loader has only {plan.num_samples:,} rows. Lower `batch_size`."
         )
+    # Random batches are left in order: the short one comes last, as it does with arrays.
+    is_permuted = call.wants_shuffle and not plan.is_random
+    fit_to_share(loader, share, per_epoch, is_permuted)
+    core = core_of(loader)
     if call.steps_per_epoch and call.steps_per_epoch < per_epoch:
         start, at_once = core.progress.position, call.steps_per_execution
         wanted = -(-call.steps_per_epoch // at_once) * at_once
@@ -158,12 +185,11 @@ def _training_span(loader: Loader, call: Call) -> Span:
     else:
         start = core.progress.start
         length = per_epoch - start.batches // share.count
-    # Random batches are left in order: the short one comes last, as it does with arrays.
-    return Span(plan, start, length, per_epoch, share, call.wants_shuffle and not plan.is_random)
+    return Span(core.plan, start, length, per_epoch, share, is_permuted)
 
 
-def _scoring_view(loader: Loader, call: Call) -> Loader:
-    view: Loader = loader if core_of(loader).plan.is_ordered else loader.ordered()
+def _scoring_view(view: Loader, call: Call) -> Loader:
+    """This process's share of an ordered view."""
     plan, share = core_of(view).plan, call.share
     if share.count == 1:
         return view

@@ -35,7 +35,7 @@ from keras_h5seq.sequence.feed import KerasDataset
 from keras_h5seq.sequence.running_stats import Axis
 from keras_h5seq.sequence.sources import Sources
 from keras_h5seq.sequence.splitting import Rules, fold_members, split_members
-from keras_h5seq.sequence.state import progress_from, state_of
+from keras_h5seq.sequence.state import replan, restore, state_of
 from keras_h5seq.workers.manager import WorkerManager
 
 Self = TypeVar("Self", bound="H5Sequence")
@@ -202,9 +202,7 @@ class H5Sequence(Loader):
         if is_initialised(self):  # subclasses often note it before calling `super().__init__`
             size = arguments.integer("batch_size", size, 1)
             if size != self.batch_size:  # a loop that is under way keeps the size it began with
-                plan = _checked(self._plan.but(batch_size=size), self._sources)
-                progress = Progress(Position(self.epoch), counter=self._core.progress.counter)
-                change(self, plan=plan, progress=progress)
+                replan(self, _checked(self._plan.but(batch_size=size), self._sources))
 
     # Epochs
 
@@ -215,7 +213,9 @@ class H5Sequence(Loader):
 
     @epoch.setter
     def epoch(self, epoch: int) -> None:
-        change(self, progress=Progress(Position(arguments.integer("epoch", epoch, 0))))
+        epoch, plan = arguments.integer("epoch", epoch, 0), self._plan
+        is_redone = plan.recut and (epoch <= plan.recut.epoch or not plan.chain_steps)
+        change(self, plan=plan.but() if is_redone else plan, progress=Progress(Position(epoch)))
 
     def on_epoch_begin(self) -> None:
         if lifecycle.keras_function_reading(self):  # a feed would have come between
@@ -240,13 +240,21 @@ class H5Sequence(Loader):
         """The epoch, and how many of its batches the consumer has had, as a JSON-ready dict."""
         return state_of(self._core)
 
-    def set_state(self, state: dict[str, Any]) -> None:
-        """Have the next loop or `fit` serve the rest of the epoch that `get_state` saw."""
-        change(self, progress=progress_from(state, self._plan, len(self)))
+    def set_state(self, state: dict[str, Any], *, strict: bool = True) -> None:
+        """Have the next loop or `fit` serve the rest of the epoch that `get_state` saw.
 
-    def backup(self, backup_dir: str | os.PathLike[str], **options: Any) -> Backup:
+        The state may be from another batch size or number of processes.
+
+        Args:
+            strict: Whether a state from other rows or data raises. Else its epoch starts afresh.
+        """
+        restore(self, state, arguments.flag("strict", strict))
+
+    def backup(
+        self, backup_dir: str | os.PathLike[str], *, strict: bool = True, **options: Any
+    ) -> Backup:
         """A `keras.callbacks.BackupAndRestore` that resumes this loader too, even in mid-epoch."""
-        return Backup(self, backup_dir, **options)
+        return Backup(self, backup_dir, arguments.flag("strict", strict), **options)
 
     @property
     def workers(self) -> Any:

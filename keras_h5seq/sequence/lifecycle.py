@@ -131,7 +131,7 @@ def warn_unrecognised() -> None:
 
 def warn_if_wrapped() -> None:
     """For a shuffled loader that Keras may be scoring through a dataset of the user's own."""
-    frames = list(_stack())
+    frames = list(_stack())[1:]  # a frame that held itself would keep the loader alive
     call = next((f for f in frames if _is_keras(f) and f.f_code.co_name in _CALLS), None)
     if call is None or call.f_code.co_name == "fit":
         return

@@ -8,9 +8,10 @@ from typing import Any
 
 from keras_h5seq import notify
 from keras_h5seq.order.plan import Plan
-from keras_h5seq.order.span import Position, Span
-from keras_h5seq.sequence.core import Loader, core_of, note_progress, setting_of
+from keras_h5seq.order.span import Position, Share, Span
+from keras_h5seq.sequence.core import Loader, change, core_of, note_progress, setting_of
 from keras_h5seq.sequence.serving import Loop, Steps, finish_epoch, prepare
+from keras_h5seq.sequence.state import fit_to_share
 
 _SUSPECT_PASSES = 3
 
@@ -19,7 +20,9 @@ class _BatchCounter:
     """Counts the batches that a loop over the rest of the present epoch has been handed."""
 
     def __init__(self, loader: Loader) -> None:
-        core, count = core_of(loader), len(loader)
+        count = len(loader)
+        fit_to_share(loader, Share(), count, is_permuted=False)
+        core = core_of(loader)
         start = core.progress.start
         self.span, self.handed = Span(core.plan, start, count - start.batches, count), 0
 
@@ -38,6 +41,8 @@ def one_pass(loader: Loader) -> Iterator[Any]:
             return
         passes = core.progress.passes + (counter.span.start.batches == 0)
         note_progress(loader, passes=passes, is_resumed=False)
+        if core.plan.recut and core.plan.recut.epoch == core.epoch and not core.plan.chain_steps:
+            change(loader, plan=core.plan.but())  # the next pass is a whole one
         if passes == _SUSPECT_PASSES and core.plan.is_random:
             notify.warn(
                 "This is the third pass over a shuffled loader in one epoch, and nothing has "

@@ -71,6 +71,10 @@ class Steps:
             f"{text}: rows {rows[:_ROWS_NAMED]}{more} of {core_of(self.loader).sources.label('x')}"
         )
 
+    def runs_user_code(self) -> bool:
+        has_hook = any(overrides(self.loader, name) for name in ("preprocess", "__getitem__"))
+        return has_hook or core_of(self.loader).sources.runs_user_code
+
     def start_method(self) -> str | None:
         """As Keras does: neither CUDA nor torch's process groups survive a fork."""
         torch = sys.modules.get("torch") if keras.config.backend() == "torch" else None

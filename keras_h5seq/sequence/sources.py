@@ -101,6 +101,9 @@ class Sources:
         self.stored = list(
             dict.fromkeys(e for e in descendants(self._lazies) if isinstance(e, Stored))
         )
+        self.runs_user_code = any(
+            e.runs_user_code for e in descendants(self._lazies, self.stored) if isinstance(e, Lazy)
+        )
         self.prefetcher = Prefetcher(self._lazies, {each: each.label for each in self.stored})
 
     def __getstate__(self) -> dict[str, Any]:

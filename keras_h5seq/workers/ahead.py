@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import threading
 import weakref
+from concurrent.futures import CancelledError
 from typing import Any
 
 from keras_h5seq import notify
 from keras_h5seq.workers import auto
-from keras_h5seq.workers.job import BatchFuture, Job, Runner, Setting
+from keras_h5seq.workers.job import BatchFuture, Job, NeedsThreads, ProcessesFailed, Runner, Setting
 from keras_h5seq.workers.manager import WorkerManager
-from keras_h5seq.workers.processes import ForkDeadlock, ProcessesFailed
 
 
 class ReadAhead:
@@ -25,9 +25,11 @@ class ReadAhead:
         self._made: dict[int, Any] = {}
         if self._is_auto:
             setting, self._made = auto.choose(manager, job, kind, setting.depth)
-        self._setting, self._lock = setting, threading.Lock()
+        self._setting, self._kind, self._lock = setting, kind, threading.Lock()
         self._futures: dict[int, BatchFuture] = {}
-        self._runners: list[Runner] = [] if setting.is_alone else [manager.runner(job, setting)]
+        self._runners: list[Runner] = (
+            [] if setting.is_alone else [manager.runner(job, setting, kind)]
+        )
         self._finalizer = weakref.finalize(self, _abandon, self._futures, self._runners)
 
     @property
@@ -35,7 +37,8 @@ class ReadAhead:
         return bool(self._runners)
 
     def take(self, number: int) -> Any:
-        if not self._runners:
+        runners = self._runners[:]
+        if not runners:
             return self._made.pop(number) if number in self._made else self._job(number)
         try:
             with self._lock:
@@ -43,21 +46,30 @@ class ReadAhead:
                 if number in self._made:
                     return self._made.pop(number)
                 future = self._futures.pop(number, None)
-            return self._waited_for(future) if future else self._job(number)
+            if future:
+                return self._waited_for(future)
+        except CancelledError:  # another thread has closed the runner
+            pass
         except ProcessesFailed as error:
-            if not (self._is_auto or isinstance(error, ForkDeadlock)):
+            if not (self._is_auto or isinstance(error, NeedsThreads)):
                 raise
-            notify.warn(f"{error} Threads take over from the processes, with the same results.")
-        with self._lock:
-            self._manager.can_use_processes = False
-            _abandon(self._futures, self._runners)
-            self._runners.append(self._manager.runner(self._job, self._setting))
+            self._switch_to_threads(runners, str(error).partition("\n")[0])
         return self.take(number)
 
     def close(self) -> None:
         """Stop reading ahead. What is taken after this is made on the spot."""
         with self._lock:
             self._finalizer()
+
+    def _switch_to_threads(self, failed: list[Runner], reason: str) -> None:
+        with self._lock:
+            is_news = self._manager.can_use_processes
+            if self._runners == failed:
+                _abandon(self._futures, self._runners)
+                self._manager.stop_using_processes()
+                self._runners.append(self._manager.runner(self._job, self._setting, self._kind))
+        if is_news:
+            notify.warn(f"{reason} Threads take over from the processes.")
 
     def _request(self, first: int) -> None:
         wanted = range(first, min(first + self._setting.depth + 1, len(self._job)))

@@ -1,9 +1,4 @@
-"""The life of a worker process.
-
-It receives ("pieces", new, kept), ("job", id, body), ("drop", id), ("slot", number) with a
-descriptor, and ("make", id, batch number, slot number). It says READY once, and then answers each
-"make", in turn, with what `deposit` gave, a `Failure`, or None if the job was dropped.
-"""
+"""The main loop of a worker process."""
 
 from __future__ import annotations
 
@@ -11,77 +6,114 @@ import contextlib
 import gc
 import multiprocessing
 import multiprocessing.connection
-import multiprocessing.reduction
 import os
 import pickle
 import queue
 import signal
+import socket
 import sys
 import threading
 from collections.abc import Hashable
 from typing import Any
 
 from keras_h5seq import system
-from keras_h5seq.workers import forks, serialization
+from keras_h5seq.workers import forks, serialization, slots
+from keras_h5seq.workers.draws import GeneratorWatch
 from keras_h5seq.workers.failures import Failure
-from keras_h5seq.workers.slots import Slot, deposit
+from keras_h5seq.workers.job import Job
+from keras_h5seq.workers.messages import (
+    AddJob,
+    AddSlot,
+    DropJob,
+    Make,
+    Ready,
+    Reply,
+    Request,
+    Skipped,
+)
 
-READY = "ready"
 _PARENT_CHECK_SECONDS = 0.5
 
 
 def serve(
-    connection: Any, jobs: dict[int, Any], pieces: dict[Hashable, Any], stack_pipe: int | None
+    connection: Any,
+    descriptors: socket.socket | None,
+    jobs: dict[int, Any],
+    pieces: dict[Hashable, Any],
+    is_fork: bool,
 ) -> None:
-    """A fork inherits `jobs` that cannot be pickled, `pieces`, and a pipe to show its stack."""
-    for number in (signal.SIGINT, signal.SIGTERM):  # the parent's handlers are not ours
-        signal.signal(number, signal.SIG_DFL)
-    if stack_pipe is not None:
-        gc.freeze()  # a backend's garbage waits, when collected, for threads that were not forked
+    """A fork inherits `pieces`, and the `jobs` that cannot be pickled."""
+    for each in (signal.SIGINT, signal.SIGTERM):  # the parent's handlers are not ours
+        signal.signal(each, signal.SIG_DFL)
+    if is_fork:
+        gc.disable()  # until the first job has frozen the parent's objects
         forks.let_go_of_locks()
         forks.keep_torch_to_one_thread()
-        forks.show_stack_on_request(stack_pipe)
     system.keep_freed_memory()
     serialization.received.update(pieces)
-    inbox: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
+    inbox: queue.SimpleQueue[Request] = queue.SimpleQueue()
     dropped: set[int] = set()
     threading.Thread(target=_listen, args=(connection, inbox, dropped), daemon=True).start()
-    slots: dict[int, Slot] = {}
+    maker, known_slots = _BatchMaker(jobs), dict[int | None, slots.Slot]()
     with contextlib.suppress(OSError):  # the parent has gone
-        connection.send(READY)
+        connection.send(Ready())
         while True:
             match inbox.get():
-                case "make", job, number, slot:
+                case Make(job, number, slot):
                     is_wanted = job not in dropped
                     connection.send(
-                        _made(jobs, job, number, slots.get(slot)) if is_wanted else None
+                        maker.make(job, number, known_slots.get(slot)) if is_wanted else Skipped()
                     )
-                case "slot", number, descriptor:
-                    slots[number] = Slot(descriptor)
-                case "job", job, body:
-                    jobs[job] = body
-                case "drop", job:
-                    jobs.pop(job, None)
-                    dropped.discard(job)
-                case "pieces", new, kept:
-                    for key in serialization.received.keys() - kept:
+                case AddSlot(slot) if descriptors:
+                    known_slots[slot] = slots.Slot(socket.recv_fds(descriptors, 1, 1)[1][0])
+                case AddJob(job, body, new_pieces, kept_pieces):
+                    for key in serialization.received.keys() - kept_pieces:
                         del serialization.received[key]
-                    serialization.received.update(pickle.loads(new))
+                    serialization.received.update(pickle.loads(new_pieces))
+                    jobs[job] = body
+                case DropJob(job):
+                    maker.drop(job)
+                    dropped.discard(job)
 
 
-def _made(jobs: dict[int, Any], job: int, number: int, slot: Slot | None) -> Any:
-    try:
-        if isinstance(jobs[job], bytes):
-            jobs[job] = pickle.loads(jobs[job])
-        return deposit(jobs[job](number), slot)
-    except BaseException as error:
-        return Failure.of(error)
-    finally:
-        with contextlib.suppress(Exception):  # the process is ended without a chance to flush
-            sys.stdout.flush()
+class _BatchMaker:
+    """`jobs` holds each job, or its pickle, until it is first used."""
+
+    def __init__(self, jobs: dict[int, Any]) -> None:
+        self._waiting, self._loaded = jobs, dict[int, Job]()
+        self._watch, self._is_frozen = GeneratorWatch(), False
+
+    def make(self, job: int, number: int, slot: slots.Slot | None) -> Reply:
+        try:
+            batch = (self._loaded[job] if job in self._loaded else self._load(job))(number)
+            self._watch.check(job)
+            return slots.pack(batch, slot)
+        except BaseException as error:
+            return Failure.of(error)
+        finally:
+            with contextlib.suppress(Exception):  # the process is ended without a chance to flush
+                sys.stdout.flush()
+
+    def drop(self, job: int) -> None:
+        self._waiting.pop(job, None)
+        self._loaded.pop(job, None)
+        self._watch.drop(job)
+
+    def _load(self, job: int) -> Job:
+        given = self._waiting[job]
+        loaded: Job = pickle.loads(given) if isinstance(given, bytes) else given
+        if loaded.runs_user_code():
+            self._watch.add(job)
+        if not self._is_frozen:
+            # Later searches for generators then see only what is new. In a fork it has a second
+            # use: a backend's garbage waits, when collected, for threads that were not forked.
+            gc.freeze()
+            gc.enable()
+        self._loaded[job], self._is_frozen = loaded, True
+        return loaded
 
 
-def _listen(connection: Any, inbox: queue.SimpleQueue[tuple[Any, ...]], dropped: set[int]) -> None:
+def _listen(connection: Any, inbox: queue.SimpleQueue[Request], dropped: set[int]) -> None:
     """Read at all times, so that the parent never blocks; end the process when the parent ends."""
     parent, parent_id = multiprocessing.parent_process(), os.getppid()
     assert parent is not None
@@ -93,11 +125,8 @@ def _listen(connection: Any, inbox: queue.SimpleQueue[tuple[Any, ...]], dropped:
             if parent.sentinel in ready:
                 break
             if ready:
-                message = connection.recv()
-                if message[0] == "slot":
-                    message = (*message, multiprocessing.reduction.recv_handle(connection))
-                elif message[0] == "drop":
-                    dropped.add(message[1])
+                if isinstance(message := connection.recv(), DropJob):
+                    dropped.add(message.job)
                 inbox.put(message)
     finally:
         os._exit(0)

@@ -6,6 +6,14 @@ import dataclasses
 from typing import Any, Literal, Protocol
 
 
+class ProcessesFailed(RuntimeError):
+    """Processes cannot do this job at all, where threads could."""
+
+
+class NeedsThreads(ProcessesFailed):
+    """The job would hang or repeat its draws in processes, so threads take over unasked."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Setting:
     """The workers wanted, and `depth`, the most batches they may have made or begun ahead."""
@@ -16,6 +24,7 @@ class Setting:
 
     @property
     def is_alone(self) -> bool:
+        """Whether the consumer makes each batch itself."""
         return self.count == 0 or (self.count == 1 and not self.is_processes)
 
 
@@ -30,11 +39,15 @@ class Job(Protocol):
         """The batch and its rows, for messages."""
 
     def start_method(self) -> str | None:
-        """How processes must be started for it; None for the program's own choice."""
+        """How processes must be started for the job; None for the program's own choice."""
+
+    def runs_user_code(self) -> bool:
+        """Whether making a batch might draw random numbers or call a backend."""
 
 
 class BatchFuture(Protocol):
-    def result(self) -> Any: ...
+    def result(self) -> Any:
+        """Raises `CancelledError` if the runner was closed before the batch was made."""
 
     def cancel(self) -> object: ...
 

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import multiprocessing
-import os
+import threading
+import weakref
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from keras_h5seq import notify
+from keras_h5seq import notify, system
 from keras_h5seq.workers import serialization
-from keras_h5seq.workers.job import Job, Runner, Setting
-from keras_h5seq.workers.processes import Pool, Processes, ProcessesFailed
+from keras_h5seq.workers.draws import CallTrace
+from keras_h5seq.workers.job import Job, ProcessesFailed, Runner, Setting
+from keras_h5seq.workers.pool import Pool, Processes
+
+_managers: weakref.WeakSet[WorkerManager] = weakref.WeakSet()
 
 
 class WorkerManager:
@@ -19,27 +24,29 @@ class WorkerManager:
     Attributes:
         choices: What `workers="auto"` has chosen so far, for each kind of job.
         can_use_processes: False once they have failed at this loader's work.
+        has_keras_draws: For each kind of job that was traced, whether it uses Keras's generators.
     """
 
+    _pools: dict[str, Pool]
+    _executors: dict[int, ThreadPoolExecutor]
+
     def __init__(self) -> None:
-        self._pid = os.getpid()
-        self._pools: dict[str, Pool] = {}
-        self._executors: dict[int, ThreadPoolExecutor] = {}
+        self.forget_workers()
         self.choices: dict[object, list[Setting]] = {}
+        self.has_keras_draws: dict[object, bool] = {}
         self.can_use_processes = True
+        _managers.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return WorkerManager, ()
 
-    def runner(self, job: Job, setting: Setting) -> Runner:
+    def runner(self, job: Job, setting: Setting, kind: object) -> Runner:
         assert isinstance(setting.count, int)
-        self._leave_parents_workers()
-        may_have_children = not multiprocessing.current_process().daemon
-        if not (setting.is_processes and self.can_use_processes and may_have_children):
-            return _Threads(self, job, setting.count)
+        if not (setting.is_processes and self.can_use_processes) or system.is_worker():
+            return _Threads(self, job, setting.count, kind)
         method = start_method(job)
         try:
-            packed = serialization.pack(job)
+            serialized = serialization.pack(job)
         except Exception as error:  # pickling raises whatever the object at fault chooses
             if method != "fork":
                 raise ProcessesFailed(
@@ -48,26 +55,39 @@ class WorkerManager:
                     "open files or locks, or use threads."
                 ) from error
             notify.log.info("Forking anew, since the loader cannot be pickled: %s", error)
-            packed = None
+            serialized = None
         pool = self._pools.setdefault(method, Pool(method))
-        return Processes(pool, pool.accept(job, packed, setting.count), setting.depth)
+        return Processes(pool, pool.accept(job, serialized, setting.count), setting.depth)
 
-    def executor(self, count: int) -> ThreadPoolExecutor:
-        self._leave_parents_workers()
-        if count not in self._executors:
-            self._executors[count] = ThreadPoolExecutor(count, "keras_h5seq")
-        return self._executors[count]
+    def submit(self, count: int, function: Any, number: int) -> Future[Any]:
+        """Run `function(number)` on a pool of so many threads."""
+        with self._lock:
+            if count not in self._executors:
+                self._executors[count] = ThreadPoolExecutor(count, "keras_h5seq")
+            return self._executors[count].submit(function, number)
 
-    def close(self) -> None:
-        self._leave_parents_workers()
+    def stop_using_processes(self) -> None:
+        self.can_use_processes = False
         for pool in list(self._pools.values()):
             pool.close()
-        while self._executors:
-            self._executors.popitem()[1].shutdown()
 
-    def _leave_parents_workers(self) -> None:
-        if self._pid != os.getpid():
-            self._pid, self._pools, self._executors = os.getpid(), {}, {}
+    def close(self) -> None:
+        for pool in list(self._pools.values()):
+            pool.close()
+        with self._lock:
+            executors, self._executors = self._executors, {}
+        for executor in executors.values():
+            executor.shutdown()
+
+    def forget_workers(self) -> None:
+        self._lock = threading.Lock()
+        self._pools, self._executors = {}, {}
+
+
+@system.after_fork
+def _leave_the_parents_workers() -> None:
+    for manager in list(_managers):
+        manager.forget_workers()
 
 
 def start_method(job: Job) -> str:
@@ -77,11 +97,28 @@ def start_method(job: Job) -> str:
 
 
 class _Threads:
-    def __init__(self, manager: WorkerManager, job: Job, count: int) -> None:
-        self._manager, self._job, self._count = manager, job, count
+    """Keras's generators have no lock, so threads that use one at once can make the same draw.
+
+    The first batch shows whether the job does, and then batches are made one at a time.
+    """
+
+    def __init__(self, manager: WorkerManager, job: Job, count: int, kind: object) -> None:
+        self._manager, self._job, self._count, self._kind = manager, job, count, kind
+        self._known = manager.has_keras_draws if job.runs_user_code() else {kind: False}
+        self._lock = threading.Lock()
 
     def submit(self, number: int) -> Future[Any]:
-        return self._manager.executor(self._count).submit(self._job, number)
+        return self._manager.submit(self._count, self._make, number)
 
     def close(self) -> None:
         pass
+
+    def _make(self, number: int) -> Any:
+        with contextlib.nullcontext() if self._known.get(self._kind) is False else self._lock:
+            if self._kind not in self._known:
+                trace = CallTrace(lambda: self._job(number))
+                self._known[self._kind] = trace.has_keras_draw
+                return trace.batch
+            if self._known[self._kind]:
+                return self._job(number)
+        return self._job(number)

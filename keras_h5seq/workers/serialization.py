@@ -33,7 +33,7 @@ class SerializedJob:
 def pack(job: object) -> SerializedJob:
     """Raises whatever pickling raises."""
     try:
-        return _packed(job, cloudpickle.Pickler)
+        return _packed(job, _ByValue)
     except Exception:
         # cloudpickle copies the globals that a script's class uses, and one may be a lock or an
         # open file. By name, the class is found again when the worker imports the script.
@@ -41,24 +41,25 @@ def pack(job: object) -> SerializedJob:
 
 
 class _ByName(pickle.Pickler):
+    pieces: dict[Hashable, Any]
+
     def reducer_override(self, item: Any) -> Any:
-        return NotImplemented
+        key = _key_of(item)
+        if key is None:
+            return getattr(super(), "reducer_override", lambda _: NotImplemented)(item)
+        self.pieces[key] = item
+        return _piece, (key,)
 
 
-def _packed(job: object, base: Any) -> SerializedJob:
-    pieces: dict[Hashable, Any] = {}
+class _ByValue(_ByName, cloudpickle.Pickler):
+    pass
 
-    class Pickler(base):
-        def reducer_override(self, item: Any) -> Any:
-            key = _key_of(item)
-            if key is None:
-                return super().reducer_override(item)
-            pieces[key] = item
-            return _piece, (key,)
 
-    stream = io.BytesIO()
-    Pickler(stream, protocol=5).dump(job)
-    return SerializedJob(stream.getvalue(), pieces)
+def _packed(job: object, kind: type[_ByName]) -> SerializedJob:
+    pickler = kind(stream := io.BytesIO(), protocol=5)
+    pickler.pieces = {}
+    pickler.dump(job)
+    return SerializedJob(stream.getvalue(), pickler.pieces)
 
 
 def _key_of(item: Any) -> Hashable | None:

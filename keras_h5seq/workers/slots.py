@@ -12,16 +12,14 @@ import itertools
 import mmap
 import os
 import pickle
-import sys
-import tempfile
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
 
-from keras_h5seq import machine
+from keras_h5seq import machine, system
 
 # Where each buffer of a batch lies in its slot, and its length.
 Spans = list[tuple[int, int]]
@@ -62,7 +60,14 @@ class Slot:
         return spans
 
 
-def deposit(batch: Any, slot: Slot | None) -> tuple[bytes, Spans]:
+class PackedBatch(NamedTuple):
+    """A pickle, and where its large arrays lie in the slot."""
+
+    body: bytes
+    spans: Spans
+
+
+def pack(batch: Any, slot: Slot | None) -> PackedBatch:
     """In a worker: the batch as a pickle, with its large arrays in `slot` if they fit."""
     buffers: list[memoryview] = []
 
@@ -75,8 +80,8 @@ def deposit(batch: Any, slot: Slot | None) -> tuple[bytes, Spans]:
     if slot is not None:
         with contextlib.suppress(OSError):
             body = cloudpickle.dumps(batch, 5, is_inline)
-            return body, slot.store(buffers) if buffers else []
-    return cloudpickle.dumps(batch, 5), []
+            return PackedBatch(body, slot.store(buffers) if buffers else [])
+    return PackedBatch(cloudpickle.dumps(batch, 5), [])
 
 
 class Slots:
@@ -92,10 +97,10 @@ class Slots:
         """None where the system has none to give. The batch then goes through a pipe."""
         with contextlib.suppress(IndexError):
             return self._free.pop()
-        if sys.platform == "win32" or self._count >= machine.handle_budget() // 2:
+        if system.IS_WINDOWS or self._count >= machine.handle_budget() // 2:
             return None
         try:
-            slot = Slot(_nameless_file())
+            slot = Slot(system.nameless_file())
         except OSError:
             return None
         self._count += 1
@@ -105,8 +110,9 @@ class Slots:
         self._lent.discard(slot)
         self._free.append(slot)
 
-    def collect(self, body: bytes, spans: Spans, slot: Slot | None, most_lent: int) -> Any:
-        """The batch that `deposit` left. Its slot is not reused while anything refers to it."""
+    def unpack(self, packed: PackedBatch, slot: Slot | None, most_lent: int) -> Any:
+        """The batch that a worker packed. Its slot is not reused while anything refers to it."""
+        body, spans = packed
         if slot is None:
             return pickle.loads(body)
         if not spans:
@@ -123,10 +129,3 @@ class Slots:
             buffers = [root[start : start + length].copy() for start, length in spans]
             self.release(slot)
         return pickle.loads(body, buffers=buffers)
-
-
-def _nameless_file() -> int:
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("keras_h5seq")
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())

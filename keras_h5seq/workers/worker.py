@@ -5,28 +5,34 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
-import multiprocessing.reduction
 import os
 import signal
+import socket
 import weakref
 from collections.abc import Hashable
 from typing import Any
 
 import cloudpickle
 
+from keras_h5seq import system
 from keras_h5seq.workers import child
-from keras_h5seq.workers.forks import DeadlockDetector
 from keras_h5seq.workers.job import Job
+from keras_h5seq.workers.messages import AddJob, AddSlot, DropJob, Make, Reply
 from keras_h5seq.workers.serialization import SerializedJob
 from keras_h5seq.workers.slots import Slot
 
 
 @dataclasses.dataclass(eq=False)
 class PooledJob:
-    """A job as the pool holds it. It has no parcel if it cannot be pickled, and must be forked."""
+    """A job as the pool holds it.
+
+    Attributes:
+        job: None once its loop is over, so that the pool does not keep the loader alive.
+        serialized: None if the job cannot be pickled, and must be inherited by a fork.
+    """
 
     id: int
-    job: Job
+    job: Job | None
     serialized: SerializedJob | None
     count: int
 
@@ -38,7 +44,7 @@ class Task:
     pooled: PooledJob
     number: int
     slot: Slot | None = None
-    reply: Any = None
+    reply: Reply | Exception | None = None
     is_cancelled: bool = False
     deaths: int = 0
 
@@ -47,51 +53,53 @@ class Worker:
     def __init__(self, context: Any, pooled_jobs: list[PooledJob]) -> None:
         is_fork = context.get_start_method() == "fork"
         inherited = pooled_jobs if is_fork else []
-        jobs = {pooled.id: pooled.job for pooled in inherited if pooled.serialized is None}
-        pieces = {
-            k: v
-            for pooled in inherited
-            if pooled.serialized
-            for k, v in pooled.serialized.pieces.items()
+        jobs = {each.id: each.job for each in inherited if each.serialized is None}
+        self._pieces = {
+            k: v for each in inherited if each.serialized for k, v in each.serialized.pieces.items()
         }
         self.tasks: collections.deque[Task] = collections.deque()
         self.is_ready = False
-        self.watch = DeadlockDetector() if is_fork else None
-        self._jobs, self._pieces, self._slots = set(jobs), set(pieces), set[int]()
+        self._jobs, self._slots = set(jobs), set[int]()
         self.connection, theirs = context.Pipe()
-        with theirs:
-            arguments = theirs, jobs, pieces, self.watch and self.watch.pipe
+        self._descriptors: socket.socket | None
+        # Not `send_handle`: on macOS, and from Python 3.14, that waits for an acknowledgement.
+        self._descriptors, their_descriptors = (
+            (None, None) if system.IS_WINDOWS else socket.socketpair()
+        )
+        with theirs, their_descriptors or contextlib.nullcontext():
+            arguments = theirs, their_descriptors, jobs, self._pieces, is_fork
             self.process = context.Process(
                 target=child.serve, args=arguments, name="keras_h5seq worker", daemon=True
             )
             self.process.start()
-        self.stop = weakref.finalize(self, _stop, self.process, self.connection, os.getpid())
+        # The pieces own the temporary files, which so outlive the process that may write them.
+        ends = self.connection, self._descriptors
+        self.stop = weakref.finalize(self, _stop, self.process, ends, os.getpid(), self._pieces)
 
     def give(self, task: Task, pieces_in_use: set[Hashable]) -> None:
-        pooled, slot = task.pooled, task.slot
-        if self.watch and not self.tasks:
-            self.watch.reset()
+        pooled, serialized, slot = task.pooled, task.pooled.serialized, task.slot
         self.tasks.append(task)
-        with contextlib.suppress(ConnectionError):  # it has died, which the pool will find
-            if pooled.id not in self._jobs and pooled.serialized:
-                new = {k: v for k, v in pooled.serialized.pieces.items() if k not in self._pieces}
-                self._pieces = (self._pieces | new.keys()) & pieces_in_use
-                self.connection.send(("pieces", cloudpickle.dumps(new, 5), self._pieces))
-                self.connection.send(("job", pooled.id, pooled.serialized.body))
-                self._jobs.add(pooled.id)
-            if slot and slot.number not in self._slots:
-                self.connection.send(("slot", slot.number))
-                multiprocessing.reduction.send_handle(
-                    self.connection, slot.descriptor, self.process.pid
+        with contextlib.suppress(ConnectionError):  # the process has died, which the pool will find
+            if pooled.id not in self._jobs and serialized:
+                new = {k: v for k, v in serialized.pieces.items() if k not in self._pieces}
+                for key in self._pieces.keys() - pieces_in_use:
+                    del self._pieces[key]
+                self._pieces.update(new)
+                self.connection.send(
+                    AddJob(pooled.id, serialized.body, cloudpickle.dumps(new, 5), set(self._pieces))
                 )
+                self._jobs.add(pooled.id)
+            if slot and self._descriptors and slot.number not in self._slots:
+                socket.send_fds(self._descriptors, [b"."], [slot.descriptor])
+                self.connection.send(AddSlot(slot.number))
                 self._slots.add(slot.number)
-            self.connection.send(("make", pooled.id, task.number, slot and slot.number))
+            self.connection.send(Make(pooled.id, task.number, slot.number if slot else None))
 
-    def drop(self, pooled: PooledJob) -> None:
-        if pooled.id in self._jobs:
-            self._jobs.remove(pooled.id)
+    def drop(self, job: int) -> None:
+        if job in self._jobs:
+            self._jobs.remove(job)
             with contextlib.suppress(ConnectionError):
-                self.connection.send(("drop", pooled.id))
+                self.connection.send(DropJob(job))
 
     def cause_of_death(self) -> str:
         self.process.join(1)
@@ -104,8 +112,9 @@ class Worker:
         return f"signal {-status}"
 
 
-def _stop(process: Any, connection: Any, parent: int) -> None:
-    if os.getpid() == parent:
+def _stop(process: Any, ends: tuple[Any, ...], parent: int, pieces: object) -> None:
+    if os.getpid() == parent:  # a fork inherits the finalizer
         process.kill()
         process.join()
-        connection.close()
+        for end in filter(None, ends):
+            end.close()

@@ -1,11 +1,14 @@
 import pickle
 
 import numpy as np
+import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from keras_h5seq.order.members import pick
 from keras_h5seq.order.plan import Plan
+from keras_h5seq.order.resuming import recut
+from keras_h5seq.order.span import Position, Share, Span
 
 
 def epoch_of(plan, epoch=0):
@@ -78,3 +81,17 @@ def test_a_used_plan_pickles_without_its_permutation():
     rows = plan.rows(0, 5)
     assert len(pickle.dumps(plan)) < 1000
     assert np.array_equal(pickle.loads(pickle.dumps(plan)).rows(0, 5), rows)
+
+
+@pytest.mark.parametrize(("count", "devices"), [(2, 1), (4, 1), (1, 2)])
+def test_the_rest_of_an_epoch_is_cut_anew_for_the_processes_of_fit(count, devices):
+    plan = Plan(range(100), batch_size=6)
+    order, per_epoch = np.concatenate([plan.rows(0, n) for n in range(len(plan))]), 16 // count
+    shares = [Share(index, count, devices) for index in range(count)]
+    plan, start = recut(plan, Position(0), 21, 0, shares[0], per_epoch)
+    spans = [Span(plan, start, per_epoch - start.batches // count, per_epoch, s) for s in shares]
+    batches = [plan.rows(*span.place(n)) for n in range(spans[0].length) for span in spans]
+    assert {len(each) for each in batches} == {6}
+    assert (
+        np.concatenate(batches).tolist() == order[21 : 21 + 79 // (6 * count) * 6 * count].tolist()
+    )

@@ -1,17 +1,21 @@
 """`epochs()`, `get_state()`, `set_state()` and `backup()`."""
 
+import itertools
 import json
 import os
 import signal
+import uuid
 
 import h5py
 import keras
 import numpy as np
 import pytest
-from helpers import run_python, write
-from models import WORKERS, assert_same_weights, classifier, every_worker
+from helpers import ROOT, run_python, write
+from hypothesis import given
+from hypothesis import strategies as st
+from models import WORKERS, Recorder, assert_same_weights, classifier, every_worker
 
-from keras_h5seq import H5Sequence
+from keras_h5seq import H5Array, H5Sequence, write_h5
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(50, 4)).astype("f4"), RNG.integers(3, size=50)
@@ -82,10 +86,127 @@ VERSION_1 = {
 }
 
 
-def test_a_stored_state_opens():
-    loader = H5Sequence(x=IDS, batch_size=8)
+# Saved by commit e5f3818 after three batches, with the batches that it went on to give.
+RELEASED = json.loads((ROOT / "tests" / "released" / "states_version_1.json").read_text())
+VIEWS = {
+    "plain": lambda loader: loader,
+    "shard": lambda loader: loader.shard(1, 2),
+    "resample": lambda loader: loader.resample(IDS % 3),
+}
+
+
+@pytest.mark.parametrize("name", RELEASED)
+def test_a_state_of_version_1_gives_the_batches_of_its_release(name):
+    state = RELEASED[name]["state"]
+    loader = H5Sequence(x=IDS, batch_size=4, seed=3, steps_per_epoch=state["steps_per_epoch"])
+    (view := VIEWS[name.split()[0]](loader)).set_state(state)
+    assert lists(view) == RELEASED[name]["rest"]
+
+
+def test_a_state_of_version_1_takes_another_batch_size():
+    loader = H5Sequence(x=IDS, batch_size=3)
     loader.set_state(VERSION_1)
-    assert lists(loader) == rows_in(loader, 2)[5:]
+    assert flat(lists(loader)) == flat(rows_in(loader, 2))[40:]
+
+
+def flat(batches):
+    return [row for batch in batches for row in batch]
+
+
+SETUPS = st.tuples(st.integers(1, 12), st.integers(1, 4), st.integers(0, 4))
+
+
+@given(setups=st.lists(SETUPS, min_size=2, max_size=4), shuffle=st.booleans())
+def test_each_row_comes_once_through_any_changes_of_batch_size_and_processes(setups, shuffle):
+    state, seen = None, []
+    for turn, (size, count, steps) in enumerate(setups, 1):
+        shards = [
+            H5Sequence(x=IDS, batch_size=size, shuffle=shuffle).shard(k, count)
+            for k in range(count)
+        ]
+        for shard in shards if state else ():
+            shard.set_state(state)
+        served = [
+            lists(itertools.islice(each, steps if turn < len(setups) else None)) for each in shards
+        ]
+        assert (
+            len({tuple(map(len, each)) for each in served}) == 1
+        )  # equal steps, or they would hang
+        seen += flat(flat(served))
+        state = json.loads(json.dumps(shards[-1].get_state()))
+    assert len(set(seen)) == len(seen) > len(IDS) - max(count for _, count, _ in setups)
+    assert rows_in(shards[0], 1) == rows_in(
+        H5Sequence(x=IDS, batch_size=size, shuffle=shuffle).shard(0, count), 1
+    )
+
+
+def test_a_chain_goes_on_under_another_batch_size():
+    loader = H5Sequence(x=IDS, batch_size=8, steps_per_epoch=5)
+    chain = flat(flat(rows_in(loader, epoch) for epoch in range(4)))
+    loader.epoch = 1
+    list(itertools.islice(loader, 2))
+    smaller = H5Sequence(x=IDS, batch_size=4, steps_per_epoch=10)
+    smaller.set_state(loader.get_state())
+    rest, following = (lists(each) for each in smaller.epochs(2))
+    assert (flat(rest), flat(following)) == (chain[56:80], chain[80:120])
+    loader.set_state(smaller.get_state())
+    assert flat(lists(loader)) == chain[120:160]
+
+
+def stopped_after(loader, steps):
+    return flat(lists(itertools.islice(loader, steps))), loader.get_state()
+
+
+def test_a_batch_size_that_is_set_after_the_state_serves_no_row_again():
+    seen, state = stopped_after(H5Sequence(x=IDS, batch_size=8), 3)
+    loader = H5Sequence(x=IDS, batch_size=8)
+    loader.set_state(state)
+    loader.batch_size = 20
+    rest = lists(loader)
+    assert [len(each) for each in rest] == [20, 6]
+    assert sorted(seen + flat(rest)) == sorted(flat(lists(loader))) == IDS.tolist()
+
+
+def test_buckets_start_afresh_under_another_batch_size(tmp_path):
+    path = write_h5(tmp_path / "a.h5", {"x": [np.arange(1 + k % 7) for k in IDS]})
+    loader, other = (H5Sequence(x=H5Array(path).pad(), batch_size=n).bucket(2) for n in (8, 4))
+    with pytest.warns(UserWarning, match=r"starts afresh.*bucket\(\)"):
+        other.set_state(stopped_after(loader, 2)[1])
+    assert len(list(other)) == len(other)
+
+
+def test_a_state_knows_its_rows_and_its_data_but_not_their_files(tmp_path):
+    def on(*parts, options=None):
+        names = [tmp_path / f"{uuid.uuid4().hex}.h5" for _ in parts]
+        paths = [
+            write(name, options, x=X[rows].astype(">f4" if options else "f4"))
+            for name, rows in zip(names, parts, strict=True)
+        ]
+        return H5Sequence(paths, batch_size=4)
+
+    halves = slice(25), slice(25, 50)
+    _, state = stopped_after(on(*halves).folds(5)[2][0], 3)
+    moved = on(slice(50), options={"chunks": (2, 4), "compression": 1}).folds(5)[2][0]
+    moved.set_state(state)
+    assert len(list(moved)) == 7
+    for other, message in [
+        (on(*halves).folds(5)[0][0], "a view of other rows.*strict=False"),
+        (on(*halves[::-1]).folds(5)[2][0], "other data than 'x' in"),
+        (on(halves[0], halves[0]).folds(5)[2][0], "other data"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            other.set_state({**state, "epoch": 4})
+        other.set_state({**state, "epoch": 4}, strict=False)
+        assert (other.epoch, len(list(other))) == (4, 10)
+
+
+def test_the_fingerprints_of_stored_states_never_change():
+    state = H5Sequence(x=IDS.astype("i8"), y=IDS.astype(str)).subset([3, 4, 9]).get_state()
+    assert (state["version"], state["rows"][:12], state["data"][:12]) == (
+        2,
+        "e80bd724ddad",
+        "0ed94ab75cb0",
+    )
 
 
 @pytest.mark.parametrize(
@@ -93,9 +214,8 @@ def test_a_stored_state_opens():
     [
         ({"seed": 1}, "saved with seed=1, but the loader has seed=0"),
         ({"num_samples": 49}, "num_samples=49"),
-        ({"batch_size": 4}, "batch_size=4"),
-        ({"shards": [2]}, "shards"),
-        ({"version": 2}, "version 2.*upgrade"),
+        ({"steps_per_epoch": 4}, "steps_per_epoch=4"),
+        ({"version": 3}, "version 3.*upgrade"),
         ({"batches": 8}, "8 batches into an epoch of 7"),
         ({"epoch": -1}, "`epoch` must be at least 0"),
     ],
@@ -179,6 +299,25 @@ def test_backup_repeats_only_the_steps_since_its_save(tmp_path, view, options, f
     assert_same_weights(run(crash := Crash(), "threads"), whole)
     assert crash.taken == list(range(saved, 21))
     assert not (tmp_path / "backup").exists()
+
+
+@pytest.mark.keras
+def test_a_backup_resumes_with_a_smaller_batch_but_not_on_another_fold(tmp_path):
+    def run(size, crash, fold=2, **options):
+        model = Recorder(50)
+        model(np.zeros((1, 1), "f4"))
+        train = H5Sequence(x=IDS[:, None].astype("f4"), y=Y, batch_size=size).folds(5)[fold][0]
+        backup = train.backup(tmp_path / "backup", save_freq=1, **options)
+        model.fit(train, callbacks=[backup, crash], verbose=0)
+        return model.visits.numpy().tolist(), train
+
+    for size, at in [(8, 2), (3, 4)]:
+        with pytest.raises(KeyboardInterrupt):
+            run(size, Crash(at))
+    with pytest.raises(ValueError, match="does not fit this loader.*another fold"):
+        run(8, Crash(), fold=0)
+    visits, train = run(5, Crash())
+    assert visits == np.isin(IDS, train.rows()).tolist()
 
 
 KILLED = """

@@ -1,5 +1,6 @@
 """Real `fit` on workers that die, fail, hang or run short of shared memory."""
 
+import gc
 import multiprocessing
 import os
 import re
@@ -11,11 +12,11 @@ import h5py
 import keras
 import numpy as np
 import pytest
-from helpers import run_python, write
+from helpers import needs_fork, run_python, write
 from models import WORKERS, assert_same_weights, classifier, every_worker
 
 from keras_h5seq import H5Sequence
-from keras_h5seq.workers import forks
+from keras_h5seq.workers import pool
 from keras_h5seq.workers.slots import Slots
 
 pytestmark = pytest.mark.keras
@@ -130,7 +131,6 @@ BACKEND_IN_PREPROCESS = """
     import multiprocessing, warnings
     import keras, numpy as np
     from keras_h5seq import H5Sequence
-    from keras_h5seq.workers import forks
     from models import assert_same_weights, classifier
 
     class Flipped(H5Sequence):
@@ -139,7 +139,6 @@ BACKEND_IN_PREPROCESS = """
             x = flip(keras.ops.reshape(batch[0], (-1, 32, 32, 1)))
             return keras.ops.convert_to_numpy(keras.ops.tanh(x)).reshape(-1, 1024), batch[1]
 
-    forks._STILL_SECONDS = 1
     multiprocessing.set_start_method("fork")
     models = classifier(1024), classifier(1024)
     with warnings.catch_warnings(record=True) as said:
@@ -152,6 +151,7 @@ BACKEND_IN_PREPROCESS = """
 """
 
 
+@needs_fork
 def test_the_backend_in_a_forked_worker_does_not_hang(tmp_path, path):
     output = run_python(tmp_path, BACKEND_IN_PREPROCESS)
     assert "trained" in output
@@ -166,8 +166,9 @@ class Slow(H5Sequence):
         return super().__getitem__(index)
 
 
+@pytest.mark.forks
 def test_a_slow_batch_is_waited_for(path, from_arrays, monkeypatch):
-    monkeypatch.setattr(forks, "_STILL_SECONDS", 0.1)
+    monkeypatch.setattr(pool, "_PATIENCE_SECONDS", 0.1)
     assert_same_weights(trained(Slow(path, "x", "y", **PROCESSES)), from_arrays)
 
 
@@ -192,3 +193,54 @@ def test_lasting_workers_keep_no_file_locked(tmp_path, path):
         classifier(1024).fit(loader, verbose=0)
     with loader, h5py.File(tmp_path / "log.h5", "a"):
         assert len(multiprocessing.active_children()) >= 2
+
+
+RANDOM_LAYERS = """
+    import multiprocessing, warnings
+    import keras, numpy as np
+    from keras_h5seq import H5Sequence
+
+    flip = keras.layers.RandomFlip("horizontal")
+
+    class Flipped(H5Sequence):
+        def preprocess(self, batch, rng, training):
+            flipped = getattr(self, "flip", flip)(batch[0])
+            return (keras.ops.convert_to_numpy(flipped),)
+
+    multiprocessing.set_start_method("fork")
+    x = np.tile(np.arange(2, dtype="f4")[:, None], (256, 1, 1, 1))
+    for is_own, is_processes in [(False, True), (True, True), (True, False)]:
+        loader = Flipped(x=x, batch_size=64, workers=2, use_multiprocessing=is_processes)
+        if is_own:
+            loader.flip = keras.layers.RandomFlip("horizontal", seed=1)
+        with warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("always")
+            loader[0]
+            patterns = {b[0].tobytes() for batches in loader.epochs(5) for b in batches}
+        print(len(patterns), sum("Threads take over" in str(each.message) for each in said))
+"""
+
+
+@needs_fork
+def test_a_random_layer_neither_hangs_nor_repeats_its_draws(tmp_path):
+    assert run_python(tmp_path, RANDOM_LAYERS).splitlines()[-3:] == ["20 1", "20 1", "20 0"]
+
+
+@pytest.mark.forks
+@pytest.mark.parametrize("is_finished", [True, False])
+def test_dropping_a_loader_ends_its_workers_and_removes_its_files(
+    tmp_path, temp_folder, is_finished
+):
+    path = write(tmp_path / "a.h5", {"chunks": (1, 1024), "compression": 1}, x=X)
+    before = set(multiprocessing.active_children())
+    gc.disable()
+    try:
+        loader = H5Sequence(path, **PROCESSES)
+        list(loader) if is_finished else next(iter(loader))
+        assert len(set(multiprocessing.active_children()) - before) == 2
+        assert list(temp_folder.glob("keras_h5seq*"))
+        del loader
+        assert not set(multiprocessing.active_children()) - before
+        assert not list(temp_folder.glob("keras_h5seq*"))
+    finally:
+        gc.enable()

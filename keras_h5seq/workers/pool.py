@@ -8,32 +8,32 @@ from __future__ import annotations
 import collections
 import contextlib
 import itertools
+import math
 import multiprocessing
 import multiprocessing.connection
 import threading
+import time
 import weakref
 from collections.abc import Hashable, Iterator
+from concurrent.futures import CancelledError
 from typing import Any
 
+import psutil
+
 from keras_h5seq import notify
-from keras_h5seq.workers import child
+from keras_h5seq.workers.draws import CallTrace
 from keras_h5seq.workers.failures import Failure
-from keras_h5seq.workers.job import Job
+from keras_h5seq.workers.job import Job, NeedsThreads, ProcessesFailed
+from keras_h5seq.workers.messages import Ready, Skipped
 from keras_h5seq.workers.serialization import SerializedJob
-from keras_h5seq.workers.slots import Slots
+from keras_h5seq.workers.slots import PackedBatch, Slots
 from keras_h5seq.workers.worker import PooledJob, Task, Worker
 
 _POLL_SECONDS = 0.05
+# A fork's batch that takes this long is made by the consumer, to see why.
+_PATIENCE_SECONDS = 3
 # Training, validation and a callback's `predict` take turns, and each keeps its pieces.
 _RECENT_JOBS = 4
-
-
-class ProcessesFailed(RuntimeError):
-    """Processes cannot do this job at all, where threads could."""
-
-
-class ForkDeadlock(ProcessesFailed):
-    pass
 
 
 class Pool:
@@ -42,11 +42,12 @@ class Pool:
         self._lock = threading.RLock()
         self._workers: list[Worker] = []
         self._pooled_jobs: weakref.WeakSet[PooledJob] = weakref.WeakSet()
-        self._closed: collections.deque[PooledJob] = collections.deque()
+        self._closed: collections.deque[int] = collections.deque()
         self._recent: collections.deque[set[Hashable]] = collections.deque(maxlen=_RECENT_JOBS)
         self._unassigned: collections.deque[Task] = collections.deque()
         self._slots, self._ids = Slots(), itertools.count()
         self._warnings: list[str] = []
+        self._patience = _PATIENCE_SECONDS if method == "fork" else math.inf
 
     def accept(self, job: Job, serialized: SerializedJob | None, count: int) -> PooledJob:
         with self._exclusively():
@@ -60,8 +61,9 @@ class Pool:
         return pooled
 
     def forget(self, pooled: PooledJob) -> None:
-        """It takes no lock, since the garbage collector may call it in mid-message."""
-        self._closed.append(pooled)
+        """End a job. It takes no lock, since the garbage collector may call it in mid-message."""
+        pooled.job = None
+        self._closed.append(pooled.id)
 
     def submit(self, pooled: PooledJob, number: int) -> Task:
         task = Task(pooled, number)
@@ -71,17 +73,26 @@ class Pool:
         return task
 
     def result(self, task: Task, most_lent: int) -> Any:
+        began = time.monotonic()
         while task.reply is None:
             self._collect()
+            job, waited = task.pooled.job, time.monotonic() - began
+            if (
+                task.reply is None
+                and waited > self._patience
+                and (job is None or job.runs_user_code())
+            ):
+                return self._made_here(task, waited)
         while self._warnings:
             notify.warn(self._warnings.pop(0))
         if isinstance(task.reply, Exception):
             raise task.reply
         if isinstance(task.reply, Failure):
             raise task.reply.rebuilt()
+        if isinstance(task.reply, Skipped):
+            raise CancelledError
         slot, task.slot = task.slot, None
-        body, spans = task.reply
-        return self._slots.collect(body, spans, slot, most_lent)
+        return self._slots.unpack(task.reply, slot, most_lent)
 
     def cancel(self, task: Task) -> None:
         task.is_cancelled = True
@@ -103,19 +114,46 @@ class Pool:
                 self._stop_all()
                 raise
 
+    def _made_here(self, task: Task, waited: float) -> Any:
+        """Make a late batch in this process, which shows whether its fork can ever finish it.
+
+        A backend's threads do not survive a fork, and code that waits for them waits for ever.
+        """
+        self.cancel(task)
+        if (job := task.pooled.job) is None:
+            raise CancelledError
+        began = time.monotonic()
+        trace = CallTrace(lambda: job(task.number))
+        self._collect()
+        if trace.backend and task.reply is None and self._is_still(task):
+            raise NeedsThreads(
+                f"A forked worker hangs inside {trace.backend}, whose threads do not survive a "
+                "fork: `preprocess` uses keras.ops, a Keras layer or the backend itself."
+            )
+        self._patience = 2 * (waited + time.monotonic() - began)  # batches are just slow
+        return trace.batch
+
+    def _is_still(self, task: Task) -> bool:
+        """Whether the worker with this task uses no processor time for a moment."""
+        with contextlib.suppress(psutil.Error):
+            for worker in [each for each in self._workers if task in each.tasks]:
+                return bool(psutil.Process(worker.process.pid).cpu_percent(0.3) < 10)
+        return False
+
     def _start_workers(self, count: int) -> None:
         while len(self._workers) < count:
-            self._workers.append(Worker(self._context, list(self._pooled_jobs)))
+            self._workers.append(
+                Worker(self._context, [e for e in self._pooled_jobs if e.job is not None])
+            )
 
     def _assign(self) -> None:
         while self._closed:
-            pooled = self._closed.popleft()
-            self._pooled_jobs.discard(pooled)
+            job = self._closed.popleft()
             for worker in self._workers:
-                worker.drop(pooled)
+                worker.drop(job)
         while self._unassigned:
             task = self._unassigned[0]
-            if not task.is_cancelled:
+            if not task.is_cancelled and task.pooled.job is not None:
                 self._start_workers(task.pooled.count)
                 task.slot = self._slots.acquire()
                 worker = min(self._workers[: task.pooled.count], key=lambda each: len(each.tasks))
@@ -123,7 +161,7 @@ class Pool:
                 in_use = set(serialized.pieces if serialized else ()).union(*self._recent)
                 worker.give(self._unassigned.popleft(), in_use)
             else:
-                self._unassigned.popleft()
+                self._unassigned.popleft().reply = Skipped()
 
     def _collect(self) -> None:
         with self._exclusively():
@@ -139,48 +177,35 @@ class Pool:
                     continue
                 if connection in ready:
                     self._receive(worker)
-                elif not ready or (worker.watch and worker.watch.is_due):
-                    self._check_alive(worker)
+                elif not worker.process.is_alive():  # a process that it started may hold its pipe
+                    self._receive(worker)
+                    if worker in self._workers:
+                        self._handle_death(worker)
 
     def _receive(self, worker: Worker) -> None:
         try:
             while worker.connection.poll():
                 reply = worker.connection.recv()
-                if worker.watch:
-                    worker.watch.reset()
-                if reply == child.READY:
+                if isinstance(reply, Ready):
                     worker.is_ready = True
                     continue
                 task = worker.tasks.popleft()
                 task.reply = reply
-                if task.is_cancelled or not isinstance(reply, tuple):
+                if task.is_cancelled or not isinstance(reply, PackedBatch):
                     self._free_slot(task)
         except (EOFError, OSError):
             self._handle_death(worker)
-
-    def _check_alive(self, worker: Worker) -> None:
-        if not worker.process.is_alive():  # a process that it started may hold its pipe open
-            self._receive(worker)
-            if worker in self._workers:
-                self._handle_death(worker)
-        elif worker.watch and (backend := worker.watch.stuck_in(worker.process.pid)):
-            self._stop_all()
-            while self._unassigned:
-                self._unassigned.pop().reply = ForkDeadlock(
-                    f"A forked worker hangs inside {backend}, whose threads do not survive a fork: "
-                    "`preprocess` uses keras.ops, a Keras layer or the backend itself."
-                )
 
     def _handle_death(self, worker: Worker) -> None:
         cause = worker.cause_of_death()
         task = next(iter(worker.tasks), None)
         self._stop_worker(worker)
-        if task is None or task.is_cancelled:
+        if task is None or task.is_cancelled or (job := task.pooled.job) is None:
             return
         task.deaths += 1
         if task.deaths > 1:
             self._unassigned.remove(task)
-            task.reply = _death_error(task, cause, worker.is_ready)
+            task.reply = _death_error(job.describe(task.number), cause, worker.is_ready)
         elif cause != "SIGINT" and (worker.is_ready or cause.startswith("SIG")):
             # Ctrl-C reaches the workers too, and ends them by design.
             self._warnings.append(
@@ -204,7 +229,7 @@ class Pool:
             self._slots.release(slot)
 
 
-def _death_error(task: Task, cause: str, had_started: bool) -> RuntimeError:
+def _death_error(batch: str, cause: str, had_started: bool) -> RuntimeError:
     if not had_started:
         return ProcessesFailed(
             f"Worker processes die as they start ({cause}). Unless they are forked, they import "
@@ -212,7 +237,7 @@ def _death_error(task: Task, cause: str, had_started: bool) -> RuntimeError:
         )
     return RuntimeError(
         f"A worker process died twice ({cause}) while making "
-        f"{task.pooled.job.describe(task.number)}. Read that batch as loader[index] to find a "
+        f"{batch}. Read that batch as loader[index] to find a "
         "crash in native code; if the system killed it for memory, lower `batch_size`, `workers` "
         "or `max_queue_size`."
     )

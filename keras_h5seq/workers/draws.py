@@ -1,0 +1,123 @@
+"""Keeping workers from repeating random draws.
+
+A worker process has a copy of each generator, so two workers would make the same draws, and again
+in each epoch. The global generators are seeded anew. Any other that outlives a batch is watched,
+and its first use sends the work to threads, which share the original.
+"""
+
+from __future__ import annotations
+
+import gc
+import pickle
+import random
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from keras_h5seq.workers.job import NeedsThreads
+
+_BACKENDS = ("jax", "jaxlib", "tensorflow", "torch")
+_GENERATORS = (np.random.BitGenerator, random.Random)
+_ADVICE = "Draw from the `rng` argument of `preprocess` to keep the processes."
+
+
+class GeneratorWatch:
+    """In a worker process: the generators that were inherited, imported or unpickled."""
+
+    def __init__(self) -> None:
+        self._lasting: list[tuple[Any, bytes]] | None = None
+        self._by_job: dict[int, list[tuple[Any, bytes]]] = {}
+
+    def add(self, job: int) -> None:
+        """Look for generators once a job has been loaded. Importing it may have set seeds."""
+        _seed_globals()
+        found, own = [], (np.random.get_bit_generator(), random.random.__self__)  # type: ignore[attr-defined]
+        for item in gc.get_objects():
+            kind = type(item)
+            if _is_keras_generator(kind):
+                item.next = _refuse_keras_draw
+            elif (
+                issubclass(kind, _GENERATORS)
+                and kind is not random.SystemRandom
+                and item not in own
+            ):
+                found.append((item, _state_of(item)))
+        if self._lasting is None:
+            self._lasting = found
+        else:
+            self._by_job[job] = found
+
+    def drop(self, job: int) -> None:
+        self._by_job.pop(job, None)
+
+    def check(self, job: int) -> None:
+        """Raise `NeedsThreads` if the latest batch drew from a watched generator."""
+        for generator, state in (*(self._lasting or ()), *self._by_job.get(job, ())):
+            if _state_of(generator) != state:
+                kind = (
+                    "random.Random" if isinstance(generator, random.Random) else "NumPy generator"
+                )
+                raise NeedsThreads(
+                    f"The loader draws from a {kind} that it keeps between batches, and each "
+                    f"worker process would repeat the same draws. {_ADVICE}"
+                )
+
+
+class CallTrace:
+    """Makes one batch with a profiler on, to see what it calls.
+
+    Attributes:
+        backend: The first of JAX, TensorFlow and torch that ran, if any did.
+        has_keras_draw: Whether it drew from a Keras seed generator that existed before.
+    """
+
+    def __init__(self, make: Callable[[], Any]) -> None:
+        self.backend, self.has_keras_draw, self._new = "", False, set[int]()
+        before = sys.getprofile()
+        if before is None:  # else the user is profiling, and that profiler could not be put back
+            sys.setprofile(self._note)
+        try:
+            self.batch = make()
+        finally:
+            if before is None:
+                sys.setprofile(None)
+
+    def _note(self, frame: FrameType, event: str, _: Any) -> None:
+        module = str(frame.f_globals.get("__name__")) if event == "call" else ""
+        if not self.backend and (package := module.partition(".")[0]) in _BACKENDS:
+            self.backend = package
+        if module.startswith("keras.") and frame.f_code.co_name in ("__init__", "next"):
+            owner = frame.f_locals.get("self")
+            if _is_keras_generator(type(owner)) and frame.f_code.co_name == "__init__":
+                self._new.add(id(owner))
+            elif _is_keras_generator(type(owner)):
+                self.has_keras_draw |= id(owner) not in self._new
+
+
+def _seed_globals() -> None:
+    random.seed()
+    np.random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+    if tensorflow := sys.modules.get("tensorflow"):
+        tensorflow.random.set_seed(random.getrandbits(31))
+
+
+def _is_keras_generator(kind: type) -> bool:
+    return kind.__name__ == "SeedGenerator" and kind.__module__.startswith("keras")
+
+
+def _refuse_keras_draw(*_: Any, **__: Any) -> None:
+    raise NeedsThreads(
+        "The loader calls a random Keras layer or keras.random, and each worker process would "
+        f"repeat the same draws. {_ADVICE}"
+    )
+
+
+def _state_of(generator: Any) -> bytes:
+    return pickle.dumps(
+        generator.getstate() if isinstance(generator, random.Random) else generator.state
+    )
