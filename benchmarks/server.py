@@ -10,6 +10,8 @@ import socket
 import struct
 import threading
 import time
+import urllib.parse
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,7 @@ class Server(http.server.ThreadingHTTPServer):
         faults: What goes wrong with the next requests: a status, "reset", "short" or "silence".
         requests: The path of each request so far.
         sent: The bytes of all bodies so far.
+        headers: From the number of a request and the headers of its answer to those to send.
     """
 
     daemon_threads, request_queue_size = True, 512
@@ -34,6 +37,7 @@ class Server(http.server.ThreadingHTTPServer):
         self.faults: list[int | str] = []
         self.requests: list[str] = []
         self.sent, self.has_ranges, self.token = 0, True, ""
+        self.headers: Callable[[int, dict[str, str]], dict[str, str]] = lambda _, headers: headers
         self._lock, self._free_at = threading.Lock(), 0.0
 
     def __enter__(self) -> Server:
@@ -73,7 +77,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         time.sleep(server.latency)
         with contextlib.suppress(IndexError):
             fault = server.faults.pop(0)
-        path = server.folder / self.path.partition("?")[0].lstrip("/")
+        path = server.folder / urllib.parse.unquote(self.path.partition("?")[0]).lstrip("/")
         if fault in ("reset", "silence"):
             if fault == "silence":
                 self.rfile.read(1)  # until the client gives up
@@ -105,7 +109,11 @@ class _Handler(http.server.BaseHTTPRequestHandler):
                 start, stop = int(asked[1]), min(int(asked[2]) + 1, stop)
                 headers["Content-Range"] = f"bytes {start}-{stop - 1}/{status.st_size}"
             code = 416 if start >= stop else 206 if len(headers) > 1 else 200
-            self._begin(code, max(0, stop - start), **headers)
+            self._begin(
+                code,
+                max(0, stop - start),
+                **self.server.headers(len(self.server.requests), headers),
+            )
             if is_short:
                 stop, self.close_connection = (start + stop) // 2, True
             for at in range(start, stop if self.command == "GET" else 0, _PIECE):

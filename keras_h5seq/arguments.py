@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,12 @@ def optional_flag(name: str, value: object) -> bool | None:
     if value is not None and not isinstance(value, bool | np.bool_):
         raise TypeError(f"`{name}` must be True, False or None, but got {value!r}.")
     return None if value is None else bool(value)
+
+
+def choice(name: str, value: Any, allowed: Iterable[str]) -> str:
+    if not isinstance(value, str) or value not in allowed:
+        raise ValueError(f"`{name}` must be one of {', '.join(allowed)}, but got {value!r:.80}.")
+    return value
 
 
 def one_per_row(name: str, values: Any, count: int, row: str = "row") -> NDArray[Any]:

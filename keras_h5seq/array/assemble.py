@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from keras_h5seq import notify
+from keras_h5seq import names, notify
+from keras_h5seq.array.bad_files import BadFiles, report
 from keras_h5seq.array.bulk import DatasetList, in_bulk
 from keras_h5seq.array.catalog import Catalog, Choice
 from keras_h5seq.array.request import Request
@@ -22,15 +23,19 @@ from keras_h5seq.cache.decoded_copy import DecodedCopy
 from keras_h5seq.cache.paths import digest_of
 from keras_h5seq.cache.policy import is_costly
 from keras_h5seq.cache.row_cache import RowCache
+from keras_h5seq.formats import genes
+from keras_h5seq.formats.alignment import Alignment
 from keras_h5seq.formats.choose import part_of
 from keras_h5seq.formats.joining import joined
 from keras_h5seq.formats.part import Options, Part
 from keras_h5seq.index.listing import listing
-from keras_h5seq.index.manifest import Manifest, open_files
+from keras_h5seq.index.manifest import Manifest, ScannedFile
+from keras_h5seq.index.opening import try_files
 from keras_h5seq.index.queries import MetadataQuery
 from keras_h5seq.io.changes import FileChangeDetector, RowGroup, detector_for
 from keras_h5seq.io.file import File
 from keras_h5seq.io.opening import HDF5_ERRORS, damaged, was_raised_by_h5py
+from keras_h5seq.names import is_pattern
 from keras_h5seq.readers.source import Source
 from keras_h5seq.rows import bounds_of
 
@@ -52,22 +57,47 @@ class Contents:
     piece_key: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
 
 
-def manifest_for(requests: Sequence[Request]) -> Manifest:
+def assemble_all(requests: Sequence[Request], *, is_quiet: bool = False) -> list[Contents]:
+    """Arrays over the same files. They share one scan, and leave out the same bad files."""
     first = requests[0]
-    manifest = Manifest(open_files(first.paths, first.locking, first.cache), first.cache)
-    queries = list({q.text: q for request in requests for q in _queries(request)}.values())
-    manifest.ask_all(lambda _: queries)
-    return manifest
+    outcomes = try_files(first.paths, first.locking, first.cache)
+    bad: dict[File, Exception] = {}
+    with Manifest([each for each in outcomes if isinstance(each, File)], first.cache) as manifest:
+        queries = list({q.text: q for request in requests for q in _queries(request)}.values())
+        manifest.ask_all(lambda _: queries)
+        while True:
+            failures = {
+                number: each if isinstance(each, tuple) else (each.path, bad[each])
+                for number, each in enumerate(outcomes)
+                if isinstance(each, tuple) or each in bad
+            }
+            manifest.files = [file for file in manifest.files if file not in bad]
+            known, contents = len(bad), []
+            for request in requests if manifest.files else ():
+                try:
+                    contents.append(_assemble(request, manifest, tuple(failures)))
+                except BadFiles as found:
+                    bad = found.errors | bad
+                except (TypeError, ValueError):
+                    if not (failures and first.on_bad_files == "error"):
+                        raise
+            if len(bad) == known:
+                break
+    if failures and not (is_quiet and contents):
+        report(list(failures.values()), len(outcomes), first.on_bad_files)
+    return contents
 
 
-def assemble(request: Request, manifest: Manifest) -> Contents:
+def _assemble(request: Request, manifest: Manifest, left_out: tuple[int, ...]) -> Contents:
     found, cache_config = _find(request, manifest), _cache_config(request, manifest)
     groups: list[RowGroup]
-    if bulk := in_bulk(found, request):
+    if bulk := not _has_genes(found, manifest) and in_bulk(found, request):
         (reader, counts), kept = bulk, found
         totals = np.bincount(found.owners, counts, len(found.files)).astype(np.int64).tolist()
         groups = [
-            (count, (file,)) for count, file in zip(totals, found.files, strict=True) if count
+            (count, (file, file.location()[0]))
+            for count, file in zip(totals, found.files, strict=True)
+            if count
         ]
     else:
         options = Options(
@@ -77,6 +107,7 @@ def assemble(request: Request, manifest: Manifest) -> Contents:
             request.unpack,
             request.ragged,
             cache_config,
+            Alignment(len(found.keys) > 1 or isinstance(request.fields, list | tuple)),
         )
         kept, parts = _parts(found, manifest, options)
         if not parts:
@@ -87,7 +118,12 @@ def assemble(request: Request, manifest: Manifest) -> Contents:
         counts = np.array([sum(each.shape[0] for each in part.readers) for part in parts])
         reader, groups = _joined(kept, parts, request)
     catalog = Catalog(
-        found.files, kept.keys, kept.owners, bounds_of(counts), *_choices(request, found)
+        found.files,
+        kept.keys,
+        kept.owners,
+        bounds_of(counts),
+        *_choices(request, found),
+        left_out=left_out,
     )
     if request.select is not None and bulk:
         reader = selected(reader, request.select, catalog.label)
@@ -126,36 +162,66 @@ def _queries(request: Request) -> list[MetadataQuery]:
 
 
 def _find(request: Request, manifest: Manifest) -> DatasetList:
-    queries, sizes, is_glob = _queries(request), [], True
+    queries, sizes, is_glob, bad = _queries(request), [], True, dict[File, Exception]()
     keys, forms, places = list[str](), list[str](), list[Any]()
     for file in manifest.files:
         answers, before = manifest.answers[file], len(keys)
-        for query in queries:
-            if query.text not in answers:
-                with manifest.of(file) as scanned:
-                    for each in queries:
-                        scanned.ask(each)
-            was_matched, names, own_forms, own_places = answers[query.text]
-            if not names and (request.stack or len(manifest.files) == 1):
-                wanted = f" {request.keys[0]!r}" if request.keys else ""
-                raise (KeyError if wanted else ValueError)(
-                    f"{file.path} has no dataset{wanted}: it holds no datasets at all. Write it "
-                    "again, or leave it out."
-                )
-            is_glob &= was_matched or not names
-            keys += names
-            forms += own_forms
-            places += own_places
+        try:
+            for query in queries:
+                if query.text not in answers:
+                    with manifest.of(file) as scanned:
+                        _ask_all(scanned, queries)
+                was_matched, own_keys, own_forms, own_places = answers[query.text]
+                if not own_keys and (request.stack or len(manifest.files) == 1):
+                    wanted = f" {request.keys[0]!r}" if request.keys else ""
+                    raise (KeyError if wanted else ValueError)(
+                        f"{file.path} has no dataset{wanted}: it holds no datasets at all. Write "
+                        "it again, or leave it out."
+                    )
+                is_glob &= was_matched or not own_keys
+                keys += own_keys
+                forms += own_forms
+                places += own_places
+        except (OSError, KeyError) as error:
+            bad[file] = error
         sizes.append(len(keys) - before)
+    if bad:
+        raise BadFiles(bad)
     owners = np.repeat(np.arange(len(sizes)), sizes)
     return DatasetList(manifest.files, owners, keys, forms, places, is_glob)
+
+
+def _ask_all(file: ScannedFile, queries: list[MetadataQuery]) -> None:
+    """Where one key of a list is missing, say how many are."""
+    try:
+        for query in queries:
+            file.ask(query)
+    except KeyError as error:
+        keys = [query.arguments[0] or "/" for query in queries]
+        absent = [
+            key
+            for key in keys
+            if not is_pattern(key) and not file.tree.has_link(key.strip("/") or "/")
+        ]
+        if len(keys) == 1 or not absent:
+            raise
+        count = f"{len(absent):,} of the {len(keys):,} keys {'is' if len(absent) == 1 else 'are'}"
+        raise KeyError(f"{count} missing: {names.listing(absent)}. {error.args[0]}") from None
+
+
+def _has_genes(found: DatasetList, manifest: Manifest) -> bool:
+    """Whether these are matrices whose columns must be matched by name, going by the first."""
+    if len(found.keys) < 2 or not genes.may_have_genes(found.keys[0]):
+        return False
+    with manifest.of(found.files[found.owners[0]]) as file:
+        return genes.axis_of(found.keys[0], file) is not None
 
 
 def _parts(
     found: DatasetList, manifest: Manifest, options: Options
 ) -> tuple[DatasetList, list[Part]]:
     """Those that have rows, and what each gives."""
-    numbers, parts, columns = [], [], None
+    numbers, parts, columns, bad = [], [], None, dict[File, Exception]()
     with notify.progress("Preparing datasets", len(found.keys)) as advance:
         for owner, run in itertools.groupby(range(len(found.keys)), found.owners.item):
             with manifest.of(found.files[owner]) as file:
@@ -163,20 +229,29 @@ def _parts(
                     try:
                         part = part_of(found.record(number), file, options, columns)
                     except HDF5_ERRORS as error:
-                        if was_raised_by_h5py(error):
-                            raise damaged(found.label(number), error) from error
-                        raise
+                        cause = (
+                            damaged(found.label(number), error)
+                            if was_raised_by_h5py(error)
+                            else error
+                        )
+                        if not isinstance(cause, OSError | KeyError):
+                            raise
+                        bad.setdefault(file.file, cause)
+                        continue
                     readers = [each for each in part.readers if each.shape[0]]
                     if readers:
                         numbers.append(number)
                         parts.append(dataclasses.replace(part, readers=readers))
                         columns = columns or part.columns
                     advance(1)
+    if bad:
+        raise BadFiles(bad)
     if packed := [n for n, part in zip(numbers, parts, strict=True) if part.is_packed]:
         notify.warn(
-            f"{found.label(packed[0])} is packed (it has scale_factor, add_offset or _Unsigned), "
-            "and is read as stored. Pass H5Array(..., unpack=True) for the real values, or "
-            "unpack=False to keep the stored ones without this warning."
+            f"{found.label(packed[0])} is packed (it has scale_factor, add_offset, _Unsigned or a "
+            "number that stands for missing values), and is read as stored. Pass H5Array(..., "
+            "unpack=True) for the real values, or unpack=False to keep the stored ones without "
+            "this warning."
         )
     return found.only(numbers), parts
 
@@ -197,8 +272,12 @@ def _joined(
         return f"row {row:,} of " * (len(parts[n].readers) > 1) + found.label(n)
 
     select = request.select
-    if select is not None and (request.ragged or len({each.shape[1:] for each in readers}) > 1):
-        readers = [selected(r, select, name(n), request.ragged) for n, r in enumerate(readers)]
+    if select is not None and (
+        request.ragged
+        or any(r.element is not None for r in readers)
+        or len({each.shape[1:] for each in readers}) > 1
+    ):
+        readers = [selected(r, select, name(n)) for n, r in enumerate(readers)]
         select = None
     reader = joined(readers, name, ragged=request.ragged, stack=request.stack)
     return reader if select is None else selected(reader, select, name(0)), groups

@@ -49,7 +49,12 @@ def in_bulk(found: DatasetList, request: Request) -> tuple[Source, Rows] | None:
         return None
     firsts = dict(zip(reversed(found.forms), range(len(found.forms) - 1, -1, -1), strict=True))
     kinds = [each for each in map(found.record, firsts.values()) if isinstance(each, Dataset)]
-    if any(each.attrs or not each.nbytes or not bytes_are_values(each.datatype) for each in kinds):
+    if len({str(each.attrs.get("units")) for each in kinds}) > 1:
+        return None
+    if any(
+        each.attrs.keys() - {"units"} or not each.nbytes or not bytes_are_values(each.datatype)
+        for each in kinds
+    ):
         return None
     numbers = {form: number for number, form in enumerate(firsts)}
     kind_of = np.fromiter(map(numbers.__getitem__, found.forms), np.int64, len(found.forms))
@@ -57,6 +62,10 @@ def in_bulk(found: DatasetList, request: Request) -> tuple[Source, Rows] | None:
     if (offsets + np.array([each.nbytes for each in kinds])[kind_of] > ends[found.owners]).any():
         return None
 
+    holders, starts = zip(*(file.location() for file in found.files), strict=True)
+    places = {file: number for number, file in enumerate(dict.fromkeys(holders))}
+    files, owners = list(places), np.array([places[file] for file in holders])[found.owners]
+    offsets += np.array(starts)[found.owners]
     ones, dtype = np.ones_like(offsets), kinds[0].dtype
     samples = [each.shape[not each.rank or not request.stack :] for each in kinds]
     is_ragged, is_one_type = request.ragged, len({each.datatype for each in kinds}) == 1
@@ -68,8 +77,8 @@ def in_bulk(found: DatasetList, request: Request) -> tuple[Source, Rows] | None:
         return None
     if not is_ragged and len(set(samples)) == 1:
         counts = ones if request.stack else np.array([each.shape[0] for each in kinds])[kind_of]
-        return Contiguous(found.files, (found.owners, offsets, counts), samples[0], dtype), counts
+        return Contiguous(files, (owners, offsets, counts), samples[0], dtype), counts
     if is_ragged and request.stack and request.select is None and len(set(map(len, samples))) == 1:
         shapes = np.array(samples, np.int64)[kind_of]
-        return Scattered(found.files, found.owners, offsets, shapes, dtype), ones
+        return Scattered(files, owners, offsets, shapes, dtype), ones
     return None

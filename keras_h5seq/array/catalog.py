@@ -22,6 +22,7 @@ class Catalog:
 
     Attributes:
         picks: If the array takes those rows in another order, the one behind each of its own.
+        left_out: The positions, among the files asked for, of those that could not be used.
     """
 
     files: list[File]
@@ -31,6 +32,7 @@ class Catalog:
     file_choice: Choice
     key_choice: Choice
     picks: Rows | None = None
+    left_out: tuple[int, ...] = ()
 
     def dataset_of(self, rows: Any) -> Rows:
         return run_of(self.bounds, rows if self.picks is None else self.picks[rows])

@@ -45,14 +45,16 @@ class H5Array:
     ```
 
     Args:
-        files: A path, URL, folder, glob or list. Globs and folders sort naturally, `2` before `10`.
+        files: A path, URL, folder, glob or list, or members of an archive, as in
+            `zip://*.h5::data.zip`. Globs and folders sort naturally, `2` before `10`.
         key: A dataset name, a list of names or a glob over names. It may be left out if the file
             holds one dataset or pandas frame.
         stack: Whether each dataset is one sample, as with `np.stack`. Otherwise datasets are
             joined as with `np.concatenate`.
         axis: The axis that counts samples. It comes out first.
         select: Each sample becomes `sample[select]`.
-        fields: Columns of a compound dataset, a pandas frame or a group: one label, or a list.
+        fields: Columns of a compound dataset, a pandas frame or a group, or genes of an AnnData
+            or 10x matrix: one label, or a list.
         unpack: Whether to apply netCDF's `scale_factor`, `add_offset`, `_FillValue` and
             `_Unsigned`. None gives stored values, with a warning if they are packed.
         ragged: Whether samples may differ in shape. The array then has shape `(n,)`, and each
@@ -61,6 +63,8 @@ class H5Array:
             temporary file, a folder to keep it between runs, or False for nowhere.
         locking: Passed to `h5py.File`. False suits file systems without locks.
         storage_options: Passed to fsspec, for URLs.
+        on_bad_files: For files that cannot be opened or lack a dataset: "error" raises once for
+            all, and "warn" leaves them out.
 
     Options apply in this order: `fields`, `unpack`, `axis`, join or stack, `select`.
     """
@@ -79,10 +83,12 @@ class H5Array:
         cache: CacheOption = "auto",
         locking: bool | None = None,
         storage_options: Mapping[str, Any] | None = None,
+        on_bad_files: Literal["error", "warn"] = "error",
     ) -> None:
         request = make_request(
             files, key, stack=stack, axis=axis, select=select, fields=fields, unpack=unpack,
             ragged=ragged, cache=cache, locking=locking, storage_options=storage_options,
+            on_bad_files=on_bad_files,
         )  # fmt: skip
         self._lazy: Lazy = open_stored([request])[0]
 
@@ -182,13 +188,20 @@ class H5Array:
         return array_of(Segments(self._lazy, offsets))
 
     def images(
-        self, size: Sizes | None = None, *, color_mode: Literal["grayscale", "rgb", "rgba"] = "rgb"
+        self,
+        size: Sizes | None = None,
+        *,
+        color_mode: Literal["grayscale", "rgb", "rgba", "raw"] = "rgb",
+        interpolation: str = "bilinear",
     ) -> H5Array:
         """JPEG, PNG or WebP bytes as `uint8` of shape (height, width, channels).
 
-        They are resized, bilinearly, to a `size` of (height, width); without one they are ragged.
+        Args:
+            size: The (height, width) to resize to. Without one, the pictures are ragged.
+            color_mode: "raw" gives the stored values: a palette's indices, and 16 bits as `uint16`.
+            interpolation: As in `keras.utils.load_img`. Masks need "nearest".
         """
-        return array_of(images(self._lazy, size, color_mode))
+        return array_of(images(self._lazy, size, color_mode, interpolation))
 
     def take(self, rows: ArrayLike | H5Array, **numpy: Any) -> Any:
         """A lazy `self[rows]`. `rows` may have more axes, for pairs and triplets."""

@@ -14,6 +14,7 @@ import numpy as np
 from keras_h5seq.array.catalog import Catalog
 from keras_h5seq.array.lazy import Lazy
 from keras_h5seq.array.patches import Patches
+from keras_h5seq.names import listing
 
 _WORDS = re.compile(r"\d+|[^\W\d_]+")
 
@@ -72,6 +73,18 @@ def require_paired(names: tuple[str, str], first: Catalog, second: Catalog) -> N
                 "not. Look for a missing or extra file or group; if this pairing is right, pass "
                 "lists of files or names for both, in place of globs and iterators."
             )
+
+
+def require_same_files_left_out(names: tuple[str, str], first: Catalog, second: Catalog) -> None:
+    is_by_file = all(len(each.files) + len(each.left_out) > 1 for each in (first, second))
+    if is_by_file and first.left_out != second.left_out and first.picks is second.picks is None:
+        raise ValueError(
+            f"`{names[0]}` and `{names[1]}` left out different bad files (numbers "
+            f"{listing(first.left_out) or 'none'} of {first.label}, and "
+            f"{listing(second.left_out) or 'none'} of {second.label}), so their rows would not "
+            "line "
+            'up. Give the names and on_bad_files="warn" to one H5Sequence, or list the good files.'
+        )
 
 
 def require_same_patches(names: tuple[str, str], first: Lazy, second: Lazy) -> None:

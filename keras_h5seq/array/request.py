@@ -40,6 +40,7 @@ class Request:
     ragged: bool
     cache: str | Literal[False]
     locking: bool | None
+    on_bad_files: str
 
     @property
     def place(self) -> str:
@@ -68,6 +69,7 @@ def make_request(
     cache: Any = "auto",
     locking: Any = None,
     storage_options: Any = None,
+    on_bad_files: Any = "error",
 ) -> Request:
     stack, axis = arguments.flag("stack", stack), arguments.integer("axis", axis)
     if stack and axis != 0:
@@ -79,7 +81,12 @@ def make_request(
     typed = os.path.expanduser(files) if isinstance(files, str | os.PathLike) else ""
     return Request(
         paths=paths,
-        typed=str(Url.of(typed, None)) if is_url(typed) else typed,
+        typed="::".join(
+            str(Url.of(each, None))
+            if is_url(each) and not each.startswith(("zip:", "tar:"))
+            else each
+            for each in typed.split("::")
+        ),
         is_matched=is_matched,
         keys=keys_of(key),
         stack=stack,
@@ -90,6 +97,7 @@ def make_request(
         ragged=arguments.flag("ragged", ragged),
         cache=cache_option(cache),
         locking=arguments.optional_flag("locking", locking),
+        on_bad_files=arguments.choice("on_bad_files", on_bad_files, ("error", "warn")),
     )
 
 

@@ -54,9 +54,9 @@ def is_basic(index: tuple[Any, ...]) -> bool:
     return all(i is None or i is ... or isinstance(i, slice) or is_integer(i) for i in index)
 
 
-def selected(reader: Source, select: Any, label: str, ragged: bool = False) -> Source:
+def selected(reader: Source, select: Any, label: str) -> Source:
     index = select if isinstance(select, tuple) else (select,)
-    if ragged and reader.element is not None:
+    if reader.element is not None:
         return _SelectEach(reader, index, label)
     is_empty = 0 in _shape_of(reader.shape[1:], index, label)
     if is_basic(index) and (viewed := reader.viewed(_Select(index))):

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from keras_h5seq import system
-from keras_h5seq.array.assemble import Contents, assemble, manifest_for
+from keras_h5seq.array.assemble import Contents, assemble_all
 from keras_h5seq.array.lazy import Lazy
 from keras_h5seq.array.request import Request
 from keras_h5seq.cache.window import HeldRows, held_rows
@@ -24,13 +24,15 @@ from keras_h5seq.rows import BLOCK_BYTES, Array, Rows
 
 def open_stored(requests: Sequence[Request]) -> list[Stored]:
     """Arrays over the same files, which share one scan."""
-    with manifest_for(requests) as manifest:
-        return [Stored(request, assemble(request, manifest)) for request in requests]
+    return [Stored(requests, *each) for each in enumerate(assemble_all(requests))]
 
 
 class Stored(Lazy):
-    def __init__(self, request: Request, contents: Contents) -> None:
-        self._request, self.contents, reader = request, contents, contents.reader
+    """The array of `requests[number]`. The others have a say in which files are left out."""
+
+    def __init__(self, requests: Sequence[Request], number: int, contents: Contents) -> None:
+        self._requests, self._number = requests, number
+        self.contents, reader = contents, contents.reader
         self.catalog, self.cache_config = contents.catalog, contents.cache_config
         self.shape, self.element, self.rank = reader.shape, reader.element, reader.rank
         self.dtype = reader.dtype if reader.dtype.isnative else reader.dtype.newbyteorder("=")
@@ -103,8 +105,7 @@ class Stored(Lazy):
         for file in [file for file in self.files if not file.is_unchanged()]:
             if not isinstance(file, LocalFile) or not _is_users_own(file):
                 raise file.change_error()
-        with manifest_for([self._request]) as manifest:
-            after = assemble(self._request, manifest)
+        after = assemble_all(self._requests, is_quiet=True)[self._number]
         if not (
             (after.reader.shape, after.reader.dtype) == (before.reader.shape, before.reader.dtype)
             and after.catalog.keys == before.catalog.keys

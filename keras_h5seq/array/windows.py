@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from keras_h5seq import arguments, notify
+from keras_h5seq.array.continuity import warn_of_breaks
 from keras_h5seq.array.lazy import Lazy, View
 from keras_h5seq.cache.paths import digest_of
 from keras_h5seq.readers.selection import Selection
@@ -27,6 +28,8 @@ class Windows(View):
         self._pad, self._steps = _padding(pad), _steps(steps, self.length)
         # Series `s` has the time steps from `cuts[s]`, and the windows from `bounds[s]`.
         self._cuts = cuts = _cuts(base, groups, arguments.flag("across", across))
+        if across and self.length > 1:
+            warn_of_breaks(base, cuts)
         sizes = np.diff(cuts)
         counts = np.maximum(0, (sizes + sum(self._pad) - self.length) // self._stride + 1) * (
             sizes > 0

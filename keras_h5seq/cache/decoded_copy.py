@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+
 import numpy as np
 
 from keras_h5seq import machine, notify
@@ -65,14 +67,12 @@ class DecodedCopy(Copy):
 
     def hold_in_memory(self) -> None:
         """Decode all rows into memory that worker processes share."""
-        try:
+        with contextlib.suppress(OSError):  # no room, or a fault that the next read reports
             memory = SharedMemory(self.nbytes + 1)
-        except OSError:
-            return
-        values = np.ndarray((self.shape[0], self.row_bytes), np.uint8, memory.map)
-        for rows in self.source.blocks():
-            values[rows.start : rows.stop] = self._decoded(rows).reshape(len(rows), -1)
-        memory.map[-1], self._memory, self.cost = 1, memory, 0
+            values = np.ndarray((self.shape[0], self.row_bytes), np.uint8, memory.map)
+            for rows in self.source.blocks():
+                values[rows.start : rows.stop] = self._decoded(rows).reshape(len(rows), -1)
+            memory.map[-1], self._memory, self.cost = 1, memory, 0
 
     def close(self) -> None:
         super().close()
@@ -116,6 +116,10 @@ class DecodedCopy(Copy):
             except NoRoomError as error:
                 self._refuse(str(error))
                 held = 0
+            except OSError as error:  # a damaged chunk is for the batches that need it to report
+                require_unchanged(self.files)
+                self._refuse(str(error))
+                self.warned.append(True)
         if held < self.shape[0] and not self.warned:
             self.warned.append(True)
             kept = (

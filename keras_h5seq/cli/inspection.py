@@ -16,8 +16,8 @@ from keras_h5seq import machine, notify
 from keras_h5seq.cli.families import SPLIT
 from keras_h5seq.cli.suggest.advice import Advice, advise
 from keras_h5seq.cli.survey import Entry, Survey, survey
-from keras_h5seq.index.manifest import open_files
-from keras_h5seq.index.paths import find_files
+from keras_h5seq.index.opening import open_files
+from keras_h5seq.index.paths import MemberPath, find_files
 from keras_h5seq.names import shortened
 
 # About a screen. `--json` leaves nothing out.
@@ -49,10 +49,16 @@ def like_files(
     with notify.progress("Inspecting", len(paths)) as advance:
         for path, shown in paths:
             try:
-                each = survey(open_files([path], locking, False)[0], shown)
-                alike.setdefault(_structure(each), []).append(each)
-            except (OSError, ValueError) as error:
+                files = open_files([path], locking, False)
+            except OSError as error:
+                files = []
                 errors.append(str(error))
+            for file in files:
+                try:
+                    each = survey(file, file.path if isinstance(path, MemberPath) else shown)
+                    alike.setdefault(_structure(each), []).append(each)
+                except (OSError, ValueError) as error:
+                    errors.append(str(error))
             advance(1)
     return list(alike.values()), errors
 

@@ -61,9 +61,11 @@ def _check(options: argparse.Namespace) -> int:
     loader = loader_for(options)
     from keras_h5seq import check
 
-    report = check(loader)
+    report = check(loader, full=options.full)
     loader.close()
     print(report)
+    if options.full and len(report.bad_rows):
+        print(f"\nBad rows: {report.bad_rows.tolist()}")
     if options.plot:
         report.plot(options.plot)
         print(f"\nWrote {options.plot}.")
@@ -132,6 +134,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--y-fields", nargs="+", metavar="NAME", help="the columns of a table that are targets")
     add("--unpack", action="store_true", default=None, help="unpack netCDF's packed values")
     add("--batch-size", type=int, default=32, metavar="N", help="for the speed (default: 32)")
+    add("--full", action="store_true", help="also read every row, and list the damaged ones")
     add("--plot", metavar="PNG", help="save a picture of the samples, ranges and classes")
 
     add = command("repack", _repack, "rewrite or merge files into a layout that shuffles fast")

@@ -216,7 +216,10 @@ def _describe_dataset(entry: Entry, dataset: h5py.Dataset | None) -> None:
         entry.kind = "numbers" if element is None else "ragged"
     if steps.ATTRIBUTE in dataset.attrs:
         entry.kind, entry.fields = "ragged", []
-    entry.is_packed, entry.is_coordinate = packing.is_packed(dataset.attrs), dataset.is_scale
+    entry.is_packed, entry.is_coordinate = (
+        packing.is_packed(dataset.attrs, dataset.dtype),
+        dataset.is_scale,
+    )
     if netcdf.is_bare_dimension(dataset.attrs.get("NAME")):
         entry.dtype, entry.kind = "dimension", "dimension"
     if "DIMENSION_LIST" in dataset.attrs:

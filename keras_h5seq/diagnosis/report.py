@@ -10,10 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from keras_h5seq import H5Sequence
+from keras_h5seq import H5Sequence, arguments
 from keras_h5seq.diagnosis import data_checks, model_checks
+from keras_h5seq.diagnosis.damage import Damage
 from keras_h5seq.diagnosis.sample import Sample, batches_per_second, take_sample
-from keras_h5seq.rows import Array
+from keras_h5seq.order.members import pick
+from keras_h5seq.rows import Array, Rows
 from keras_h5seq.sequence.core import core_of
 
 _CLASSES_LISTED = 12
@@ -25,9 +27,11 @@ class Report:
 
     Attributes:
         problems: One message for each, with its remedy; empty for healthy data.
+        bad_rows: The positions in the view that cannot be read, ascending; all of them if `full`.
     """
 
     problems: list[str]
+    bad_rows: Rows
     _facts: list[str]
     _sample: Sample
     _classes: dict[str, Array]
@@ -58,7 +62,7 @@ class Report:
         draw(self._sample, self._classes).savefig(os.path.expanduser(path), dpi=110)
 
 
-def check(loader: H5Sequence, model: Any = None) -> Report:
+def check(loader: H5Sequence, model: Any = None, *, full: bool = False) -> Report:
     """Examine a bounded random sample of what `loader` gives, after `preprocess`.
 
     ```python
@@ -68,21 +72,30 @@ def check(loader: H5Sequence, model: Any = None) -> Report:
     Args:
         loader: It is left as it was.
         model: A Keras model whose inputs, outputs and loss the batches should fit.
+        full: Whether to read every row too, to find all that are damaged.
     """
     if not isinstance(loader, H5Sequence):
         raise TypeError(
             f"`loader` must be an H5Sequence, but got a {type(loader).__name__}. Wrap arrays as "
             "H5Sequence(x=..., y=...)."
         )
+    plan = core_of(loader).plan
+    damage = Damage(core_of(loader).sources, pick(plan.members, plan.partition))
+    if arguments.flag("full", full):
+        damage.read_all()
     with np.errstate(all="ignore"):
-        sample = take_sample(loader)
+        sample = take_sample(loader, damage)
         facts = [repr(loader), f"Sampled {len(sample.rows):,} rows."]
         facts += [
             _describe(name, values, sample.is_real.get(name))
             for name, values in sample.arrays.items()
         ]
         heads, misfits = model_checks.examine(model, sample) if model is not None else ({}, [])
-        problems = [*data_checks.not_finite(sample), *data_checks.unwritten(sample)]
+        problems = [
+            *damage.problems(full),
+            *data_checks.not_finite(sample),
+            *data_checks.unwritten(sample),
+        ]
 
         for name, x in sample.part("x").items():
             if model is None and data_checks.looks_like_ids(x):
@@ -101,7 +114,7 @@ def check(loader: H5Sequence, model: Any = None) -> Report:
                 facts.append(_balance(name, found))
     rate = batches_per_second(loader)
     facts.append(f"Speed: {rate:,.1f} batches per second on one thread, with `preprocess`.")
-    return Report([*problems, *misfits], facts, sample, classes)
+    return Report([*problems, *misfits], damage.positions, facts, sample, classes)
 
 
 def _label_problems(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import time
 from collections.abc import Callable
@@ -11,6 +12,7 @@ import numpy as np
 
 from keras_h5seq import notify
 from keras_h5seq.array.lazy import Lazy
+from keras_h5seq.diagnosis.damage import Damage
 from keras_h5seq.order.members import pick, take
 from keras_h5seq.rows import Array, Rows
 from keras_h5seq.sequence import nests
@@ -53,32 +55,45 @@ class Sample:
         return self.locate(name, int(self.rows[np.argmax(mask)]))
 
 
-def take_sample(loader: H5Sequence) -> Sample:
-    plan, sources = core_of(loader).plan, core_of(loader).sources
-    members = pick(plan.members, plan.partition)
+def take_sample(loader: H5Sequence, damage: Damage) -> Sample:
+    """Rows that cannot be read are noted in `damage`, and left out."""
+    plan, sources, members = core_of(loader).plan, core_of(loader).sources, damage.members
     count = min(len(members), _MOST_ROWS, max(2, _MOST_BYTES // max(1, sources.row_bytes)))
     positions = np.random.default_rng(0).choice(len(members), count, replace=False)
     if len(members) - 1 not in positions:  # writing that stopped early shows at the end
         positions[0] = len(members) - 1
-    # As the loader reads them in training, augmentation included.
-    view = view_of(loader, plan.ordered().but(members=pick(members, positions), shards=()))
-    is_changed = overrides(view, "preprocess") or overrides(view, "__getitem__")
+    is_changed = overrides(loader, "preprocess") or overrides(loader, "__getitem__")
 
-    batches, stored, nbytes = [], [], 0
-    deadline = None
-    with notify.progress("Sampling", len(core_of(view).plan)) as advance:
-        for index in range(len(core_of(view).plan)):
-            batch = view[index]
+    def view_on(picked: Rows) -> H5Sequence:
+        """It reads the rows as the loader does in training, augmentation included."""
+        return view_of(loader, plan.ordered().but(members=pick(members, picked), shards=()))
+
+    view, batches, stored, used, nbytes = view_on(positions), [], [], [], 0
+    deadline, starts = None, range(0, count, plan.batch_size)
+    with notify.progress("Sampling", len(starts)) as advance:
+        for index, start in enumerate(starts):
+            picked = positions[start : start + plan.batch_size]
+            try:
+                batch = view[index]
+            except (OSError, ValueError):
+                if len(good := damage.readable(picked)) == len(picked):
+                    raise
+                if not len(good):
+                    continue
+                batch, picked = view_on(good)[0], good
             deadline = deadline or time.monotonic() + _MOST_SECONDS  # the first may fill a cache
             batches.append(_numeric(batch))
             stored.append(
-                _numeric((sources.read(view.rows(index), 0) if is_changed else batch[0],))
+                _numeric((sources.read(take(members, picked), 0) if is_changed else batch[0],))
             )
+            used.append(picked)
             nbytes += sum(values.nbytes for values in batches[-1].values())
             advance(1)
             if nbytes > 2 * _MOST_BYTES or time.monotonic() > deadline:
                 break
-    positions = positions[: len(batches) * plan.batch_size]
+    if not used:
+        raise OSError(f"No row that was sampled can be read. {next(iter(damage.causes.values()))}")
+    positions = np.concatenate(used)
     order = positions.argsort()
     rows = take(members, positions[order])
     arrays, stored_arrays, is_real = (
@@ -110,7 +125,8 @@ def _fill_padding(values: Array, sizes: Rows) -> Array:
 def batches_per_second(loader: H5Sequence) -> float:
     began, count = time.perf_counter(), 0
     while count < 200 and time.perf_counter() < began + 1:
-        loader[count % len(loader)]
+        with contextlib.suppress(OSError, ValueError):  # damage is reported elsewhere
+            loader[count % len(loader)]
         count += 1
     return count / (time.perf_counter() - began)
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable
 
-from keras_h5seq.formats import columns, dense, frames, matlab, netcdf, references, sparse
+from keras_h5seq.formats import columns, dense, frames, genes, matlab, netcdf, references, sparse
 from keras_h5seq.formats.part import Options, Part
 from keras_h5seq.index.dataset import Dataset, holds_references
 from keras_h5seq.index.describe import Group
@@ -26,11 +28,34 @@ def part_of(
             return references.read(record, file, options, part_of)
         if matlab.is_empty(record):
             return dense.without_values(matlab.empty_array(record), record, options)
+        if record.rank == 2 and not record.dtype.names and genes.may_have_genes(record.key):
+            return _matrix(functools.partial(dense.read, record, file), record.key, file, options)
         return dense.read(record, file, options)
     if frames.is_frame(record):
         return frames.read(record, file, options, expected)
-    if options.fields is not None:
+    if options.fields is not None and genes.axis_of(record.key, file) is None:
         return columns.read(record, file, options, part_of)
     if matrix := sparse.layout_of(record, file):
-        return sparse.read(matrix, record, file, options)
+        return _matrix(
+            functools.partial(sparse.read, matrix, record, file), record.key, file, options
+        )
+    if options.fields is not None:
+        return columns.read(record, file, options, part_of)
     raise not_a_dataset(file.tree, record.key)
+
+
+def _matrix(read: Callable[[Options], Part], key: str, file: ScannedFile, options: Options) -> Part:
+    """A matrix, with its genes matched by name if a sample is a cell."""
+    is_asked = options.fields is not None or options.alignment.is_needed
+    axis = genes.axis_of(key, file) if is_asked else None
+    if axis != (1 if options.stack else 1 - options.axis % 2):
+        if axis is not None and options.fields is not None:
+            raise ValueError(
+                f"`fields` picks genes of {key!r} in {file.file.path}, so each sample must be a "
+                f"cell. Pass axis={1 - axis}."
+            )
+        return read(options)
+    part = read(dataclasses.replace(options, fields=None))
+    return dataclasses.replace(
+        part, readers=[genes.aligned(e, key, file, options) for e in part.readers]
+    )

@@ -51,7 +51,7 @@ def read(group: Group, file: ScannedFile, options: Options, part_of: Callable[..
                 )
             part = Part([stacked([reader]) if options.stack else reader])
         else:
-            part = part_of(record, file, dataclasses.replace(options, fields=None))
+            part = part_of(record, file, dataclasses.replace(options, fields=None, column=name))
         if not is_list:
             return part
         is_packed |= part.is_packed

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from keras_h5seq.formats import netcdf, packing, steps
+from keras_h5seq.formats import dimensions, netcdf, packing, steps
 from keras_h5seq.formats.fields import Field, find_field, record_columns
 from keras_h5seq.formats.joining import enum_meanings
 from keras_h5seq.formats.part import Options, Part
@@ -31,6 +31,9 @@ def read(dataset: Dataset, file: ScannedFile, options: Options) -> Part:
     added = picked(np.empty(0, dataset.dtype)).ndim - 1
     axis = sample_axis(dataset.shape, added, dataset.rank, options.axis, label)
 
+    order = dimensions.axis_order(dataset, file, options.alignment)
+    axis = 0 if options.stack else order[axis]
+    options.alignment.note_units(options.column, dataset)
     readers = readers_for(dataset, axis, {field.names[0] for field in fields} or None)
     readers += netcdf.filling(dataset, lacking, axis)
     kept = len(dataset.shape) - 1
@@ -44,6 +47,15 @@ def read(dataset: Dataset, file: ScannedFile, options: Options) -> Part:
     readers = [steps.shaped(each, dataset) for each in readers]
     if options.stack and dataset.rank:
         readers = [stacked(readers)]
+    if dataset.rank > 1 - options.stack and "DIMENSION_LIST" in dataset.attrs:
+        # A stacked sample has all the stored axes, behind a new one that is numbered -1 here.
+        inner, first = ([-1, *order], -1) if options.stack else (order, axis)
+        sample_axes = [each for each in inner if each != first]
+        readers = [dimensions.with_axes_in(inner, each, first) for each in readers]
+        readers = [
+            dimensions.with_coordinates_aligned(each, dataset, file, options.alignment, sample_axes)
+            for each in readers
+        ]
     if is_list:  # side by side, fields lose their own types
         for each in readers:
             each.meanings = [
@@ -51,7 +63,7 @@ def read(dataset: Dataset, file: ScannedFile, options: Options) -> Part:
                 for f in fields
                 for m in enum_meanings(f(np.empty(0, dataset.dtype)).dtype, f.names)
             ]
-    return Part(readers, options.unpack is None and packing.is_packed(dataset.attrs))
+    return Part(readers, options.unpack is None and packing.is_packed(dataset.attrs, dataset.dtype))
 
 
 def without_values(empty: Constant, dataset: Dataset, options: Options) -> Part:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 import h5py
 import numpy as np
 
@@ -21,8 +24,18 @@ _DEFAULT_FILLS = {
 }
 
 
+def is_scale(attrs: Mapping[str, Any]) -> bool:
+    """Whether a dataset is a dimension scale, as netCDF's coordinates are."""
+    return str(attrs.get("CLASS")) == "DIMENSION_SCALE"
+
+
+def default_fill(dtype: np.dtype[Any]) -> Any:
+    """What netCDF puts where nothing was written; None for a type that has no such value."""
+    return _DEFAULT_FILLS.get(dtype.str[1:])
+
+
 def is_bare_dimension(name: object) -> bool:
-    """By a dataset's attribute NAME."""
+    """Whether a dataset with this attribute NAME is a dimension without a variable."""
     return NO_VARIABLE in str(name)
 
 
@@ -42,7 +55,7 @@ def variable_behind(dataset: Dataset, file: ScannedFile) -> Dataset:
 
 def lacking_steps(dataset: Dataset, file: ScannedFile) -> dict[int, int]:
     """By axis, how much shorter a variable is than its unlimited dimension, where it is."""
-    has_dimensions = "DIMENSION_LIST" in dataset.attrs or "NAME" in dataset.attrs
+    has_dimensions = "DIMENSION_LIST" in dataset.attrs or is_scale(dataset.attrs)
     if not has_dimensions or not dataset.chunks:
         return {}
     lengths = file.ask(MetadataQuery.of(dimension_lengths, dataset.key))
@@ -54,7 +67,7 @@ def filling(dataset: Dataset, lacking: dict[int, int], axis: int) -> list[Source
     """The rows that netCDF gives past the end of such a variable."""
     if not lacking:
         return []
-    fill = dataset.attrs.get("_FillValue", _DEFAULT_FILLS.get(dataset.dtype.str[1:]))
+    fill = dataset.attrs.get("_FillValue", default_fill(dataset.dtype))
     if list(lacking) != [axis] or dataset.dtype.kind not in "iuf" or fill is None:
         raise ValueError(
             f"{dataset.label} was written only in part: it is shorter than its unlimited dimension "

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from keras_h5seq.formats import netcdf
 from keras_h5seq.rows import Array
 
 Attrs = Mapping[str, Any]
@@ -35,12 +36,19 @@ class Unpack:
         return values
 
 
-def is_packed(attrs: Attrs) -> bool:
-    return "scale_factor" in attrs or "add_offset" in attrs or _unsigned(attrs) == "true"
+def is_packed(attrs: Attrs, stored: np.dtype[Any]) -> bool:
+    """Whether the stored values would mislead. An integer's fill is often a known class."""
+    fills = (np.ravel(attrs.get(name, [])) for name in ("_FillValue", "missing_value"))
+    has_fill = stored.kind == "f" and any(
+        e.dtype.kind in "iuf" and not np.isnan(e).all() for e in fills
+    )
+    return (
+        has_fill or "scale_factor" in attrs or "add_offset" in attrs or _unsigned(attrs) == "true"
+    )
 
 
 def unpacking(attrs: Attrs, stored: np.dtype[Any], label: str) -> Unpack | None:
-    """How to unpack values of dtype `stored` with those marks; None if there is nothing to do."""
+    """How to unpack `stored` values with those attributes; None if there is nothing to do."""
     if stored.kind not in "iuf":
         return None
     stored = stored.newbyteorder("=")
@@ -57,6 +65,11 @@ def unpacking(attrs: Attrs, stored: np.dtype[Any], label: str) -> Unpack | None:
         fills = [np.array(fill).astype(signed)[()] for fill in fills]
     listed = [*fills, *_numbers(attrs, "missing_value", label)]
     missing = tuple(value for value in listed if not np.isnan(value))
+    # The default fill counts wherever the result is floats anyway, and so has a NaN to give.
+    is_netcdf = "DIMENSION_LIST" in attrs or netcdf.is_scale(attrs)
+    is_floats = scale or offset or missing or stored.kind == "f"
+    if is_netcdf and is_floats and not (fills or sign) and (fill := netcdf.default_fill(stored)):
+        missing += (stored.type(fill),)
     if not (scale or offset or missing):
         return None if signed == stored else Unpack(signed, signed, (), None, None)
     dtype = np.dtype(_float_type(signed, scale, offset))

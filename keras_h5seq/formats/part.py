@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Hashable
 
 from keras_h5seq.cache.config import CacheConfig
+from keras_h5seq.formats.alignment import Alignment
 from keras_h5seq.readers.source import Source
 
 
@@ -15,6 +16,7 @@ class Options:
 
     Attributes:
         fields: One label, or a list of them.
+        column: The field of a group that this object is, if it is one.
     """
 
     stack: bool
@@ -23,6 +25,8 @@ class Options:
     unpack: bool | None
     ragged: bool
     cache_config: CacheConfig
+    alignment: Alignment
+    column: Hashable = None
 
     @property
     def field_names(self) -> list[Hashable]:

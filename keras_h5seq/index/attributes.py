@@ -15,7 +15,7 @@ from keras_h5seq.names import decoded, encoded
 # The attributes that change what stored values mean. The scan reads them for every object.
 CONVENTION_ATTRS = frozenset(
     [
-        *(b"scale_factor", b"add_offset", b"_FillValue", b"missing_value", b"_Unsigned"),
+        *(b"scale_factor", b"add_offset", b"_FillValue", b"missing_value", b"_Unsigned", b"units"),
         *(b"CLASS", b"NAME", b"DIMENSION_LIST", b"pandas_type", b"encoding-type"),
         *(b"MATLAB_class", b"MATLAB_empty", b"MATLAB_object_decode", b"MATLAB_sparse"),
         *(b"h5sparse_format", b"keras_h5seq_step_shape"),

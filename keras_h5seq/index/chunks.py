@@ -62,11 +62,11 @@ def list_chunks(
     return {"table": base64.b64encode(columns.astype("<i8").tobytes()).decode(), "fill": fill.hex()}
 
 
-def index_from(plain: dict[str, Any], grid: tuple[int, ...]) -> ChunkIndex:
+def index_from(plain: dict[str, Any], grid: tuple[int, ...], start: int) -> ChunkIndex:
     numbers, offsets, sizes, masks = np.frombuffer(base64.b64decode(plain["table"]), "<i8").reshape(
         4, -1
     )
-    return ChunkIndex(grid, numbers, offsets, sizes, masks, bytes.fromhex(plain["fill"]))
+    return ChunkIndex(grid, numbers, offsets + start, sizes, masks, bytes.fromhex(plain["fill"]))
 
 
 def _addresses_are_absolute(identifier: Any, file: File, entry: Rows) -> bool:

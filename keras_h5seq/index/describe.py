@@ -82,10 +82,11 @@ class Describer:
         return _form(extent, datatype.encode(), layout, shape, filters, noted), place, identity
 
     def _elsewhere(self, dataset: h5py.Dataset, label: str, file: File) -> dict[str, Any]:
-        if file.is_remote:
+        if file.is_confined:
             raise PermissionError(
                 f"{label} keeps its data in other files, and a remote file is never followed to "
-                "those. Pass the URLs of the files that hold the data, or download them all."
+                "those, nor is one in an archive. Pass the files that hold the data, or download "
+                "and unpack them all."
             )
         if not dataset.is_virtual:
             return {
@@ -171,8 +172,13 @@ def record_of(origin: File, key: str, form: str, place: Any) -> Dataset | Group:
             f"{label()} has an HDF5 type that NumPy cannot hold ({error}). Save it as a standard "
             "integer or float type in the program that made it."
         ) from error
+    # A member of an archive is read from the archive itself, at addresses that are further on.
+    holder, start = origin.location()
     if not isinstance(place, dict):
-        return Dataset(key, origin, origin, extent, datatype, layout, shape, filters, attrs, place)
+        return Dataset(
+            key, origin, holder, extent, datatype, layout, shape, filters, attrs, place + start
+        )
+    offset, base = (None if place.get(n) is None else place[n] + start for n in ("offset", "base"))
 
     def file_from(plain: list[Any]) -> File:
         return file_at(plain[0], origin.locking, tuple(plain[1]), plain[2])
@@ -185,12 +191,12 @@ def record_of(origin: File, key: str, form: str, place: Any) -> Dataset | Group:
         return VirtualSource(mapping, dataset, rows and range(*rows))
 
     dataset = Dataset(
-        *(key, origin, file_from(place["file"]) if "file" in place else origin),
-        *(extent, datatype, layout, shape, filters, attrs, place.get("offset")),
-        base=place.get("base"),
+        *(key, origin, file_from(place["file"]) if "file" in place else holder),
+        *(extent, datatype, layout, shape, filters, attrs, offset),
+        base=base,
         sources=tuple(source_from(*each) for each in place.get("sources", ())),
         raw_files=tuple(map(file_from, place.get("raw", ()))),
     )
     if "table" not in place:
         return dataset
-    return dataclasses.replace(dataset, index=chunks.index_from(place, dataset.grid))
+    return dataclasses.replace(dataset, index=chunks.index_from(place, dataset.grid, start))

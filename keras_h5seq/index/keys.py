@@ -98,10 +98,10 @@ def broken_on_the_way(tree: Tree, key: str) -> Exception | None:
 
 
 def broken(tree: Tree, key: str) -> Exception:
-    if tree.file.is_remote and tree.leads_outside(key):
+    if tree.file.is_confined and tree.leads_outside(key):
         return PermissionError(
             f"{key!r} in {tree.path} is a link to another file, and a remote file is never "
-            "followed to another. Pass the URL of the file that holds the data."
+            "followed to another, nor is one in an archive. Pass the file that holds the data."
         )
     try:
         link = tree.root.get(encoded(key), getlink=True)

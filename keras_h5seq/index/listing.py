@@ -56,7 +56,7 @@ def exact_listing(tree: Tree, names: list[str]) -> Listing:
 
 def _opened(tree: Tree, name: str) -> Any:
     try:
-        return tree.open(name) if tree.file.is_remote else h5d.open(tree.id, encoded(name))
+        return tree.open(name) if tree.file.is_confined else h5d.open(tree.id, encoded(name))
     except HDF5_ERRORS:
         return tree.open(name)
 

@@ -23,10 +23,8 @@ from keras_h5seq.index.listing import exact_listing
 from keras_h5seq.index.queries import Answers, MetadataQuery, answer, answer_all
 from keras_h5seq.index.tree import Tree
 from keras_h5seq.io.file import File
-from keras_h5seq.io.local import file_at, file_of, inodes_open_in_hdf5
-from keras_h5seq.io.remote.file import RemoteFile, background, remote_file
+from keras_h5seq.io.remote.file import RemoteFile, background
 from keras_h5seq.io.remote.file_object import without_holding_h5py
-from keras_h5seq.io.remote.urls import Url
 
 _remembered: weakref.WeakKeyDictionary[File, Answers] = weakref.WeakKeyDictionary()
 
@@ -36,7 +34,7 @@ class Manifest:
 
     def __init__(self, files: list[File], cache: CacheSetting) -> None:
         self.files, self._cache = files, cache
-        self._kept = manifest_cache.load(cache, files)
+        self._kept = manifest_cache.load(cache if files else False, files)
         self.answers: dict[File, Answers] = {
             file: _remembered.get(file) or self._kept.answers_for(file) for file in files
         }
@@ -96,6 +94,10 @@ class ScannedFile:
     def tree(self) -> Tree:
         return Tree(self.file.hdf5(), self.file)
 
+    @property
+    def is_open(self) -> bool:
+        return "tree" in vars(self)
+
     def ask(self, query: MetadataQuery) -> Any:
         if query.text not in self._answers:
             self._answers[query.text] = answer(self.tree, query)
@@ -112,36 +114,15 @@ class ScannedFile:
         return record
 
     def group(self, key: str) -> h5py.Group:
-        """For a convention to look into. Nothing in a remote one may lead to another file."""
+        """For a convention to look into. Nothing in a confined file may lead to another file."""
         group = self.tree.get(key)
-        if self.file.is_remote:
+        if self.file.is_confined:
             self.tree.require_self_contained(key)
         return group
 
     def close(self) -> None:
-        if "tree" in vars(self):
-            self.tree.root.close()
-
-
-def open_files(paths: Sequence[str], locking: bool | None, cache: CacheSetting) -> list[File]:
-    """Each file as it is now."""
-    urls = {
-        n: background().submit(remote_file, p, cache)
-        for n, p in enumerate(paths)
-        if isinstance(p, Url)
-    }
-    written, files = inodes_open_in_hdf5(), list[File]()
-    try:
-        for number, path in enumerate(paths):
-            file: File = urls[number].result() if number in urls else file_at(path, locking)
-            if written and file.fingerprint[0] in written and not file.is_remote:
-                with file.hdf5() as root:
-                    file = file_of(root.id, locking)
-            files.append(file)
-    finally:
-        for future in urls.values():
-            future.cancel()
-    return files
+        if tree := vars(self).pop("tree", None):
+            tree.root.close()
 
 
 def _ask_remote(file: File, queries: list[MetadataQuery]) -> Answers:

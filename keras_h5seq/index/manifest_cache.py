@@ -20,7 +20,7 @@ from keras_h5seq.cache.paths import CachePath, CacheSetting, NoRoomError, cache_
 from keras_h5seq.index.queries import Answers
 from keras_h5seq.io.file import File
 
-VERSION = 1
+VERSION = 2
 
 
 @dataclasses.dataclass

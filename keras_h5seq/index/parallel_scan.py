@@ -36,7 +36,7 @@ _PROGRAM = (
 
 
 def scan(work: Work) -> Generator[tuple[File, Answers], None, None]:
-    """Each file's answers, in any order. It stops at the first that this process cannot get."""
+    """Each file's answers, in any order."""
     todo, done = collections.deque(work), queue.SimpleQueue[tuple[File, Answers]]()
     began, count, helpers = time.monotonic(), 0, list[_Helper]()
     room = _room() if len(work) > 1 else 0
@@ -49,9 +49,7 @@ def scan(work: Work) -> Generator[tuple[File, Answers], None, None]:
             except IndexError:
                 time.sleep(0.002)
                 continue
-            yield file, (answers := answer_all(file, queries))
-            if len(answers) < len(queries):
-                return
+            yield file, answer_all(file, queries)
             count, elapsed = count + 1, time.monotonic() - began
             if not helpers and elapsed > _SECONDS_A_SHARE:
                 each = elapsed / count

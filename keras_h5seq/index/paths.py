@@ -6,8 +6,10 @@ import contextlib
 import gc
 import glob
 import os
+import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+import urllib.request
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
@@ -23,6 +25,30 @@ Files = Path | Iterable[Path]
 
 _UNORDERED_ITERATORS = ("ScandirIterator", "set_iterator")
 SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".h5ad", ".loom", ".mat", ".nc", ".nc4", ".nxs")
+# A folder stands for its files of the first of these kinds that it holds.
+_KINDS = (
+    SUFFIXES,
+    (".nwb", ".fast5"),
+    tuple(a + b for a in SUFFIXES for b in (".gz", ".bz2", ".xz")),
+)
+_CHAIN = re.compile(r"(zip|tar)://(.*?)::(.+)", re.DOTALL)
+
+
+class MemberPath(str):
+    """A name or a glob in an archive, as fsspec writes it: `zip://*.h5::data.zip`."""
+
+    kind: str
+    member: str
+    archive: str
+
+    @staticmethod
+    def inside(kind: str, member: str, archive: str) -> MemberPath:
+        path = MemberPath(f"{kind}://{member}::{archive}")
+        path.kind, path.member, path.archive = kind, member, archive
+        return path
+
+    def of(self, member: str) -> MemberPath:
+        return MemberPath.inside(self.kind, member, self.archive)
 
 
 def find_files(files: Any, options: Mapping[str, Any] | None = None) -> tuple[list[str], bool]:
@@ -41,8 +67,8 @@ def find_files(files: Any, options: Mapping[str, Any] | None = None) -> tuple[li
     if not entries:
         raise ValueError("`files` is empty. Pass a path, a folder, a glob or a list of paths.")
     entries = natural_sorted(entries) if is_unordered else entries
-    wanted = [entry for entry in entries if "._" not in entry or not _is_macos_litter(entry)]
-    expanded = [_expand(entry, options) for entry in wanted or entries]
+    wanted = [entry for entry in entries if "._" not in entry or not is_macos_litter(entry)]
+    expanded = [_expand(entry, options, len(entries) > 1) for entry in wanted or entries]
     is_matched = is_unordered or not is_listed or all(was for _, was in expanded)
     return [path for paths, _ in expanded for path in paths], is_matched
 
@@ -88,7 +114,7 @@ def _text_of(path: Any) -> str:
     return path if isinstance(path, str) else os.fsdecode(path)
 
 
-def _is_macos_litter(path: str) -> bool:
+def is_macos_litter(path: str) -> bool:
     return os.path.basename(path).startswith("._")
 
 
@@ -112,13 +138,22 @@ def _entries(files: Any) -> list[str]:
     )
 
 
-def _expand(typed: str, options: Mapping[str, Any] | None) -> tuple[list[str], bool]:
-    if isinstance(typed, Url):
+def _expand(
+    typed: str, options: Mapping[str, Any] | None, is_one_of_many: bool = False
+) -> tuple[list[str], bool]:
+    """One of many files that is missing is reported later, with all the other bad ones."""
+    if isinstance(typed, Url | MemberPath):
         return [typed], False
     if os.path.isfile(typed):
         return [_absolute(str(typed))], False
+    if chain := _CHAIN.fullmatch(typed):
+        found, is_matched = _expand(chain[3], options, is_one_of_many)
+        is_matched |= is_pattern(chain[2]) or chain[2].endswith("/") or not chain[2]
+        return [MemberPath.inside(chain[1], chain[2], each) for each in found], is_matched
     if typed.startswith("file://"):
         typed = typed.removeprefix("file://")
+        if not os.path.lexists(typed):  # quoted, as `Path.as_uri` writes it
+            typed = urllib.request.url2pathname(typed.removeprefix("localhost"))
     elif is_url(typed):
         return _expand_url(Url.of(typed, options))
     name = typed if os.path.lexists(typed) else os.path.expanduser(typed)
@@ -134,12 +169,14 @@ def _expand(typed: str, options: Mapping[str, Any] | None) -> tuple[list[str], b
         raise FileNotFoundError(
             f"No file matches {name} (looked from {os.getcwd()}). Check the folder and the pattern."
         )
+    if is_one_of_many:
+        return [_absolute(name)], False
     folder, base = os.path.split(os.path.abspath(name))
     if not os.path.isdir(folder):
         raise FileNotFoundError(
             f"{name} does not exist, nor does its folder {folder}. Check the path."
         )
-    present = natural_sorted(filter(_is_hdf5_name, os.listdir(folder)))
+    present = natural_sorted(hdf5_names(os.listdir(folder)))
     raise FileNotFoundError(
         f"{name} does not exist.{suggestion(base, present)} {folder} holds "
         f"{listing(present) or 'no HDF5 files'}. Check the path."
@@ -149,15 +186,19 @@ def _expand(typed: str, options: Mapping[str, Any] | None) -> tuple[list[str], b
 def _expand_url(url: Url) -> tuple[list[str], bool]:
     # The brackets of an IPv6 address are no glob.
     is_folder, is_glob = url.endswith("/"), is_pattern(url.partition("://")[2].partition("/")[2])
-    if not (is_folder or is_glob):
+    if not is_folder and (not is_glob or transport.exists(url)):
         return [url], False
     found = transport.matches(url, split_query(url.revealed()[0])[0] + "*" * is_folder)
     names = [each.rpartition("/")[2] for each in found]
-    wanted = [
-        each
-        for each, name in zip(found, names, strict=True)
-        if (_is_hdf5_name(name) if is_folder else name and not name.startswith(("._", "?")))
-    ]
+    wanted = (
+        hdf5_names(found)
+        if is_folder
+        else [
+            each
+            for each, name in zip(found, names, strict=True)
+            if name and not name.startswith(("._", "?"))
+        ]
+    )
     if not wanted:
         raise FileNotFoundError(
             f"No file matches {url}. Check the pattern; a web server must list its folders."
@@ -171,13 +212,15 @@ def _absolute(path: str) -> str:
     return os.path.realpath(path) if has_dots else os.path.abspath(path)
 
 
-def _is_hdf5_name(name: str) -> bool:
-    return name.lower().endswith(SUFFIXES) and not name.startswith(".")
+def hdf5_names(names: Sequence[str]) -> list[str]:
+    """Those of a folder's files that the folder stands for."""
+    shown = [name for name in names if not os.path.basename(name).startswith(".")]
+    by_kind = ([name for name in shown if name.lower().endswith(kind)] for kind in _KINDS)
+    return next(filter(None, by_kind), [])
 
 
 def _in_folder(folder: str) -> list[str]:
-    paths = [os.path.join(folder, name) for name in os.listdir(folder) if _is_hdf5_name(name)]
-    paths = [path for path in paths if not os.path.isdir(path)]
+    paths = hdf5_names([entry.path for entry in os.scandir(folder) if not entry.is_dir()])
     if not paths:
         raise FileNotFoundError(
             f"The folder {folder} holds no file ending in {', '.join(SUFFIXES)}. For other names "
@@ -194,5 +237,5 @@ def _matching(pattern: str) -> list[str]:
     return natural_sorted(
         _absolute(path)
         for path in glob.glob(escaped, recursive=True)
-        if not os.path.isdir(path) and not ("._" in path and _is_macos_litter(path))
+        if not os.path.isdir(path) and not ("._" in path and is_macos_litter(path))
     )

@@ -30,7 +30,7 @@ class Tree:
     def open(self, key: str, start: Any = None) -> Any:
         """The identifier of the object at `key`; None if it is missing or its link is broken."""
         try:
-            if self.file.is_remote and self.leads_outside(key, start):
+            if self.file.is_confined and self.leads_outside(key, start):
                 return None
             return h5o.open(start or self.id, encoded(key))
         except HDF5_ERRORS:
@@ -42,7 +42,7 @@ class Tree:
 
     def has_link(self, key: str, start: Any = None) -> bool:
         try:
-            if self.file.is_remote and self.leads_outside(key.rpartition("/")[0], start):
+            if self.file.is_confined and self.leads_outside(key.rpartition("/")[0], start):
                 return False
             return key == "/" or bool((start or self.id).links.exists(encoded(key)))
         except HDF5_ERRORS:
@@ -98,7 +98,7 @@ class Tree:
             if is_elsewhere or is_linked_group or self.leads_outside(name):
                 raise PermissionError(
                     f"{name!r} in {self.path} leads elsewhere, and a remote file is never followed "
-                    "to another. Pass the URL of the file that holds the data, or download them."
+                    "to another, nor is one in an archive. Pass the file that holds the data."
                 )
 
     def home_of(self, identifier: Any) -> str:

@@ -68,6 +68,7 @@ class File(ByteSource):
         key: The file's name in caches.
         fingerprint: Plain data that tells this version from any other.
         writer: The id of the process that scanned the file, if that had it open for writing.
+        is_confined: Whether links to other files are refused, as from a server or an archive.
     """
 
     path: str
@@ -75,6 +76,7 @@ class File(ByteSource):
     fingerprint: tuple[Any, ...]
     locking: bool | None = None
     writer = 0
+    is_confined = False
     # Rises when a remote file's mirror is lost, so that readers check again what is in mirrors.
     generation: ClassVar[int] = 0
 
@@ -95,6 +97,10 @@ class File(ByteSource):
     @abc.abstractmethod
     def hdf5(self, *, despite_writers: bool = False) -> h5py.File:
         """A new, read-only h5py handle."""
+
+    def location(self) -> tuple[File, int]:
+        """The file that holds this one's bytes, and where they start in it."""
+        return self, 0
 
     def handle(self, kind: Any, make: Callable[[], T]) -> T:
         """A handle that is kept until the file is closed, or too many others are open."""

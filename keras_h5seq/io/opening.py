@@ -25,9 +25,14 @@ HDF5_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError)
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _OTHER_FORMATS = (
-    (rb"\x1f\x8b", "a gzip archive", "Unpack it with gunzip first."),
+    (rb"\x1f\x8b", "a gzip archive", "Give it a name that ends in .gz, or unpack it with gunzip."),
+    (rb"(?s).{257}ustar", "a tar archive", "Name its members, as in 'tar://*.h5::data.tar'."),
     (rb"BZh|\xfd7zXZ|\x28\xb5\x2f\xfd", "a compressed archive", "Unpack it first."),
-    (rb"PK\x03\x04", "a zip archive (as .npz and .keras files are)", "Unzip it, or use write_h5."),
+    (
+        rb"PK\x03\x04",
+        "a zip archive (as .npz and .keras files are)",
+        "Name its members, as in 'zip://*.h5::data.zip', or use write_h5.",
+    ),
     (rb"MATLAB 5", "an older MATLAB .mat file", "Save it again in MATLAB with save(..., '-v7.3')."),
     (rb"\x0e\x03\x13\x01", "an HDF4 file", "Convert it with h4toh5."),
     (rb"CDF[\x01\x02\x05]", "a netCDF-3 file", "Convert it with nccopy -k nc4."),
@@ -72,7 +77,7 @@ def _open(path: str, locking: bool | None, despite_writers: bool) -> h5py.File:
         # Readers ask for each chunk once a batch, so HDF5's chunk cache would only hold memory.
         return h5py.File(path, "r", locking=locking, rdcc_nbytes=0)
     except OSError as error:
-        if despite_writers and isinstance(error, BlockingIOError):
+        if despite_writers and is_locked(error):
             return _open(path, False, False)
         if "flag values don't match" not in str(error):
             raise
@@ -105,7 +110,7 @@ def explain(path: str, error: Exception, head: bytes, size: int) -> OSError:
             f"{path} is marked as being written, in SWMR mode or by a program that crashed. Wait "
             "for that program to close it; after a crash, run h5clear -s on the file."
         )
-    if isinstance(error, BlockingIOError):
+    if is_locked(error):
         return BlockingIOError(
             f"{path} is locked by a program that is writing it. Close that program, or pass "
             "locking=False if the file is complete and will not change."
@@ -132,6 +137,13 @@ def explain(path: str, error: Exception, head: bytes, size: int) -> OSError:
             "convert the data with write_h5."
         )
     return damaged(path, error)
+
+
+def is_locked(error: Exception) -> bool:
+    """Whether another program holds a lock. On Windows, HDF5 gives only the number of the error."""
+    return isinstance(error, BlockingIOError) or bool(
+        re.search(r"GetLastError\(\) = 33\b", str(error))
+    )
 
 
 def was_raised_by_h5py(error: BaseException) -> bool:

@@ -94,7 +94,7 @@ class RangeReader:
             if not all(file.can_map(offsets, sizes) for file, offsets, sizes in self.extents()):
                 self._due = began + max(_RETRY_SECONDS, 50 * (time.monotonic() - began))
                 return False
-        if len(self.files) > 1 and (self._is_remote or self._mappable_in < 0):
+        if len(self.files) > 1:
             self._pool = None
             with contextlib.suppress(OSError):
                 self._pool = mmap_pool_of(self.files)

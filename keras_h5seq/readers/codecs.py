@@ -20,6 +20,8 @@ from keras_h5seq.rows import Array
 Options = tuple[int, ...]
 
 _BLOSC_SNAPPY = 3
+# In the header of a Blosc chunk: a flag, two codes for its codec, and the first filter of a plugin.
+_STORED_PLAIN, _SNAPPY_FORMAT, _PLUGIN_FORMAT, _FIRST_PLUGIN = 2, 2, 6, 32
 _LZ4_HEADER = struct.Struct(">QI")
 _BLOSC_HEADER, _FRAME_MARK = 16, b"\x9e\xa8b2frame\x00"
 # The top byte of an offset in a Blosc2 frame, where it stands for a chunk of zeros.
@@ -58,6 +60,8 @@ def lz4(data: Any, out: Any, options: Options) -> int:
 
 def blosc(data: Any, out: Any, options: Options) -> int:
     _require_fit(_blosc_sizes(data)[0], out)
+    if data[2] >> 5 == _SNAPPY_FORMAT and not data[2] & _STORED_PLAIN:
+        raise Unfamiliar
     return len(imagecodecs.blosc_decode(data, numthreads=1, out=out))
 
 
@@ -74,7 +78,8 @@ def blosc2(data: Any, out: Any, options: Options) -> int:
             raise Unfamiliar
         out[:] = 0
         return len(out)
-    if used != stored:
+    # Plugins, such as bytedelta, are registered with HDF5's filter, but not with our decoder.
+    if used != stored or chunk[2] >> 5 >= _PLUGIN_FORMAT or max(chunk[16:22]) >= _FIRST_PLUGIN:
         raise Unfamiliar
     if boxes is None:
         _require_fit(size, out)

@@ -77,6 +77,7 @@ class H5Sequence(Loader):
         cache: Likewise.
         locking: Likewise.
         storage_options: Likewise.
+        on_bad_files: Likewise. A bad file is left out of all those arrays together.
         workers: How many threads or processes make batches, or "auto" to choose by timing.
         use_multiprocessing: Whether a given number of workers are processes.
         max_queue_size: How many batches they make ahead.
@@ -102,6 +103,7 @@ class H5Sequence(Loader):
         use_multiprocessing: bool = False,
         max_queue_size: int = 10,
         storage_options: Mapping[str, Any] | None = None,
+        on_bad_files: Literal["error", "warn"] = "error",
     ) -> None:
         is_processes = arguments.flag("use_multiprocessing", use_multiprocessing)
         super().__init__(workers, is_processes, max_queue_size)
@@ -122,6 +124,7 @@ class H5Sequence(Loader):
             "cache": cache,
             "locking": locking,
             "storage_options": storage_options,
+            "on_bad_files": on_bad_files,
         }
         sources = Sources(files, (x, y, sample_weight), **options)
         plan = _checked(plan.but(members=range(sources.num_rows)), sources)

@@ -16,7 +16,11 @@ from keras_h5seq.array.adapters import lazy_from
 from keras_h5seq.array.catalog import Catalog
 from keras_h5seq.array.h5array import H5Array, lazy_of
 from keras_h5seq.array.lazy import Lazy
-from keras_h5seq.array.pairing import require_paired, require_same_patches
+from keras_h5seq.array.pairing import (
+    require_paired,
+    require_same_files_left_out,
+    require_same_patches,
+)
 from keras_h5seq.array.request import cache_option, keys_of, make_request
 from keras_h5seq.array.stored import Stored, open_stored
 from keras_h5seq.cache.order import Order
@@ -56,7 +60,7 @@ class Sources:
 
     Attributes:
         parts: `(x,)`, `(x, y)` or `(x, y, sample_weight)`, each a source or a nest of them.
-        options: `stack`, `cache`, `locking` and `storage_options`, for the sources that are names.
+        options: Arguments of `H5Array`, for the sources that are names.
     """
 
     _narrowed: weakref.WeakKeyDictionary[Buckets, list[Sources]] | None
@@ -64,6 +68,7 @@ class Sources:
     def __init__(self, files: Any, given: tuple[Any, Any, Any], **options: Any) -> None:
         x, y, sample_weight = given
         arguments.flag("stack", options["stack"])
+        arguments.choice("on_bad_files", options["on_bad_files"], ("error", "warn"))
         cache, locking = (
             cache_option(options["cache"]),
             arguments.optional_flag("locking", options["locking"]),
@@ -213,8 +218,10 @@ class Sources:
     def _common_length(self) -> int:
         stored = [(name, source) for name, source in self.named if isinstance(source, Lazy)]
         pairs = [((a, b), one, other) for (a, one), (b, other) in itertools.combinations(stored, 2)]
-        for pair in pairs:
-            require_same_patches(*pair)
+        for names, one, other in pairs:
+            require_same_patches(names, one, other)
+            if one.catalog and other.catalog:
+                require_same_files_left_out(names, one.catalog, other.catalog)
         (first_name, first), *others = self.named
         for name, source in others:
             if source.shape[0] != first.shape[0]:

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from keras_h5seq import arguments
+from keras_h5seq import arguments, notify
 from keras_h5seq.array.patches import Patches
+from keras_h5seq.names import listing
 from keras_h5seq.order import folds, splits
 from keras_h5seq.order.members import Members, RowRanges, listed, pick, row_ranges_of, without
 from keras_h5seq.order.plan import Plan
@@ -43,6 +44,7 @@ class _Units:
     classes: Rows | None
     groups: Rows | None
     weights: Rows | None = None
+    labels: Array | None = None  # as given, where `classes` numbers them
 
     def pair(self, is_held: Array) -> Pair:
         if self.weights is None:
@@ -69,9 +71,10 @@ def split_members(sources: Sources, plan: Plan, fraction: Any, rules: Rules) -> 
     elif units.groups is None:
         pair = units.pair(splits.by_row(_or_zeros(units), fraction, rng))
     else:
-        pair = units.pair(
-            splits.by_group(units.groups, units.classes, fraction, rng, units.weights)
-        )
+        is_held = splits.by_group(units.groups, units.classes, fraction, rng, units.weights)
+        pair = units.pair(is_held)
+        if units.classes is not None and units.labels is not None and rules.groups is not None:
+            _warn_of_one_sided(units.classes, units.labels, is_held)
     return apart(sources, *pair, is_scattered=rules.shuffle and rules.groups is None)
 
 
@@ -128,8 +131,20 @@ def _units(sources: Sources, members: Members, rules: Rules) -> _Units | None:
     groups = None if rules.groups is None else _group_codes(sources, rows, rules.groups)
     if samples is not None and groups is None:
         groups = np.unique(samples, return_inverse=True)[1]
-    classes = rules.classes and arguments.codes_of("stratify", rules.classes(positions), len(rows))
-    return _Units(rows, classes, groups, weights)
+    labels = rules.classes(positions) if rules.classes else None
+    classes = None if labels is None else arguments.codes_of("stratify", labels, len(rows))
+    return _Units(rows, classes, groups, weights, labels)
+
+
+def _warn_of_one_sided(classes: Rows, labels: Array, is_held: Array) -> None:
+    for side, rows in (("training", ~is_held), ("validation", is_held)):
+        if (is_absent := ~np.isin(classes, classes[rows])).any():
+            notify.warn(
+                f"Keeping the groups whole leaves no {side} rows of the classes "
+                f"{listing(np.unique(labels.ravel()[is_absent]).tolist())}, which lie in too few "
+                "groups. Use smaller groups, another `validation_split`, or folds()."
+            )
+            return
 
 
 def _by_sample(patches: Patches, stretches: RowRanges) -> tuple[Rows, Rows]:

@@ -95,7 +95,14 @@ def new_file(
             sink.sync()
             check()
         if overwrite:
-            os.replace(partial, target)
+            try:
+                os.replace(partial, target)
+            except PermissionError as error:
+                raise PermissionError(
+                    f"{path} cannot be replaced ({error.strerror}), and is as it was. Windows "
+                    "refuses while a file is open or mapped: close() the loaders and arrays that "
+                    "read it, and other programs too, or choose another path."
+                ) from error
             return
         try:
             os.link(partial, target)  # unlike a rename, fails if the path was taken meanwhile

@@ -13,7 +13,7 @@ import numpy as np
 
 from keras_h5seq import machine, notify
 from keras_h5seq.index.dataset import Dataset
-from keras_h5seq.index.manifest import open_files
+from keras_h5seq.index.opening import open_files
 from keras_h5seq.index.paths import find_files
 from keras_h5seq.io.opening import HDF5_ERRORS, damaged, open_hdf5
 from keras_h5seq.io.remote.urls import Url

@@ -23,7 +23,9 @@ from helpers import (
 )
 
 from keras_h5seq import H5Array, machine
+from keras_h5seq.cache import config
 from keras_h5seq.io import scratch
+from keras_h5seq.io.local import LocalFile
 
 COSTLY = {"chunks": (100, 8), "compression": "gzip"}
 VALUES, ROWS = numbered(400, 32), shuffled(400, 64)
@@ -261,3 +263,14 @@ def test_a_workers_copy_outlives_the_worker(path, temp_folder, counts, method):
     assert counts().chunks_decoded == 0
     array.close()
     assert not list(temp_folder.glob("keras_h5seq*"))
+
+
+def test_no_copy_is_kept_of_a_file_until_a_rewrite_would_show(tmp_path, path, monkeypatch):
+    answers = iter([False, False, False])
+    monkeypatch.setattr(LocalFile, "is_settled", lambda _: next(answers, True))
+    H5Array(path, cache=tmp_path / "kept")[ROWS]  # it waits for the clock to tick
+    assert (next(answers, None), len(copies_in(tmp_path / "kept"))) == (None, 1)
+    monkeypatch.setattr(LocalFile, "is_settled", lambda _: False)
+    monkeypatch.setattr(config, "_LONGEST_TICK_SECONDS", 0)
+    H5Array(path, cache=tmp_path / "other")[ROWS]
+    assert not (tmp_path / "other").exists()

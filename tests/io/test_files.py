@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import shutil
+import time
 
 import h5py
 import numpy as np
@@ -216,3 +217,36 @@ def test_many_arrays_share_one_budget_of_handles(tmp_path, monkeypatch):
     for array in arrays:
         array.close()
     assert open_files() == 0
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no change time")
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_new_rights_are_no_change_but_a_rewrite_that_keeps_the_time_is(tmp_path, layout):
+    path = write(tmp_path / "a.h5", LAYOUTS[layout], x=numbered(200, 64))
+    array, before = H5Array(path), path.stat()
+    for mode in (before.st_mode, 0o400, 0o600):
+        time.sleep(0.02)
+        path.chmod(mode)
+        assert_same(array[shuffled(200)], numbered(200, 64)[shuffled(200)])
+    time.sleep(0.02)
+    corrupt(path, None)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(OSError, match="a.h5 has changed"):
+        array[0]
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows refuses to cut a file that is mapped")
+def test_a_file_cut_short_under_the_decoder_is_an_error_and_no_crash(tmp_path):
+    write(tmp_path / "a.h5", LAYOUTS["gzip"], x=numbered(2000, 64))
+    code = """
+        import os, imagecodecs
+        from keras_h5seq import H5Array
+        array, decode = H5Array("a.h5", cache=False), imagecodecs.deflate_decode
+        array[::-1]
+        imagecodecs.deflate_decode = lambda *a, **k: os.truncate("a.h5", 9000) or decode(*a, **k)
+        try:
+            array[:]
+        except OSError as error:
+            print(error)
+    """
+    assert "it was truncated" in run_python(tmp_path, code)

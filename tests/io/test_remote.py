@@ -1,5 +1,6 @@
 """Files on web servers and in S3, all started here on loopback."""
 
+import gzip
 import multiprocessing
 import os
 import pickle
@@ -24,6 +25,7 @@ from benchmarks.server import Server
 from keras_h5seq import H5Array, H5Sequence, machine, write_h5
 from keras_h5seq.cli.main import main
 from keras_h5seq.io.remote import transport
+from keras_h5seq.io.remote.urls import Url
 
 VALUES = np.random.default_rng(0).random((600, 1024), "f4")
 ROWS = shuffled(600, 40)
@@ -309,3 +311,35 @@ def test_s3(tmp_path):
             H5Array("s3://bucket/d/3.h5", storage_options=options)
     finally:
         moto.stop()
+
+
+def test_only_a_signature_is_left_out_of_an_objects_key():
+    def count(*urls):
+        return len({Url.of(url, None).key for url in urls})
+
+    assert count("http://h/f?policy=1", "http://h/f?policy=2", "http://h/f?st=1", "http://h/f") == 4
+    assert count("abfs://train@a/f", "abfs://test@a/f") == 2
+    assert count("http://h/f?Policy=1&Signature=a", "http://h/f?Policy=2&Signature=b") == 1
+
+
+def test_a_name_that_exists_is_no_glob_and_a_signed_one_is_sent_as_given(server):
+    write(server.folder / "run1.h5", x=[1]), write(server.folder / "run[1].h5", x=[2])
+    assert H5Array(f"{server.url}/run[1].h5")[:].tolist() == [2]
+    server.token = "?Credential=a%2Fb%3a~%7E&Signature=c%2B"
+    assert_same(H5Array(f"{server.url}/a.h5{server.token}", "x")[ROWS], VALUES[ROWS])
+
+
+def test_a_tag_that_is_sometimes_weak_is_no_change(server):
+    server.headers = lambda number, own: {**own, "ETag": "W/" * (number % 2) + own["ETag"]}
+    assert_same(H5Array(f"{server.url}/a.h5", "x")[ROWS], VALUES[ROWS])
+
+
+@pytest.mark.parametrize("has_ranges", [True, False])
+@pytest.mark.parametrize("name", ["b.h5", "b.h5.gz"])
+def test_an_object_with_a_content_encoding(server, has_ranges, name):
+    (server.folder / name).write_bytes(gzip.compress((server.folder / "a.h5").read_bytes(), 1))
+    server.headers, server.has_ranges = (
+        lambda _, own: {**own, "Content-Encoding": "gzip"},
+        has_ranges,
+    )
+    assert_same(H5Array(f"{server.url}/{name}", "x")[ROWS], VALUES[ROWS])

@@ -112,3 +112,10 @@ def test_a_variable_length_row_that_points_astray(tmp_path, at, value):
         stream.write(struct.pack("<I", value))
     with pytest.raises(OSError, match="Row 1 of 'x' in .*a.h5 cannot be read"):
         H5Array(tmp_path / "a.h5")[:]
+
+
+def test_a_blosc2_chunk_with_a_plugin_goes_to_h5py(tmp_path):
+    values = numbered(3, 2000, dtype="i4")
+    bytedelta = {"compression": 32026, "compression_opts": (0, 0, 0, 0, 5, 35, 1)}
+    path = write(tmp_path / "a.h5", {"chunks": (1, 2000), **bytedelta}, x=values)
+    assert_same(H5Array(path)[[2, 0]], read_by_h5py(path)[[2, 0]])

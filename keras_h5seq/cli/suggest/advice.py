@@ -19,7 +19,8 @@ from keras_h5seq.cli.suggest.guess import guess
 from keras_h5seq.cli.suggest.summary import FileSetSummary
 from keras_h5seq.cli.survey import Survey
 from keras_h5seq.index.manifest import ScannedFile
-from keras_h5seq.index.paths import find_files
+from keras_h5seq.index.opening import open_files
+from keras_h5seq.index.paths import MemberPath, find_files
 from keras_h5seq.io.opening import HDF5_ERRORS
 from keras_h5seq.io.remote.urls import Url, split_query
 from keras_h5seq.write.repack_plan import Selection, plan_outputs
@@ -76,8 +77,10 @@ def _files(paths: list[str]) -> Any:
     """The paths as one name or glob, if there is one that gives exactly them."""
     if len(paths) == 1:
         return str(paths[0])
-    shared = itertools.takewhile(lambda marks: len(set(marks)) == 1, zip(*paths, strict=False))
-    start = "".join(marks[0] for marks in shared).rstrip("0123456789")
+    if all(isinstance(each, MemberPath) for each in paths):
+        return _members(paths)
+    shared = itertools.takewhile(lambda letters: len(set(letters)) == 1, zip(*paths, strict=False))
+    start = "".join(letters[0] for letters in shared).rstrip("0123456789")
     levels = paths[0][len(start) :].count("/")
     pattern = f"{start}{'*/' * levels}*{os.path.splitext(paths[0])[1]}"
     wanted, asked, options = (
@@ -96,6 +99,16 @@ def _files(paths: list[str]) -> Any:
     with contextlib.suppress(OSError):
         if sorted(find_files(asked, options)[0]) == sorted(wanted):
             return pattern
+    return list(map(str, paths))
+
+
+def _members(paths: list[Any]) -> Any:
+    """Members of one archive as a glob over their folder, if that gives exactly them."""
+    folder, slash, name = paths[0].member.rpartition("/")
+    pattern = paths[0].of(f"{folder}{slash}*{os.path.splitext(name)[1]}")
+    with contextlib.suppress(OSError):
+        if [each.path for each in open_files([pattern], None, False)] == paths:
+            return str(pattern)
     return list(map(str, paths))
 
 

@@ -145,7 +145,12 @@ def _joined(summary: FileSetSummary, x: Item, companions: list[Item]) -> Suggest
         notes.append("If each is one sample instead, add stack=True.")
     else:
         kinds = {"pictures": "holds encoded pictures", "sparse": "is a sparse matrix"}
-        reason = f"{x.key!r} {kinds.get(x.entry.kind, 'is the largest array that is no label')}"
+        plain = "is the largest array that is no label"
+        if x.is_label or BOOKKEEPING.search(x.leaf):
+            plain = (
+                "is the largest array, though by its name no input; the inputs may lie elsewhere"
+            )
+        reason = f"{x.key!r} {kinds.get(x.entry.kind, plain)}"
     return Suggestion(
         f"{reason}{_about(y, target)}.", _finished(summary, x, join(x, axis)), y, tuple(notes)
     )

@@ -29,9 +29,9 @@ from keras_h5seq.cache.paths import (
 )
 from keras_h5seq.io import ranges
 from keras_h5seq.io.file import File, Located
-from keras_h5seq.io.opening import HDF5_ERRORS, explain
+from keras_h5seq.io.file_object import open_as_hdf5
 from keras_h5seq.io.remote import pages, transport
-from keras_h5seq.io.remote.file_object import Stream
+from keras_h5seq.io.remote.file_object import RemoteFileObject
 from keras_h5seq.io.remote.pages import CLAIM_SECONDS, PAGE
 from keras_h5seq.io.remote.transport import Span, Version
 from keras_h5seq.io.remote.urls import Url
@@ -61,7 +61,7 @@ system.after_fork(background.cache_clear)
 class RemoteFile(File):
     """Get one from `remote_file`. `cache_path` is where its mirror goes, if it may have one."""
 
-    is_remote, was_downloaded_whole = True, False
+    is_remote, is_confined, was_downloaded_whole = True, True, False
 
     def __init__(self, url: Url, version: Version, cache_path: CachePath | None) -> None:
         super().__init__()
@@ -138,12 +138,7 @@ class RemoteFile(File):
             self.fetch(np.union1d(lacking, spanned(ends[bridged], gaps[bridged])))
 
     def hdf5(self, *, despite_writers: bool = False) -> h5py.File:
-        try:
-            return h5py.File(Stream(self), "r", rdcc_nbytes=0)
-        except HDF5_ERRORS as error:
-            if self.path in str(error):
-                raise
-            raise explain(self.path, error, Stream(self).read(512) or b"", self.size) from error
+        return open_as_hdf5(self, RemoteFileObject(self))
 
     def open(self) -> int:
         mirror = self.mirror()

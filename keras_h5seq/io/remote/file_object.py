@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import io
-import os
 import struct
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
+from keras_h5seq.io.file_object import FileObject
 from keras_h5seq.rows import Rows
 
 if TYPE_CHECKING:
@@ -30,19 +29,10 @@ _misses: contextvars.ContextVar[list[Rows] | None]
 _misses = contextvars.ContextVar("misses", default=None)
 
 
-class Stream(io.RawIOBase):
-    def __init__(self, file: RemoteFile) -> None:
-        self._file, self._position = file, 0
+class RemoteFileObject(FileObject):
+    """Fetches ahead of HDF5's small reads."""
 
-    def __repr__(self) -> str:
-        return "a remote file"
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._file.size)[whence]
-        return self._position
-
-    def tell(self) -> int:
-        return self._position
+    _file: RemoteFile
 
     def readinto(self, target: Any) -> int:
         file, target, at = self._file, memoryview(target).cast("B"), np.array([self._position])
@@ -54,12 +44,9 @@ class Stream(io.RawIOBase):
                 misses.append(wanted)
                 raise BlockingIOError("not fetched yet")
             file.expect(at, max(size, _READ_AHEAD))
-        if size:
-            (target[:size],) = file.pieces(at, np.array([size]))
-        target[size:] = bytes(len(target) - size)
+        super().readinto(target)
         if target[:4] == b"TREE":
             self._expect_children(target)
-        self._position += size
         return size
 
     def _expect_children(self, node: memoryview) -> None:

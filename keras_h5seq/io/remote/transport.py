@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from keras_h5seq import system
 from keras_h5seq.cache.paths import NoRoomError
-from keras_h5seq.io.remote.urls import Url, split_query
+from keras_h5seq.io.remote.urls import Url, as_sent, split_query
 
 T = TypeVar("T")
 Span = tuple[int, int]
@@ -44,10 +44,16 @@ def _leave_the_parents_systems() -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Version:
-    """`tag` is empty if the server gives nothing to tell versions of one size apart."""
+    """One version of an object.
+
+    Attributes:
+        tag: Empty if the server gives nothing to tell versions of one size apart.
+        is_encoded: Whether it comes with a Content-Encoding, so that ranges of it are of no use.
+    """
 
     size: int
     tag: str
+    is_encoded: bool = False
 
 
 class ObjectChanged(OSError):
@@ -70,6 +76,14 @@ class _Retry(Exception):
 def version_of(url: Url) -> Version:
     _system_for(url)
     return _retried(url, lambda: _version(url))
+
+
+def exists(url: Url) -> bool:
+    """Whether an object has this very name, though it looks like a glob."""
+    try:
+        return version_of(url) is not None
+    except OSError:
+        return False
 
 
 def _version(url: Url) -> Version:
@@ -119,18 +133,18 @@ def fetch(url: Url, version: Version, spans: Sequence[Span]) -> list[bytes]:
 
 
 def download(url: Url, version: Version, write: Callable[[int, bytes], None]) -> None:
-    """Pass the whole object to `write(offset, piece)`, from a server that ignores ranges."""
+    """Pass the whole object to `write(offset, piece)`, decoded if it has a Content-Encoding."""
 
     async def stream() -> None:
         async with await _http_get(url, None) as response:
             _require_same(url, version, response)
             offset = 0
             async for piece in response.content.iter_chunked(2**20):
-                if offset + len(piece) > version.size:
+                if offset + len(piece) > version.size and not version.is_encoded:
                     raise ObjectChanged.at(url)
                 write(offset, piece)
                 offset += len(piece)
-            if offset != version.size:
+            if offset != version.size and not version.is_encoded:
                 raise _Retry("the answer was cut short", 0)
 
     _retried(url, lambda: _run(url, stream()))
@@ -228,6 +242,9 @@ def _new_system(url: Url) -> Any:
                 "retries": {"total_max_attempts": 1},
             }
             options = {**options, "config_kwargs": {**tuning, **options.get("config_kwargs", {})}}
+        if url.is_http:  # a redirect often leads to a signed URL
+            client = {"requote_redirect_url": False, **(options.get("client_kwargs") or {})}
+            options = {**options, "client_kwargs": client}
         store = fsspec.core.url_to_fs(whole, skip_instance_cache=True, **options)[0]
         if whole.startswith(("s3://", "s3a://")):
             store.retries = 1
@@ -262,17 +279,21 @@ async def _all(works: list[Any]) -> list[Any]:
 async def _http_get(url: Url, span: Span | None) -> Any:
     """fsspec's own calls hide the status and the headers, so this uses its session directly."""
     import aiohttp
+    import yarl
 
     store, whole = _system_for(url)
     options = {name: value for name, value in store.kwargs.items() if name != "headers"}
     headers = {**store.kwargs.get("headers", {}), "Accept-Encoding": "identity"}
     if span:
         headers["Range"] = f"bytes={span[0]}-{span[1] - 1}"
+        options["auto_decompress"] = False  # a range of an encoded body cannot be decoded
     total = span and 3 * SILENCE_SECONDS + (span[1] - span[0]) / _SLOWEST_BYTES_A_SECOND
     limits = aiohttp.ClientTimeout(total, sock_connect=SILENCE_SECONDS, sock_read=SILENCE_SECONDS)
     session = await store.set_session()
     response = await session.get(
-        store.encode_url(whole), headers=headers, **{"timeout": limits, **options}
+        yarl.URL(as_sent(whole), encoded=whole.split("/")[2].isascii()),
+        headers=headers,
+        **{"timeout": limits, **options},
     )
     status = response.status
     if status in (200, 206, 416):
@@ -297,7 +318,10 @@ def _version_in(response: Any) -> Version:
         if response.status == 200
         else headers.get("Content-Range", "").rpartition("/")[2]
     )
-    tag = headers.get("ETag") or headers.get("Last-Modified") or ""
+    # A proxy may weaken a tag in one answer and not in the next.
+    tag = headers.get("ETag", "").removeprefix("W/") or headers.get("Last-Modified") or ""
+    if headers.get("Content-Encoding", "identity").lower() != "identity":
+        return Version(0, tag, is_encoded=True)
     return Version(int(size) if size.isdigit() else -1, tag)
 
 
@@ -310,7 +334,7 @@ def _require_same(url: Url, version: Version, response: Any) -> None:
 async def _http_version(url: Url) -> Version:
     async with await _http_get(url, (0, 1)) as response:
         version = _version_in(response)
-        if response.status == 206:
+        if response.status == 206 and not version.is_encoded:
             await response.read()  # so that the connection can be used again
     if version.size < 0:
         raise ValueError("the server does not give its size, so it must be downloaded first")

@@ -11,8 +11,10 @@ from keras_h5seq.cache.paths import digest_of
 
 _SCHEME = re.compile(r"[a-zA-Z][\w+.:-]+://")
 _USER = re.compile(r"(?<=://)[^/]*@")
-# Parts of a signature, which change from run to run while the object stays the same.
-_SIGNATURE = re.compile(
+_ADDRESSING = ("endpoint_url", "account_name", "host", "port")
+_SIGNATURE = re.compile(r"(?i)(x-amz-|x-goog-)?signature|sig")
+# The parameters beside a signature, which change from run to run while the object stays the same.
+_SIGNING = re.compile(
     r"(?i)x-amz-.*|x-goog-.*|signature|expires|awsaccesskeyid|googleaccessid|key-pair-id|policy"
     r"|sig|s[eptv]|sk[a-z]+"
 )
@@ -34,11 +36,13 @@ class Url(str):
         address, query = split_query(whole)
         url = Url(_USER.sub("", address))
         url._whole, url._options = whole, dict(options or {})
-        kept = [part for part in query.split("&") if not _SIGNATURE.fullmatch(part.split("=")[0])]
-        client = url._options.get("client_kwargs") or {}
-        url.key = digest_of(
-            (str(url), kept, url._options.get("endpoint_url"), client.get("endpoint_url"))
-        )
+        parts = [(part.partition("=")[0], part) for part in query.split("&")]
+        is_signed = any(_SIGNATURE.fullmatch(name) for name, _ in parts)
+        kept = [part for name, part in parts if not (is_signed and _SIGNING.fullmatch(name))]
+        # The user part names the container in Azure. Its password is no part of the object's name.
+        user = [found.partition(":")[0] for found in _USER.findall(address)]
+        settings = {**(url._options.get("client_kwargs") or {}), **url._options}
+        url.key = digest_of((str(url), user, kept, [settings.get(name) for name in _ADDRESSING]))
         return url
 
     @property
@@ -59,6 +63,14 @@ class Url(str):
             for form in {secret, urllib.parse.unquote(secret), urllib.parse.quote(secret, "")}:
                 text = text.replace(form, "***") if len(form) > 3 else text
         return text
+
+
+def as_sent(whole: str) -> str:
+    """A web address with only what must be quoted: a signature covers its very spelling."""
+    origin = re.match(r"[^/]*//[^/?#]*", whole)
+    assert origin is not None
+    rest = re.sub(r"%(?![0-9a-fA-F]{2})", "%25", whole[origin.end() :])
+    return origin[0] + urllib.parse.quote(rest, "%/:?#[]@!$&'()*+,;=")
 
 
 def is_url(name: str) -> bool:

@@ -1,0 +1,66 @@
+"""Finding the rows that cannot be read, and going on past them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+
+import numpy as np
+
+from keras_h5seq import notify
+from keras_h5seq.order.members import Members, take
+from keras_h5seq.rows import BLOCK_BYTES, Rows
+from keras_h5seq.sequence.sources import Sources
+
+_CAUSES_SHOWN = 3
+
+
+@dataclasses.dataclass
+class Damage:
+    """The positions, in a view of `members`, that were found to be unreadable so far."""
+
+    sources: Sources
+    members: Members
+    causes: dict[int, str] = dataclasses.field(default_factory=dict)
+
+    @property
+    def positions(self) -> Rows:
+        return np.array(sorted(self.causes), np.int64)
+
+    def readable(self, positions: Rows) -> Rows:
+        """Those of `positions` that can be read. Each failure halves the rows in question."""
+        try:
+            self.sources.read(take(self.members, positions))
+        except (OSError, ValueError) as error:
+            for each in self.sources.stored:  # a file that has changed is no damaged row
+                each.refresh()
+            if len(positions) > 1:
+                return np.concatenate(list(map(self.readable, np.array_split(positions, 2))))
+            self.causes[int(positions[0])] = str(error)
+            return positions[:0]
+        return positions
+
+    def read_all(self) -> None:
+        count = len(self.members)
+        # The size of a ragged row is not known beforehand.
+        step = (
+            max(1, BLOCK_BYTES // max(1, self.sources.row_bytes))
+            if self.sources.is_numeric
+            else 256
+        )
+        with notify.progress("Reading every row", count) as advance:
+            for start in range(0, count, step):
+                self.readable(positions := np.arange(start, min(start + step, count)))
+                advance(len(positions))
+
+    def problems(self, is_full: bool) -> Iterator[str]:
+        if self.causes:
+            causes = list(dict.fromkeys(self.causes[each] for each in sorted(self.causes)))
+            found = f"of all {len(self.members):,} rows" if is_full else "of the rows sampled"
+            remedy = (
+                "Leave out report.bad_rows with `subset`"
+                if is_full
+                else "Find them all with full=True (--full)"
+            )
+            shown = " ".join(causes[:_CAUSES_SHOWN])
+            yield f"{len(self.causes):,} {found} cannot be read. {remedy}. {shown}"

@@ -1,0 +1,52 @@
+"""A source of bytes as a Python file, for h5py and for the readers of archives."""
+
+from __future__ import annotations
+
+import io
+import os
+from typing import Any
+
+import h5py
+import numpy as np
+
+from keras_h5seq.io.file import ByteSource, File
+from keras_h5seq.io.opening import HDF5_ERRORS, explain
+
+
+class FileObject(io.RawIOBase):
+    def __init__(self, file: ByteSource) -> None:
+        self._file, self._position = file, 0
+
+    def __repr__(self) -> str:
+        return "a remote or archived file"  # h5py takes this for its name
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._file.size)[whence]
+        if position < 0:
+            raise OSError(22, "Invalid argument")
+        self._position = position
+        return position
+
+    def readinto(self, target: Any) -> int:
+        target = memoryview(target).cast("B")
+        size = max(0, min(len(target), self._file.size - self._position))
+        if size:
+            (target[:size],) = self._file.pieces(np.array([self._position]), np.array([size]))
+        target[size:] = bytes(len(target) - size)  # HDF5 expects zeros past the end
+        self._position += size
+        return size
+
+
+def open_as_hdf5(file: File, stream: FileObject) -> h5py.File:
+    try:
+        return h5py.File(stream, "r", rdcc_nbytes=0)
+    except HDF5_ERRORS as error:
+        if file.location()[0].path in str(error):
+            raise
+        raise explain(file.path, error, FileObject(file).read(512) or b"", file.size) from error

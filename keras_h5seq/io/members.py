@@ -1,0 +1,264 @@
+"""HDF5 files inside archives: read in place if they are not compressed, else unpacked once."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+import os
+import re
+import struct
+import time
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import h5py
+
+from keras_h5seq import machine, notify, system
+from keras_h5seq.cache.paths import (
+    CachePath,
+    CacheSetting,
+    NoRoomError,
+    cache_path_for,
+    digest_of,
+    mapped_by,
+)
+from keras_h5seq.io import archives
+from keras_h5seq.io.archives import Entry
+from keras_h5seq.io.file import File, Located
+from keras_h5seq.io.file_object import FileObject, open_as_hdf5
+from keras_h5seq.io.local import file_at
+from keras_h5seq.io.opening import HDF5_ERRORS, explain
+from keras_h5seq.rows import Rows
+
+# An unpacked copy ends with its own modification time, so that an edit shows.
+_TRAILER = struct.Struct("<q")
+
+_archives: weakref.WeakValueDictionary[Any, Archive] = weakref.WeakValueDictionary()
+
+
+class Archive:
+    """Get one from `archive_of`. Arrays over the same archive share its listing and its members."""
+
+    def __init__(self, file: File, kind: str, cache: CacheSetting) -> None:
+        self.file, self.kind, self.cache = file, kind, cache
+        self._members: weakref.WeakValueDictionary[str, Member] = weakref.WeakValueDictionary()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return archive_of, (self.file, self.kind, self.cache)
+
+    @functools.cached_property
+    def entries(self) -> list[Entry]:
+        return archives.entries_of(self.file, self.kind)
+
+    def member(self, entry: Entry, name: str, copy: CachePath | None = None) -> Member:
+        """`name` is for messages. `copy` is where the parent process has unpacked it."""
+        member = self._members.get(entry.name)
+        if member is None:
+            member = (
+                Member(self, entry, name)
+                if entry.start is not None
+                else Unpacked(self, entry, name, copy)
+            )
+            self._members[entry.name] = member
+        return member
+
+    def unpack(self) -> None:
+        """Unpack the members in use that have no copy yet, in one pass."""
+        due = [e for e in list(self._members.values()) if isinstance(e, Unpacked) and not e.local()]
+        if not due:
+            return
+        due.sort(key=lambda each: getattr(each.entry.info, "offset", 0))
+        total = sum(each.entry.size or 0 for each in due)
+        try:
+            _require_room(due[0].copy, total)
+            with (
+                notify.progress("Unpacking", total or None) as advance,
+                archives.unpacker(self.file, self.kind) as unpack,
+            ):
+                for each in due:
+                    with each.copy.locked():
+                        if not each.local():
+                            each.write(unpack, advance)
+        except BaseException as error:
+            for each in due:
+                each.close()
+            if not isinstance(error, NoRoomError):
+                raise
+            raise OSError(
+                f"{self.file.path} cannot be unpacked: {error}. Pass cache=<a folder with room>."
+            ) from None
+
+
+def archive_of(file: File, kind: str, cache: CacheSetting) -> Archive:
+    """There is no way to a packed row but a copy, so even `cache=False` gets a temporary one."""
+    setting = (cache if file.is_settled() else None) or "auto"
+    key = file.key, file.fingerprint, kind, setting
+    return _archives.get(key) or _archives.setdefault(key, Archive(file, kind, setting))
+
+
+class Member(File):
+    """A member whose bytes lie in the archive as they are."""
+
+    is_confined = True
+
+    def __init__(self, archive: Archive, entry: Entry, name: str) -> None:
+        super().__init__()
+        self.archive, self.entry, self.path, self.size = archive, entry, name, entry.size or 0
+        self.key, self.fingerprint = (
+            digest_of((archive.file.key, entry.name)),
+            archive.file.fingerprint,
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.archive.member, (self.entry, self.path, getattr(self, "copy", None)), {"size": self.size}
+
+    def is_unchanged(self) -> bool:
+        return self.archive.file.is_unchanged()
+
+    def change_error(self) -> OSError:
+        return self.archive.file.change_error()
+
+    def is_settled(self) -> bool:
+        return self.archive.file.is_settled()
+
+    def location(self) -> tuple[File, int]:
+        file, start = self.archive.file.location()
+        return file, start + (self.entry.start or 0)
+
+    def hdf5(self, *, despite_writers: bool = False) -> h5py.File:
+        return open_as_hdf5(self, FileObject(self))
+
+    def open(self) -> int:
+        raise io.UnsupportedOperation(f"{self.path} is only a part of a file")
+
+    def mapped(self, *, random: bool = True) -> memoryview | None:
+        return None
+
+    def view(self, offsets: Rows, sizes: Rows | int) -> Located:
+        file, start = self._bytes()
+        return file.view(offsets + start, sizes)
+
+    def pieces(self, offsets: Rows, sizes: Rows) -> Iterator[bytes | memoryview]:
+        file, start = self._bytes()
+        return file.pieces(offsets + start, sizes)
+
+    def expect(self, offsets: Rows, sizes: Rows | int) -> None:
+        file, start = self._bytes()
+        file.expect(offsets + start, sizes)
+
+    def load(self, offsets: Rows, sizes: Rows | int) -> None:
+        file, start = self._bytes()
+        file.load(offsets + start, sizes)
+
+    def _bytes(self) -> tuple[File, int]:
+        return self.location()
+
+
+class Unpacked(Member):
+    """A member that is read from a copy in the cache, which is made again if it is lost."""
+
+    def __init__(self, archive: Archive, entry: Entry, name: str, copy: CachePath | None) -> None:
+        super().__init__(archive, entry, name)
+        self._local: File | None = None
+        copy = copy or cache_path_for(
+            archive.cache, self.key, self.fingerprint, True, is_mapped=False
+        )
+        assert copy is not None
+        self.copy = copy
+
+    def is_unchanged(self) -> bool:
+        if (local := self._local) and not local.is_unchanged():
+            self._local, File.generation = None, File.generation + 1
+        return super().is_unchanged()
+
+    def location(self) -> tuple[File, int]:
+        return self, 0
+
+    def open(self) -> int:
+        return self._bytes()[0].open()
+
+    def mapped(self, *, random: bool = True) -> memoryview | None:
+        return self._bytes()[0].mapped(random=random)
+
+    def close(self) -> None:
+        local, self._local = self._local, None
+        super().close()
+        if local:
+            local.close()
+        self.copy.release()
+
+    def local(self) -> File | None:
+        """The copy, if there is a whole one."""
+        if self._local is None:
+            with contextlib.suppress(OSError, struct.error), open(self.copy.path, "rb") as stream:
+                status, size = os.fstat(stream.fileno()), stream.seek(-_TRAILER.size, os.SEEK_END)
+                if _TRAILER.unpack(stream.read()) == (
+                    status.st_mtime_ns,
+                ) and not self.copy.is_foreign(status):
+                    self._local = file_at(self.copy.path, False, system.fingerprint_of(status))
+                    self.size, mapped_by[self._local] = size, self.copy.path
+        return self._local
+
+    def write(self, unpack: Any, advance: Any) -> None:
+        copy = self.copy
+        with (
+            copy.draft() as (descriptor, draft),
+            open(descriptor, "r+b", 0, closefd=False) as stream,
+        ):
+
+            def write(offset: int, piece: bytes) -> None:
+                _require_room(
+                    copy,
+                    len(piece) if offset or self.entry.size else _declared_size(self.path, piece),
+                )
+                with copy.writing():
+                    stream.truncate(stream.seek(offset))
+                    rest = memoryview(piece)
+                    while rest:
+                        rest = rest[stream.write(rest) :]
+                advance(len(piece))
+
+            unpack(self.entry, write)
+            # Earlier than any later edit, and exact on file systems that count in two-second steps.
+            modified = (int(time.time()) // 2 - 1) * 2 * 10**9
+            with copy.writing():
+                stream.write(_TRAILER.pack(modified))
+                if not copy.is_private:
+                    os.fsync(descriptor)
+                os.utime(draft, ns=(modified, modified))
+            copy.publish(draft)
+        self.local()  # which finds its size
+        notify.log.info("Unpacked %s into %s", self.path, copy.path)
+
+    def _bytes(self) -> tuple[File, int]:
+        if self._local is None:
+            self.archive.unpack()
+        if (local := self.local()) is None:
+            raise OSError(f"The unpacked copy of {self.path} did not stay in {self.copy.folder}.")
+        return local, 0
+
+
+def _declared_size(name: str, head: bytes) -> int:
+    """The size that an HDF5 file gives in its first bytes, which a compressed stream does not."""
+    try:
+        h5py.File(io.BytesIO(head), "r").close()
+    except HDF5_ERRORS as error:
+        if declared := re.search(r"stored_eof = (\d+)", str(error)):
+            return int(declared[1])
+        # It may be gigabytes of something else.
+        if len(head) >= 2**20 and "signature not found" in str(error):
+            raise explain(name, error, head, len(head)) from None
+    return len(head)
+
+
+def _require_room(path: CachePath, size: int) -> None:
+    with path.writing():
+        os.makedirs(path.folder, exist_ok=True)
+        free = machine.free_space(path.folder)
+    if size > free:
+        raise NoRoomError(
+            f"it needs {machine.format_size(size)} more, and {path.folder} has "
+            f"{machine.format_size(free)} free"
+        )

@@ -1,0 +1,182 @@
+"""Shards whose axes disagree, with anndata, xarray and netCDF4 as the oracles."""
+
+import anndata
+import h5py
+import netCDF4
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+import xarray
+from helpers import assert_same, numbered, shuffled, write
+
+from keras_h5seq import H5Array
+
+LAT, LON = np.array([10.0, 20.1, 30.0]), np.array([1.0, 2.0, 3.0])
+
+
+def cells(path, genes, kind, start=0):
+    values = kind(numbered(4, len(genes), start=start))
+    obs = pd.DataFrame(index=[f"{start}-{n}" for n in range(4)])
+    data = anndata.AnnData(
+        values, obs, pd.DataFrame(index=list(genes)), layers={"twice": 2 * values}
+    )
+    data.write_h5ad(path)
+    return data
+
+
+def dense(matrix):
+    return matrix.toarray() if scipy.sparse.issparse(matrix) else matrix
+
+
+@pytest.mark.parametrize("kind", [np.asarray, scipy.sparse.csr_matrix, scipy.sparse.csc_matrix])
+def test_genes_follow_the_first_file(tmp_path, kind):
+    parts = [
+        cells(tmp_path / f"{k}.h5ad", g, kind, 99 * k) for k, g in enumerate(["abc", "cba", "bca"])
+    ]
+    expected, rows = anndata.concat(parts), shuffled(12)
+    assert_same(H5Array(tmp_path, "X")[rows], dense(expected.X)[rows])
+    assert_same(H5Array(tmp_path, "layers/twice")[:], dense(expected.layers["twice"]))
+    assert_same(H5Array(tmp_path, "X", stack=True)[2], dense(expected.X)[8:])
+    parts.append(cells(tmp_path / "3.h5ad", "dca", kind, 500))
+    with pytest.raises(ValueError, match="3.h5ad lacks 'b' of .*0.h5ad, and adds 'd'.*`fields`"):
+        H5Array(tmp_path, "X")
+    shared = dense(anndata.concat(parts)[:, ["c", "a"]].X)
+    assert_same(H5Array(tmp_path, "X", fields=["c", "a"])[:], shared)
+    assert_same(H5Array(tmp_path, "X", fields="a")[:], shared[:, 1])
+    with pytest.raises(KeyError, match="3.h5ad has no field 'b'"):
+        H5Array(tmp_path, "X", fields=["b"])
+
+
+def test_dense_matrices_of_old_anndata_have_no_attributes(tmp_path):
+    for k, genes in enumerate(["abc", "cab"]):
+        with h5py.File(write(tmp_path / f"{k}.h5ad", X=numbered(2, 3)), "a") as file:
+            file["var/_index"] = list(genes)
+            file["var"].attrs["_index"] = "_index"
+    assert H5Array(tmp_path, "X")[2].tolist() == [1, 2, 0]
+
+
+def test_10x_genes_go_by_id_and_are_picked_by_either_name(tmp_path):
+    values = numbered(4, 3)
+    for k, order in enumerate([[0, 1, 2], [2, 0, 1]]):
+        matrix = scipy.sparse.csr_matrix(values[:, order])
+        parts = {name: getattr(matrix, name) for name in ("data", "indices", "indptr")}
+        parts |= {"shape": [3, 4], "barcodes": np.arange(4)}
+        parts["features/id"] = np.array([b"E1", b"E2", b"E3"])[order]
+        parts["features/name"] = np.array([b"A", b"B", b"B"])[order]
+        write(tmp_path / f"{k}.h5", **{f"matrix/{name}": each for name, each in parts.items()})
+    assert_same(H5Array(tmp_path, "matrix")[:], np.tile(values, (2, 1)))
+    assert_same(H5Array(tmp_path, "matrix", fields=["E3", "A"])[4:], values[:, [2, 0]])
+    with pytest.raises(ValueError, match="2 genes called 'B'"):
+        H5Array(tmp_path, "matrix", fields=["B"])
+
+
+def maps(start, count=2, lat=LAT, units="K"):
+    times = pd.date_range(start, periods=count)
+    values = numbered(count, 3, 3, start=times[0].dayofyear * 100)
+    variable = ("time", "lat", "lon"), values, {"units": units}
+    return xarray.Dataset({"a": variable}, {"time": times, "lat": lat, "lon": LON})
+
+
+def saved(folder, *datasets, **options):
+    paths = [folder / f"{k}.nc" for k in range(len(datasets))]
+    for path, dataset in zip(paths, datasets, strict=True):
+        dataset.to_netcdf(path, **options)
+    return paths
+
+
+@pytest.mark.parametrize("encoding", [{}, {"a": {"zlib": True}}])
+def test_coordinates_and_dimensions_follow_the_first_file(tmp_path, encoding):
+    parts = [maps(f"2020-01-0{day}") for day in (1, 3, 5, 7)]
+    flipped = parts[1].isel(lat=slice(None, None, -1))
+    stored = [
+        parts[0],
+        flipped.assign_coords(lat=flipped.lat.astype("f4")),
+        parts[2].isel(lon=[1, 2, 0], lat=[2, 1, 0]),
+        parts[3].isel(lat=[2, 1, 0]).transpose("lon", "time", "lat"),
+    ]
+    paths, expected = (
+        saved(tmp_path, *stored, encoding=encoding),
+        xarray.concat(parts, "time").a.values,
+    )
+    assert_same(H5Array(paths, "a")[shuffled(8)], expected[shuffled(8)])
+    assert_same(H5Array(paths, "a", stack=True)[:], expected.reshape(4, 2, 3, 3))
+    assert_same(H5Array(paths, "a").patches((2, 2))[[4, 8, 12]], expected[1:4, :2, :2])
+
+
+def test_tiles_of_another_region_join_as_they_are(tmp_path):
+    parts = maps("2020-01-01"), maps("2020-01-01", lat=LAT[::-1] + 50)
+    assert_same(H5Array(saved(tmp_path, *parts), "a")[2:], parts[1].a.values)
+
+
+def test_fields_line_up_by_the_names_of_their_dimensions(tmp_path):
+    data = maps("2020-01-01")
+    data["b"], data["c"] = (
+        (-data.a).transpose("time", "lon", "lat"),
+        data.a.rename(lat="level").transpose("time", "lon", "level"),
+    )
+    (path,) = saved(tmp_path, data)
+    assert_same(H5Array(path, fields=["a", "b"])[:], np.stack([data.a, -data.a], -1))
+    with pytest.raises(ValueError, match="'c' in .* cannot be lined up by name"):
+        H5Array(path, fields=["a", "c"])
+
+
+def test_units_that_differ_are_named(tmp_path):
+    paths = saved(tmp_path, maps("2020-01-01"), maps("2020-01-03", units="degC"))
+    for options in ({"key": "a"}, {"fields": ["a"]}):
+        with pytest.warns(UserWarning, match="0.nc has the units 'K', but .*1.nc has 'degC'"):
+            H5Array(paths, **options)
+    with pytest.warns(UserWarning, match="since 2020-01-01.*since 2020-01-03"):
+        H5Array(paths, "time")
+    for units in ("m", "km"):
+        with h5py.File(write(tmp_path / f"{units}.h5", x=numbered(2)), "a") as file:
+            file["x"].attrs["units"] = units
+    with pytest.warns(UserWarning, match="'km', but .* has 'm'"):
+        H5Array(tmp_path / "*.h5")
+
+
+@pytest.mark.parametrize("calendar", ["standard", "noleap", "360_day"])
+def test_windows_cross_only_files_that_follow_on(tmp_path, calendar):
+    days = xarray.date_range("2020-01-01", "2020-03-30", calendar=calendar, use_cftime=True)
+    year = xarray.Dataset({"a": ("time", numbered(len(days)))}, {"time": days})
+    paths = [tmp_path / f"{name}.nc" for name in ("jan", "feb", "mar")]
+    for month, path in enumerate(paths, 1):
+        year.sel(time=f"2020-0{month}").to_netcdf(path)
+    assert len(H5Array(paths, "a").windows(3, across=True)) == len(days) - 2
+    H5Array(tmp_path, "a").windows(3)
+    with pytest.warns(UserWarning, match="from 'a' in .*feb.nc into 'a' in .*jan.nc.* before"):
+        H5Array(tmp_path, "a").windows(3, across=True)
+    with pytest.warns(UserWarning, match="jan.nc into .*mar.nc.* after"):
+        H5Array(paths[::2], fields=["a"]).windows(3, across=True)
+
+
+def test_files_of_one_time_step_each(tmp_path):
+    paths = saved(tmp_path, *(maps(f"2020-01-0{day}", 1) for day in (1, 2, 3, 6)))
+    H5Array(paths[:3], "a").windows(2, across=True)
+    with pytest.warns(UserWarning, match="2.nc into .*3.nc.* 72 hours after"):
+        H5Array(paths, "a", stack=True).windows(2, across=True)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fill", "scale"), [("f4", -999, 0), ("f8", None, 0), ("i2", None, 0.5)]
+)
+def test_fill_values_are_masked_as_netcdf4_does(tmp_path, dtype, fill, scale):
+    with netCDF4.Dataset(tmp_path / "a.nc", "w") as file:
+        file.createDimension("n", 4)
+        variable = file.createVariable("v", dtype, ("n",), fill_value=fill)
+        variable.setncatts({"scale_factor": scale} if scale else {})
+        variable[:2] = [1, 2]
+    with netCDF4.Dataset(tmp_path / "a.nc") as file:
+        expected = file["v"][:].filled(np.nan)
+    np.testing.assert_array_equal(H5Array(tmp_path / "a.nc", unpack=True)[:], expected)
+    if fill:
+        with pytest.warns(UserWarning, match="missing values.*unpack=True"):
+            H5Array(tmp_path / "a.nc")
+
+
+def test_an_attribute_called_name_makes_no_dimension_scale(tmp_path):
+    with h5py.File(
+        write(tmp_path / "a.h5", {"maxshape": (None, 2)}, x=numbered(3, 2)), "a"
+    ) as file:
+        file["x"].attrs["NAME"] = "mine"
+    assert_same(H5Array(tmp_path / "a.h5")[:], numbered(3, 2))
