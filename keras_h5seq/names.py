@@ -8,6 +8,8 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
+
 Text = TypeVar("Text", bound=str)
 
 _LISTED = 12
@@ -21,6 +23,12 @@ def encoded(name: str) -> bytes:
 
 def decoded(name: bytes) -> str:
     return name.decode(errors="surrogateescape")
+
+
+def as_text(label: Any) -> Any:
+    """A label as a Python value, with bytes as `str`, so that both spellings compare equal."""
+    label = label.item() if isinstance(label, np.generic) else label
+    return decoded(label) if isinstance(label, bytes) else label
 
 
 def is_pattern(name: str) -> bool:

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from keras_h5seq import H5Array, H5Sequence, write_h5
+from keras_h5seq.array.in_memory import in_memory
 from keras_h5seq.diagnosis.contract import assert_loader_contract
 from keras_h5seq.sequence import nests
-from keras_h5seq.sequence.in_memory import in_memory
 
 __all__ = ["assert_loader_contract", "assert_matches_arrays", "make_loader"]
 

@@ -8,13 +8,16 @@ from typing import Any
 import numpy as np
 
 from keras_h5seq import machine, notify
+from keras_h5seq.array.elementwise import Elementwise
 from keras_h5seq.array.labels import PerDataset
 from keras_h5seq.array.lazy import Lazy, View
 from keras_h5seq.cache.paths import digest_of
-from keras_h5seq.names import listing
+from keras_h5seq.names import as_text, listing
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Requests
 from keras_h5seq.rows import Array, Rows, as_rows
+
+_SAMPLES_AT_ONCE = 256
 
 
 class Codes(View):
@@ -41,7 +44,7 @@ class _Numbering:
     """Numbers labels in the order of `known`; unless fixed, it adds others as it meets them."""
 
     def __init__(self, known: list[Any], *, is_fixed: bool) -> None:
-        self.numbers, self._is_fixed = {_plain(each): n for n, each in enumerate(known)}, is_fixed
+        self.numbers, self._is_fixed = {as_text(each): n for n, each in enumerate(known)}, is_fixed
         if len(self.numbers) != len(known):
             raise ValueError(f"`classes` must all differ, but got {listing(known)}.")
 
@@ -54,7 +57,7 @@ class _Numbering:
             unique, places = np.unique(labels.ravel(), return_inverse=True)
             distinct = unique.tolist()
         numbers = np.empty(len(distinct), np.int64)
-        for place, label in enumerate(map(_plain, distinct)):
+        for place, label in enumerate(map(as_text, distinct)):
             is_missing = label is None or label != label
             if is_missing or (self._is_fixed and label not in self.numbers):
                 where = locate(int(rows[(places == place).argmax() * len(labels) // labels.size]))
@@ -72,15 +75,18 @@ class _Numbering:
 
 
 def encoded(base: Lazy, classes: Any) -> Lazy:
-    if base.element is not None or base.dtype.kind not in "biufOSU":
-        raise TypeError(
-            f"encode() needs numbers or text, but {base.label} holds {base.dtype} rows."
-        )
+    dtype = base.dtype if base.element is None else base.element
+    if dtype.kind not in "biufOSU":
+        raise TypeError(f"encode() needs numbers or text, but {base.label} holds {dtype} rows.")
+    # Samples of symbols are encoded as they are read, and keep their shapes and their mask.
+    is_by_batch = base.element is not None or (dtype.kind in "SU" and base.unpadded() is not None)
     if isinstance(classes, str | bytes | set | frozenset):
         raise TypeError(f"`classes` must be a list of labels, in order, but got {classes!r:.80}.")
     numbering = _Numbering([] if classes is None else list(classes), is_fixed=classes is not None)
     if isinstance(base, PerDataset):
         codes = numbering(base.values, base.catalog.name, base.used)
+    elif is_by_batch:
+        codes = _look_through(base, numbering)
     else:
         codes = _read_all(base, numbering)
     found = list(numbering.numbers)
@@ -96,10 +102,31 @@ def encoded(base: Lazy, classes: Any) -> Lazy:
     result: Lazy
     if isinstance(base, PerDataset):
         result = PerDataset(base, base.used, codes, digest_of(found))
+    elif is_by_batch:
+        result = Elementwise(_Encoder(found, base.label), [base])
     else:
         result = Codes(base, codes.astype(np.min_scalar_type(len(found))), listed)
     result.classes = listed
     return result
+
+
+class _Encoder:
+    def __init__(self, classes: list[Any], label: str) -> None:
+        self._numbering, self._label = _Numbering(classes, is_fixed=True), label
+
+    def __call__(self, labels: Array) -> Array:
+        return self._numbering(labels, lambda _: self._label, range(len(labels)))
+
+
+def _look_through(base: Lazy, numbering: _Numbering) -> Rows:
+    """Have `numbering` meet every label. No codes are kept."""
+    with notify.progress("Reading labels", base.shape[0]) as advance:
+        for start in range(0, base.shape[0], _SAMPLES_AT_ONCE):
+            rows = np.arange(start, min(start + _SAMPLES_AT_ONCE, base.shape[0]))
+            samples = [each.ravel() for each in base[rows]]
+            numbering(np.concatenate(samples), base.locate, rows.repeat(list(map(len, samples))))
+            advance(len(rows))
+    return np.zeros(0, np.int64)
 
 
 def _read_all(base: Lazy, numbering: _Numbering) -> Array:
@@ -112,8 +139,3 @@ def _read_all(base: Lazy, numbering: _Numbering) -> Array:
             codes[block.start : block.stop] = numbering(labels, base.locate, block)
             advance(len(block))
     return codes
-
-
-def _plain(label: Any) -> Any:
-    label = label.item() if isinstance(label, np.generic) else label
-    return label.decode(errors="surrogateescape") if isinstance(label, bytes) else label

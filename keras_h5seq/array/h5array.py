@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -12,9 +12,15 @@ from numpy.typing import ArrayLike, DTypeLike
 from keras_h5seq import arguments, machine
 from keras_h5seq.array import labels
 from keras_h5seq.array.adapters import InMemory, lazy_from
+from keras_h5seq.array.concatenate import Concatenated
+from keras_h5seq.array.elementwise import Cast, Elementwise, operated
 from keras_h5seq.array.encode import encoded
 from keras_h5seq.array.images import images
+from keras_h5seq.array.in_memory import in_memory
 from keras_h5seq.array.lazy import Lazy
+from keras_h5seq.array.lookup import NO_DEFAULT, looked_up
+from keras_h5seq.array.mapped import Mapped, reshaped
+from keras_h5seq.array.numpy_functions import called_eagerly
 from keras_h5seq.array.pad import Padded
 from keras_h5seq.array.patches import Patches
 from keras_h5seq.array.request import CacheOption, make_request
@@ -23,12 +29,24 @@ from keras_h5seq.array.select import is_basic
 from keras_h5seq.array.stitch import Stitched
 from keras_h5seq.array.stored import open_stored
 from keras_h5seq.array.take import taken
+from keras_h5seq.array.transpose import Transposed
 from keras_h5seq.array.windows import Windows
 from keras_h5seq.index.paths import Files
 from keras_h5seq.readers.composed import ArraySource
+from keras_h5seq.readers.source import descendants
 from keras_h5seq.rows import BLOCK_BYTES, Array, Rows, as_rows
 
 Sizes = int | Sequence[int]
+
+
+def _operator(ufunc: np.ufunc, is_reflected: bool = False) -> Any:
+    def method(self: H5Array, other: Any) -> Any:
+        if isinstance(other, H5Array) and ufunc in (np.equal, np.not_equal):
+            return NotImplemented  # identity, so that arrays can be kept in lists and dicts
+        lazy = operated(ufunc, self._lazy, getattr(other, "_lazy", other), is_reflected)
+        return NotImplemented if lazy is None else array_of(lazy)
+
+    return method
 
 
 class H5Array:
@@ -170,6 +188,60 @@ class H5Array:
         """Each label's position in `classes`, by default the distinct labels in sorted order."""
         return array_of(encoded(self._lazy, classes))
 
+    def lookup(self, values: Any, keys: Any = None, *, default: Any = NO_DEFAULT) -> H5Array:
+        """For each row, the value whose key is that row's label.
+
+        Args:
+            values: A dict, a Series or a DataFrame, or any array with `keys`.
+            default: The value for labels that have no key. Without one, they raise.
+        """
+        table = values._lazy if isinstance(values, H5Array) else lazy_from(values) or values
+        return array_of(looked_up(self._lazy, table, keys, default))
+
+    # Shapes and values, as in NumPy. The sample axis stays first, and keeps its length.
+
+    def transpose(self, *axes: Any) -> H5Array:
+        return array_of(Transposed(self._lazy, _unpacked(axes)))
+
+    def reshape(self, *shape: Any) -> H5Array:
+        return array_of(reshaped(self._lazy, _unpacked(shape)))
+
+    def astype(self, dtype: DTypeLike) -> H5Array:
+        return array_of(Elementwise(Cast(np.dtype(dtype)), [self._lazy]))
+
+    def map(self, function: Callable[..., Any], *others: ArrayLike | H5Array) -> H5Array:
+        """`function(rows, *rows_of_others)`, called on whole batches as they are read.
+
+        It must treat each row on its own. A ragged sample comes as a batch of one.
+        """
+        return array_of(Mapped(function, [self._lazy, *map(_as_lazy, others)]))
+
+    __add__, __radd__ = _operator(np.add), _operator(np.add, is_reflected=True)
+    __sub__, __rsub__ = _operator(np.subtract), _operator(np.subtract, is_reflected=True)
+    __mul__, __rmul__ = _operator(np.multiply), _operator(np.multiply, is_reflected=True)
+    __truediv__, __rtruediv__ = _operator(np.divide), _operator(np.divide, is_reflected=True)
+    __and__ = __rand__ = _operator(np.bitwise_and)
+    __or__ = __ror__ = _operator(np.bitwise_or)
+    __lt__, __le__ = _operator(np.less), _operator(np.less_equal)
+    __gt__, __ge__ = _operator(np.greater), _operator(np.greater_equal)
+    __eq__, __ne__ = _operator(np.equal), _operator(np.not_equal)
+    __hash__ = object.__hash__
+
+    def __invert__(self) -> H5Array:
+        return array_of(Elementwise(np.invert, [self._lazy]))
+
+    def __bool__(self) -> bool:
+        is_mask = bool in (self.dtype, self._lazy.element)
+        if is_mask and any(isinstance(each, Elementwise) for each in descendants([self._lazy])):
+            raise ValueError(
+                f"The truth value of {self!r} is ambiguous. Combine masks with &, | and ~, or ask "
+                "np.any(mask) or np.all(mask)."
+            )
+        return True
+
+    def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
+        return called_eagerly(function, arguments, options, H5Array)
+
     # Samples of differing shape
 
     def pad(self, shape: int | Sequence[int | None] | None = None, *, value: float = 0) -> H5Array:
@@ -203,11 +275,15 @@ class H5Array:
         """
         return array_of(images(self._lazy, size, color_mode, interpolation))
 
-    def take(self, rows: ArrayLike | H5Array, **numpy: Any) -> Any:
-        """A lazy `self[rows]`. `rows` may have more axes, for pairs and triplets."""
-        if numpy:  # `np.take(array, ...)` comes here, and expects what NumPy would give
+    def take(self, rows: ArrayLike | H5Array, *, within: Any = None, **numpy: Any) -> Any:
+        """A lazy `self[rows]`. `rows` may have more axes, for pairs and triplets.
+
+        Args:
+            within: A file's path or name for each row, from whose start `rows` then count.
+        """
+        if numpy:  # such as `axis`, with which callers expect what NumPy would give
             return np.asarray(self).take(np.asarray(rows), **numpy)
-        return array_of(taken(self._lazy, rows))
+        return array_of(taken(self._lazy, rows, within))
 
     # Pieces of samples
 
@@ -253,8 +329,7 @@ class H5Array:
         """On patches: each whole sample again, from values for each patch, overlaps averaged."""
         if not isinstance(self._lazy, Patches):
             raise ValueError(f"{self!r} holds no patches. Call stitch() on what patches() gave.")
-        lazy = values._lazy if isinstance(values, H5Array) else lazy_from(values)
-        return array_of(Stitched(self._lazy, lazy or InMemory(ArraySource(np.asarray(values)))))
+        return array_of(Stitched(self._lazy, _as_lazy(values)))
 
     # Resources
 
@@ -284,6 +359,27 @@ class H5Array:
             )
         values = np.asarray(self[rows])
         return values[(*[slice(None)] * (values.ndim - self.ndim + 1), *inside)]
+
+
+def concatenate(arrays: Iterable[ArrayLike | H5Array]) -> H5Array:
+    """A lazy array of `H5Array`s and in-memory arrays end to end, promoted as in NumPy."""
+    if hasattr(arrays, "shape") or not (parts := [_as_lazy(each) for each in arrays]):
+        raise ValueError(
+            f"concatenate() needs a list of one or more arrays, but got {arrays!r:.80}."
+        )
+    return array_of(Concatenated(parts))
+
+
+def _as_lazy(array: Any) -> Lazy:
+    if isinstance(array, H5Array):
+        return array._lazy
+    return lazy_from(array) or InMemory(ArraySource(in_memory(array, "array")))
+
+
+def _unpacked(arguments: tuple[Any, ...]) -> Sequence[Any]:
+    """NumPy takes axes and shapes one by one, or in a tuple."""
+    is_packed = len(arguments) == 1 and isinstance(arguments[0], tuple | list | np.ndarray | None)
+    return list(() if arguments[0] is None else arguments[0]) if is_packed else arguments
 
 
 def array_of(lazy: Lazy) -> H5Array:

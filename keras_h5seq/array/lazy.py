@@ -53,7 +53,10 @@ class Lazy(Source):
         return self.catalog.cuts() if self.catalog else np.array([0, self.shape[0]])
 
     def overlaps(self) -> list[tuple[Any, Rows | None]]:
-        """The windows and patches that this array's rows are, with the picks that lead there."""
+        """The windows and patches that this array's rows are, with the picks that lead there.
+
+        Picks are None if the rows are those very pieces, and -1 for a row that is none of them.
+        """
         return []
 
     def unpadded(self) -> Lazy | None:

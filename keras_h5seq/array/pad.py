@@ -21,10 +21,11 @@ class Padded(View):
 
     def __init__(self, base: Lazy, shape: Any, value: Any) -> None:
         dtype = base.dtype if base.element is None else base.element
-        if dtype.kind not in "biufc" or (base.element is None and len(base.shape) == 1):
+        if dtype.kind not in "biufcSU" or (base.element is None and len(base.shape) == 1):
             raise TypeError(
-                f"pad() needs rows that are arrays of numbers, but {base.label} has rows of shape "
-                f"{base.shape[1:]} and type {dtype}. For text see encode(), for pictures images()."
+                f"pad() needs rows that are arrays of numbers or symbols, but {base.label} has "
+                f"rows of shape {base.shape[1:]} and type {dtype}. For text see encode(), for "
+                "pictures images()."
             )
         shapes = base.shapes()
         target = _target(shape, shapes.max(axis=0).tolist(), base.label)
@@ -168,11 +169,15 @@ def _target(shape: Any, largest: list[int], label: str) -> tuple[int, ...]:
 
 def _fitted(value: Any, dtype: np.dtype[Any], label: str) -> Any:
     given = np.asarray(value)
-    if given.ndim == 0 and given.dtype.kind in "biuf":
+    if dtype.kind in "SU":  # the default, 0, stands for the empty string
+        symbol = np.array(value or "").astype(dtype.kind)
+        if isinstance(value or "", str | bytes) and symbol.itemsize <= dtype.itemsize:
+            return symbol.item()
+    elif given.ndim == 0 and given.dtype.kind in "biuf":
         with np.errstate(all="ignore"):
             stored = given.astype(dtype)
         if dtype.kind in "fc" or stored == given:
             return stored.item()
     raise ValueError(
-        f"`value` must be a number that fits the {dtype} of {label}, but got {value!r}."
+        f"`value` must be a number or a symbol that fits the {dtype} of {label}, but got {value!r}."
     )

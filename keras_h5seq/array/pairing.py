@@ -6,7 +6,7 @@ import collections
 import itertools
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,11 +32,49 @@ class NameId(NamedTuple):
     varying: frozenset[str]
 
 
+def require_lined_up(named: Sequence[tuple[str, Any]]) -> None:
+    """Raise unless arrays, lazy or in memory, have their samples in the same rows."""
+    lazies = [(name, each) for name, each in named if isinstance(each, Lazy)]
+    pairs = [((a, b), one, other) for (a, one), (b, other) in itertools.combinations(lazies, 2)]
+    for names, one, other in pairs:
+        require_same_patches(names, one, other)
+        if one.catalog and other.catalog:
+            require_same_files_left_out(names, one.catalog, other.catalog)
+    (first_name, first), *others = named
+    for name, each in others:
+        if each.shape[0] != first.shape[0]:
+            remedy = (
+                "Windows line up if each series gives as many. For a series that is one step "
+                "longer, take windows one step longer, or give the shorter one pad=(0, 1)."
+                if any(lazy.overlaps() for _, lazy in lazies)
+                else "If samples lie along another axis, pass H5Array(..., axis=-1); if each "
+                "dataset is one sample, pass stack=True."
+            )
+            labels = [getattr(array, "label", "the array in memory") for array in (first, each)]
+            raise ValueError(
+                f"`{first_name}` and `{name}` must have the same number of rows, but {labels[0]} "
+                f"has {first.shape[0]:,} and {labels[1]} has {each.shape[0]:,}. {remedy}"
+            )
+    for names, one, other in pairs:
+        if one.catalog and other.catalog and one.catalog is not other.catalog:
+            require_paired(names, one.catalog, other.catalog)
+
+
 def require_paired(names: tuple[str, str], first: Catalog, second: Catalog) -> None:
     """Raise if row `i` of one array would belong to another sample than row `i` of the other.
 
     Two lists, of files or of keys, are the user's own pairing, and are taken on trust.
     """
+    if first.parts and len(first.parts) == len(second.parts):
+        for mine, theirs in zip(first.parts, second.parts, strict=True):
+            if len(mine) != len(theirs):
+                raise ValueError(
+                    f"`{names[0]}` and `{names[1]}` must be concatenated in the same order, but "
+                    f"{mine.label} ({len(mine):,} rows) would be paired with {theirs.label} "
+                    f"({len(theirs):,} rows). The totals agree, yet rows would not."
+                )
+            require_paired(names, mine, theirs)
+        return
     if len(first.keys) == 1 or len(second.keys) == 1:
         return
     picks: list[Any] = [first.picks, second.picks]

@@ -8,13 +8,18 @@ import numpy as np
 
 from keras_h5seq import arguments
 from keras_h5seq.array.lazy import Lazy, View
+from keras_h5seq.array.within import rows_within, warn_of_repeated_files
 from keras_h5seq.cache.paths import digest_of
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Requests, owned
 from keras_h5seq.rows import Array, Rows, as_rows
 
 
-def taken(base: Lazy, rows: Any) -> Taken:
+def taken(base: Lazy, rows: Any, within: Any = None) -> Taken:
+    if within is None:
+        warn_of_repeated_files(base)
+    else:
+        rows = rows_within(base, rows, within)
     try:
         picks = np.array(as_rows(arguments.row_numbers(rows, base.shape[0])))
     except IndexError as error:

@@ -26,7 +26,8 @@ def assert_loader_contract(loader: H5Sequence) -> None:
 
     It reads up to 24 batches, twice each, in two epochs and in the `ordered()` view, on a copy.
     It fails for global randomness, state changed by reading, attributes that cannot be pickled,
-    inputs and targets of unequal length, shapes or dtypes that drift, and a forgotten `super()`.
+    inputs and targets of unequal length, shapes or dtypes that drift, random draws in evaluation,
+    and a forgotten `super()`.
     """
     __tracebackhide__ = True
     name = type(loader).__name__
@@ -46,6 +47,7 @@ def assert_loader_contract(loader: H5Sequence) -> None:
                 f"rows, but the epoch went from {epoch} to {twin.epoch}.",
             )
         _check_epoch(twin.ordered(), {})
+        _check_evaluation(twin.ordered())
     finally:
         random.setstate(states[0])
         np.random.set_state(states[1])
@@ -112,7 +114,13 @@ def _summary(core: Core) -> tuple[int, ...]:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _WatchedPlan(Plan):
+    """Notes which batches are asked for. With `is_redrawn`, `preprocess` gets another `rng`."""
+
     asked: list[int] = dataclasses.field(default_factory=list)
+    is_redrawn: bool = False
+
+    def preprocess_rng(self, epoch: int, index: int) -> np.random.Generator:
+        return super().preprocess_rng(epoch + self.is_redrawn, index)
 
     def rows(self, epoch: int, index: int) -> Rows:
         self.asked.append(index)
@@ -153,13 +161,25 @@ def _check_epoch(loader: H5Sequence, forms: dict[str, tuple[Any, ...]]) -> None:
         )
 
 
-def _read(loader: H5Sequence, index: int) -> dict[str, Any]:
+def _check_evaluation(view: H5Sequence) -> None:
+    __tracebackhide__ = True
+    for index in np.unique(np.linspace(0, len(view) - 1, _BATCHES_TRIED).astype(int)).tolist():
+        one, other = _read(view, index), _read(view, index, is_redrawn=True)
+        _require(
+            all(_is_same(leaf, other[name]) for name, leaf in one.items()),
+            "`preprocess` draws from `rng` in evaluation, so one model would score differently "
+            "from epoch to epoch. Augment only `if training`.",
+        )
+
+
+def _read(loader: H5Sequence, index: int, is_redrawn: bool = False) -> dict[str, Any]:
     """One batch's arrays by name, checking that reading them changed nothing."""
     __tracebackhide__ = True
     before, chance = _attributes(loader), _global_random_state()
     plan = core_of(loader).plan
     watched = _WatchedPlan(
-        **{each.name: getattr(plan, each.name) for each in dataclasses.fields(Plan)}
+        **{each.name: getattr(plan, each.name) for each in dataclasses.fields(Plan)},
+        is_redrawn=is_redrawn,
     )
     change(loader, plan=watched)
     try:

@@ -60,7 +60,10 @@ def unscaled(name: str, values: Array) -> Iterator[str]:
     if sizes.max() > (_LARGEST_INPUT if is_input else _LARGEST_TARGET) or (
         is_input and 0 < sizes.max() < _SMALLEST_INPUT
     ):
-        layer = "; or start the model with a Normalization layer, set from loader.stats()"
+        layer = (
+            "; or start the model with a Normalization layer, set from "
+            "loader.stats(preprocessed=True)"
+        )
         yield (
             f"`{name}` is unscaled: it runs from {columns.min():.4g} to {columns.max():.4g}. A "
             "network needs values near 1 in size, or its loss jumps or stalls. Scale them in "
@@ -70,7 +73,7 @@ def unscaled(name: str, values: Array) -> Iterator[str]:
 
 def looks_like_ids(values: Array) -> bool:
     """Token numbers for an Embedding are large, and rightly so."""
-    is_wide_integer = values.dtype.kind in "iu" and values.dtype.itemsize >= 4
+    is_wide_integer = values.dtype.kind in "iu" and values.dtype.itemsize >= 2
     return bool(is_wide_integer and values.ndim <= 2 and values.min() >= 0 and values.max() > 255)
 
 

@@ -134,7 +134,8 @@ def _label_problems(
         return
     if not is_wide:
         yield from data_checks.counts_from_one(name, classes)
-    if len(sample.batch) < 3 and core_of(loader).plan.draw is None:  # else it is seen to already
+    plan = core_of(loader).plan
+    if len(sample.batch) < 3 and not (plan.draw or plan.mix):  # else it is seen to already
         yield from data_checks.imbalanced(name, classes)
     if loader.training and not core_of(loader).plan.is_random and data_checks.is_sorted(classes):
         yield (

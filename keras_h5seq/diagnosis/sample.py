@@ -59,9 +59,14 @@ def take_sample(loader: H5Sequence, damage: Damage) -> Sample:
     """Rows that cannot be read are noted in `damage`, and left out."""
     plan, sources, members = core_of(loader).plan, core_of(loader).sources, damage.members
     count = min(len(members), _MOST_ROWS, max(2, _MOST_BYTES // max(1, sources.row_bytes)))
-    positions = np.random.default_rng(0).choice(len(members), count, replace=False)
-    if len(members) - 1 not in positions:  # writing that stopped early shows at the end
-        positions[0] = len(members) - 1
+    rng, chances = np.random.default_rng(0), plan.chances()
+    chances = None if chances is None else chances[plan.partition.start : plan.partition.stop]
+    if chances is not None and chances.any():  # as `resample` or `mix` draws them
+        positions = rng.choice(len(members), count, p=chances / chances.sum())
+    else:
+        positions = rng.choice(len(members), count, replace=False)
+        if len(members) - 1 not in positions:  # writing that stopped early shows at the end
+            positions[0] = len(members) - 1
     is_changed = overrides(loader, "preprocess") or overrides(loader, "__getitem__")
 
     def view_on(picked: Rows) -> H5Sequence:

@@ -127,6 +127,11 @@ def _entries(files: Any) -> list[str]:
     is_data = hasattr(files, "shape") and not (
         len(files.shape) == 1 and np.dtype(getattr(files.dtype, "type", object)).kind in "UO"
     )
+    if isinstance(files, list | tuple) and any(hasattr(each, "shape") for each in files):
+        raise TypeError(
+            "`files` must be paths, but got a list of arrays. To put them end to end, write "
+            "keras_h5seq.concatenate([a, b]); for several inputs, H5Sequence(x=[a, b])."
+        )
     if not is_data and not isinstance(files, dict | h5py.HLObject):
         try:
             return [path_of(f) if isinstance(f, h5py.File) else _text_of(f) for f in files]

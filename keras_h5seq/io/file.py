@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import h5py
@@ -120,3 +121,16 @@ class File(ByteSource):
 
     def close(self) -> None:
         self.drop_handles()
+
+
+def can_tell_changes(files: Sequence[File]) -> bool:
+    """Whether a later run could tell that one of these files has changed.
+
+    It could not if a server gives no tag, or if a file was written within the present tick of the
+    file system's clock. That is over within about two seconds, and is waited for.
+    """
+    deadline = time.monotonic() + 2.1
+    for file in files:
+        while not (file.is_remote or file.is_settled() or time.monotonic() > deadline):
+            time.sleep(0.005)
+    return all(file.is_settled() for file in files)

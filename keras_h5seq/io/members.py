@@ -26,7 +26,7 @@ from keras_h5seq.cache.paths import (
 )
 from keras_h5seq.io import archives
 from keras_h5seq.io.archives import Entry
-from keras_h5seq.io.file import File, Located
+from keras_h5seq.io.file import File, Located, can_tell_changes
 from keras_h5seq.io.file_object import FileObject, open_as_hdf5
 from keras_h5seq.io.local import file_at
 from keras_h5seq.io.opening import HDF5_ERRORS, explain
@@ -93,7 +93,7 @@ class Archive:
 
 def archive_of(file: File, kind: str, cache: CacheSetting) -> Archive:
     """There is no way to a packed row but a copy, so even `cache=False` gets a temporary one."""
-    setting = (cache if file.is_settled() else None) or "auto"
+    setting = cache if cache and cache != "auto" and can_tell_changes([file]) else "auto"
     key = file.key, file.fingerprint, kind, setting
     return _archives.get(key) or _archives.setdefault(key, Archive(file, kind, setting))
 
@@ -112,7 +112,11 @@ class Member(File):
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self.archive.member, (self.entry, self.path, getattr(self, "copy", None)), {"size": self.size}
+        return (
+            self.archive.member,
+            (self.entry, self.path, getattr(self, "copy", None)),
+            {"size": self.size},
+        )
 
     def is_unchanged(self) -> bool:
         return self.archive.file.is_unchanged()

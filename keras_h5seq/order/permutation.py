@@ -18,7 +18,7 @@ from keras_h5seq.rows import Rows
 Permutation = Callable[[Any], Rows]
 
 MOST_STORED = 2**22
-_ROUNDS = 8
+ROUNDS = 8
 # Encrypting takes about 70 NumPy calls, so a run of positions is cut from a block of this many.
 _BLOCK = 2**14
 
@@ -33,7 +33,7 @@ class Cipher:
     def __init__(self, size: int, rng: np.random.Generator) -> None:
         self._size = np.uint64(size)
         self._base = np.uint64(math.isqrt(size - 1) + 1)
-        self._keys = rng.integers(2**64, size=_ROUNDS, dtype=np.uint64)
+        self._keys = rng.integers(2**64, size=ROUNDS, dtype=np.uint64)
         self._blocks: dict[int, Rows] = {}
 
     def __call__(self, positions: Rows | slice) -> Rows:
@@ -102,10 +102,10 @@ def permutation(size: int, block_size: int, seed: int, number: int) -> Permutati
 
 
 class PermutationCache:
-    """`permutation`, remembering the passes in flight. It pickles empty."""
+    """`permutation`, remembering the passes in flight. All views share one, which pickles empty."""
 
     def __init__(self) -> None:
-        self.permutation = functools.lru_cache(maxsize=2)(permutation)
+        self.permutation = functools.lru_cache(maxsize=3)(permutation)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PermutationCache, ()

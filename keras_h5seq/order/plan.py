@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from keras_h5seq.order.buckets import Buckets, Cut
 from keras_h5seq.order.members import Members, listed, take
+from keras_h5seq.order.mixing import Mix
 from keras_h5seq.order.permutation import PermutationCache
 from keras_h5seq.order.streams import Stream, generator
 from keras_h5seq.rows import Array, Rows
@@ -65,6 +66,7 @@ class Plan:
     draw: Draw | None = None
     is_ordered: bool = False
     bucketing: tuple[Array, int] | None = None
+    mix: Mix | None = None
     recut: Recut | None = None
     name: bytes = dataclasses.field(default_factory=lambda: os.urandom(12))
     permutations: PermutationCache = dataclasses.field(default_factory=PermutationCache, repr=False)
@@ -72,7 +74,6 @@ class Plan:
     def but(self, **changes: Any) -> Plan:
         """Another plan. A recut is of one loader's run, and does not carry over by itself."""
         fresh: dict[str, Any] = {
-            "permutations": PermutationCache(),
             "name": os.urandom(12),
             "recut": None,
         }
@@ -85,6 +86,7 @@ class Plan:
             steps=None,
             block_size=1,
             draw=None,
+            mix=None,
             bucketing=None,
             is_ordered=True,
         )
@@ -93,7 +95,7 @@ class Plan:
         """`weights` are for all members, or for the partition."""
         cumulative = np.cumsum(weights / weights.max())
         start = 0 if len(weights) == len(self.members) else self.partition.start
-        return self.but(draw=Draw(start, cumulative / cumulative[-1]), is_ordered=False)
+        return self.but(draw=Draw(start, cumulative / cumulative[-1]), mix=None, is_ordered=False)
 
     @functools.cached_property
     def buckets(self) -> Buckets | None:
@@ -109,7 +111,7 @@ class Plan:
 
     @property
     def is_random(self) -> bool:
-        return self.shuffle or self.draw is not None
+        return self.shuffle or self.draw is not None or self.mix is not None
 
     @functools.cached_property
     def partition(self) -> range:
@@ -169,6 +171,9 @@ class Plan:
             positions = self.buckets.drawn(self._all_chances, shared, own, stop - start)
         elif self.draw is not None:
             positions = self.draw.positions(self._rng(Stream.DRAW, epoch, index), stop - start)
+        elif self.mix:
+            first = origin + int(self._unsharded(positions[:1], origin)[0])
+            positions = self.mix.positions(self.seed, self.batch_size, first // self.batch_size)
         elif self.is_ordered:
             positions += self.partition.start + origin
         elif not chain:
@@ -180,7 +185,13 @@ class Plan:
     @property
     def chain_steps(self) -> int | None:
         """The batches in an epoch, if they are cut from an endless chain and so are all full."""
-        return self.steps
+        return self.steps or (self.num_batches if self.mix else None)
+
+    def chances(self) -> Array | None:
+        """Each member's share of the draws in training; None if each comes once a pass."""
+        if self.draw:
+            return np.diff(self._all_chances, prepend=0)
+        return self.mix.chances() if self.mix else None
 
     @functools.cached_property
     def step_rows(self) -> int:
@@ -216,7 +227,7 @@ class Plan:
     def _is_plain_shuffle(self) -> bool:
         """Whether each batch is just a slice of the epoch's permutation, as is usual."""
         return self.shuffle and not (
-            self.steps or self.shards or self.draw or self.bucketing or self.recut
+            self.steps or self.shards or self.draw or self.mix or self.bucketing or self.recut
         )
 
     @functools.cached_property

@@ -15,6 +15,7 @@ class Stream(enum.IntEnum):
     PREPROCESS = 3
     SPLIT = 4
     BUCKETS = 5
+    MIX = 6
 
 
 def generator(seed: int, stream: Stream, *key: int) -> np.random.Generator:

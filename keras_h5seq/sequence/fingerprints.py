@@ -16,6 +16,7 @@ from keras_h5seq.array.adapters import InMemory
 from keras_h5seq.array.encode import Codes
 from keras_h5seq.array.labels import PerDataset
 from keras_h5seq.array.lazy import Lazy
+from keras_h5seq.array.lookup import LookedUp
 from keras_h5seq.array.stored import Stored
 from keras_h5seq.array.take import Taken
 from keras_h5seq.order.members import listed, row_ranges_of
@@ -42,6 +43,13 @@ def of_rows(plan: Plan) -> str:
         parts = [starts[np.append(True, is_break)], stops[np.append(is_break, True)]]
         if plan.draw and len(plan.draw.cumulative) == len(plan.members):
             parts.append(plan.draw.cumulative.astype(np.float32))
+        if plan.mix:
+            parts += [
+                plan.mix.by_label,
+                plan.mix.bounds,
+                plan.mix.weights,
+                np.array(plan.mix.together),
+            ]
         _known[plan] = _digest(parts)
     return _known[plan]
 
@@ -55,7 +63,9 @@ def of_data(sources: Sources) -> str:
             for each in descendants([source], sources.stored):
                 if isinstance(each, Taken):
                     parts.append(each.picks)
-                elif isinstance(each, Stored | InMemory | ArraySource | Codes | PerDataset):
+                elif isinstance(
+                    each, Stored | InMemory | ArraySource | Codes | PerDataset | LookedUp
+                ):
                     parts += [] if getattr(each, "has_paths", False) else [_sample_of(each)]
         _known[sources] = _digest(parts)
     return _known[sources]

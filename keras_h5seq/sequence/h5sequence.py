@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, TypeVar
 
 import keras
@@ -17,8 +17,8 @@ from keras_h5seq.index.paths import Files
 from keras_h5seq.order.members import Members, listed, pick
 from keras_h5seq.order.plan import Plan
 from keras_h5seq.order.span import Position
-from keras_h5seq.rows import Array, Rows
-from keras_h5seq.sequence import batches, labels, lifecycle, loops, passes
+from keras_h5seq.rows import Rows
+from keras_h5seq.sequence import batches, lifecycle, loops, statistics, weighting
 from keras_h5seq.sequence.backup import Backup
 from keras_h5seq.sequence.batches import Batch
 from keras_h5seq.sequence.core import (
@@ -34,7 +34,7 @@ from keras_h5seq.sequence.core import (
 from keras_h5seq.sequence.feed import KerasDataset
 from keras_h5seq.sequence.running_stats import Axis
 from keras_h5seq.sequence.sources import Sources
-from keras_h5seq.sequence.splitting import Rules, fold_members, split_members
+from keras_h5seq.sequence.splitting import fold_members, rules_of, split_members
 from keras_h5seq.sequence.state import replan, restore, state_of
 from keras_h5seq.workers.manager import WorkerManager
 
@@ -207,6 +207,22 @@ class H5Sequence(Loader):
             if size != self.batch_size:  # a loop that is under way keeps the size it began with
                 replan(self, _checked(self._plan.but(batch_size=size), self._sources))
 
+    @property
+    def shuffle(self) -> Any:
+        return self._setting("shuffle")
+
+    @shuffle.setter
+    def shuffle(self, shuffle: bool) -> None:
+        self._set("shuffle", shuffle, lambda: arguments.flag("shuffle", shuffle))
+
+    @property
+    def seed(self) -> Any:
+        return self._setting("seed")
+
+    @seed.setter
+    def seed(self, seed: int) -> None:
+        self._set("seed", seed, lambda: arguments.integer("seed", seed, 0))
+
     # Epochs
 
     @property
@@ -311,7 +327,8 @@ class H5Sequence(Loader):
                 row, to go by in its place.
             groups: Keeps groups whole: one value for each row, `"file"` or `"dataset"`.
         """
-        rules = self._rules("split", shuffle, stratify, groups)
+        self._require_fixed_rows("split")
+        rules = rules_of(self, shuffle, stratify, groups)
         return self._pair(*split_members(self._sources, self._plan, validation_split, rules))
 
     def folds(
@@ -323,9 +340,10 @@ class H5Sequence(Loader):
         groups: ArrayLike | Literal["file", "dataset"] | None = None,
     ) -> list[tuple[Self, Self]]:
         """`count` pairs as `split` gives one. Each row is in exactly one validation view."""
+        self._require_fixed_rows("folds")
         count, rules = (
             arguments.integer("count", count, 2),
-            self._rules("folds", shuffle, stratify, groups),
+            rules_of(self, shuffle, stratify, groups),
         )
         return [self._pair(*each) for each in fold_members(self._sources, self._plan, count, rules)]
 
@@ -335,30 +353,36 @@ class H5Sequence(Loader):
         Sizes are those of the first padded source of `x`. The model meets at most `count` paddings.
         """
         bucketing = self._sources.sizes_to_bucket(), arguments.integer("count", count, 1)
+        if self._plan.mix:
+            raise ValueError(
+                "mix() and bucket() each decide what a batch holds. Use one of the two."
+            )
         if self._plan.is_ordered:  # predictions must stay in row order
             return self._view(self._plan)
         return self._view(self._plan.but(bucketing=bucketing))
 
     def resample(self: Self, weights: ArrayLike | Literal["balanced"]) -> Self:
         """A view that trains on rows drawn with replacement: classes alike, or by row weights."""
-        if isinstance(weights, str):
-            if weights != "balanced":
-                raise ValueError(
-                    f"`weights` must be 'balanced' or one per row, but got {weights!r}."
-                )
-            # A shard's own part of the rows may lack classes, so every shard draws from all.
-            whole = self._view(self._plan.but(shards=()))
-            _, of_class, codes = labels.balanced_weights(whole._classes("resample('balanced')"))
-            weights = of_class[codes]
-        is_for_all = np.shape(weights)[:1] == (len(self._plan.members),)
-        count = len(self._plan.members if is_for_all else self._plan.partition)
-        chances = arguments.one_per_row("weights", weights, count).astype(np.float64)
-        if not (np.isfinite(chances).all() and chances.min() >= 0 and chances.max() > 0):
-            raise ValueError(
-                "`weights` must be finite, not negative and not all zero, but they range from "
-                f"{chances.min()} to {chances.max()}."
-            )
-        return self._view(self._plan.resampled(chances))
+        return self._view(weighting.resampled(self, weights))
+
+    def mix(
+        self: Self,
+        by: ArrayLike | Literal["file", "dataset"],
+        shares: Mapping[Any, float] | Literal["balanced"] = "balanced",
+        *,
+        together: int = 1,
+    ) -> Self:
+        """A view whose training batches are all full, and hold each label in its share.
+
+        No row of a label returns before its others were seen.
+
+        Args:
+            by: A label for each row, or "file" or "dataset".
+            shares: From each label to its share of a batch, which is met to within `together` rows.
+            together: Rows come in runs of so many of one label, as for P x K batches.
+        """
+        together = arguments.integer("together", together, 1)
+        return self._view(weighting.mixed(self, by, shares, together))
 
     def shard(self: Self, index: int, count: int) -> Self:
         """A view with share `index` of `count` of each epoch's shuffle, all of the same length.
@@ -374,34 +398,25 @@ class H5Sequence(Loader):
 
     def targets(self) -> Any:
         """`y` as the model gets it, after `preprocess`, in `ordered()` order."""
-        view = self.ordered()
-        if overrides(self, "preprocess") or overrides(self, "__getitem__"):
-            pieces = (_targets_of(view[index]) for index in range(len(view)))
-        else:
-            _targets_of(self._sources.parts)
-            stored = passes.blocks_of(self._sources, 1, view._plan)
-            pieces = (batches.cast((y,), keras.config.floatx())[0] for y in stored)
-        return passes.collected(pieces, view.num_samples)
+        return statistics.targets_of(self)
 
     def class_weight(self) -> dict[int, float]:
         """The weights that give each class the same total, as `fit(class_weight=)` takes them."""
-        classes, weights, _ = labels.balanced_weights(self._classes("class_weight()"))
-        if classes.dtype.kind not in "iu":
-            raise TypeError(
-                f"class_weight() needs numbered classes, but `y` holds {classes[:3].tolist()}. "
-                "Number them in `preprocess`."
-            )
-        return dict(zip(classes.tolist(), weights.tolist(), strict=True))
+        return weighting.class_weight(self)
 
-    def stats(self, axis: Axis = -1) -> Any:
-        """The `mean`, `variance`, `min` and `max` of `x` as stored, in one pass over this view.
+    def stats(self, axis: Axis = -1, *, preprocessed: bool | None = None) -> Any:
+        """The `mean`, `variance`, `min` and `max` of `x`, in one pass over this view.
 
         With several inputs, the result has the structure of `x`.
 
         Args:
             axis: The axes that hold separate features, as in `keras.layers.Normalization`.
+            preprocessed: True for what `preprocess` returns with `training=False`, and False for
+                the sources. None is as False, but warns if `preprocess` changes them.
         """
-        return passes.stats_of(self._sources, self._plan, axis)
+        return statistics.stats_of(
+            self, axis, arguments.optional_flag("preprocessed", preprocessed)
+        )
 
     # Resources
 
@@ -434,6 +449,19 @@ class H5Sequence(Loader):
     def _sources(self) -> Sources:
         return self._core.sources
 
+    def _setting(self, name: str) -> Any:
+        return vars(self)[name] if name in vars(self) else getattr(self._plan, name)
+
+    def _set(self, name: str, given: Any, checked: Callable[[], Any]) -> None:
+        """A new `seed` or `shuffle` takes effect from the next loop."""
+        if given is None or not is_initialised(self):  # a subclass's own attribute of that name
+            self.__dict__[name] = given
+            return
+        value, plan = checked(), self._plan
+        self.__dict__.pop(name, None)
+        if value != getattr(plan, name):
+            replan(self, plan.but(**{name: value}, is_ordered=plan.is_ordered and name == "seed"))
+
     def _view_for_caller(self: Self) -> Self:
         """Keras reads through no feed in a layer's `adapt`, or if the user wraps the loader."""
         if self._plan.is_ordered:
@@ -461,37 +489,12 @@ class H5Sequence(Loader):
     def _pair(self: Self, train: Members, validation: Members) -> tuple[Self, Self]:
         return self._of(train), self.ordered()._of(validation)
 
-    def _rules(self, method: str, shuffle: Any, stratify: Any, groups: Any) -> Rules:
-        self._require_fixed_rows(method)
-
-        def classes(positions: Rows | None) -> Array:
-            if is_flag:
-                return (self if positions is None else self.subset(positions))._classes(
-                    "stratify=True"
-                )
-            if np.shape(stratify)[:1] != (self.num_samples,):
-                arguments.one_per_row("stratify", stratify, self.num_samples)
-            given = np.asarray(stratify if positions is None else stratify[positions])
-            return labels.classes_of(given, "`stratify`") if given.size > len(given) else given
-
-        is_flag = isinstance(stratify, bool | np.bool_)
-        if not is_flag and np.ndim(stratify) == 0:
-            raise TypeError(
-                f"`stratify` must be True or False, or a label for each row, but got {stratify!r}."
-            )
-        return Rules(
-            arguments.flag("shuffle", shuffle), classes if not is_flag or stratify else None, groups
-        )
-
     def _require_fixed_rows(self, method: str) -> None:
-        if self._plan.shards or self._plan.draw:
+        if self._plan.shards or self._plan.draw or self._plan.mix:
             raise ValueError(
-                f"`{method}` cannot follow `resample` or `shard`, whose rows change with each "
-                f"epoch. Call `{method}` first."
+                f"`{method}` cannot follow `resample` or `shard`, nor `mix`, whose rows change "
+                f"with each epoch. Call `{method}` first."
             )
-
-    def _classes(self, purpose: str) -> Array:
-        return labels.classes_of(self.targets(), purpose)
 
 
 def _checked(plan: Plan, sources: Sources) -> Plan:
@@ -501,7 +504,12 @@ def _checked(plan: Plan, sources: Sources) -> Plan:
             f"rows of {sources.label('x')}, at batch_size={plan.batch_size} with "
             f"drop_remainder={plan.drop_remainder}. Pick more rows, or keep the short batch."
         )
-    largest = plan.batch_size if plan.steps else min(plan.batch_size, plan.num_samples)
+    if plan.mix and plan.batch_size % plan.mix.together:
+        raise ValueError(
+            f"Under mix(together={plan.mix.together}), `batch_size` must be a multiple of that, "
+            f"but is {plan.batch_size}."
+        )
+    largest = plan.batch_size if plan.chain_steps else min(plan.batch_size, plan.num_samples)
     for _, source in sources.named:
         if isinstance(source, Padded):
             require_room(source, largest)
@@ -511,9 +519,3 @@ def _checked(plan: Plan, sources: Sources) -> Plan:
         "Lower `batch_size`, or read part of each sample with `select` or patches().",
     )
     return plan
-
-
-def _targets_of(batch: Batch) -> Any:
-    if len(batch) < 2:
-        raise ValueError("This loader has no targets. Pass `y`, or return one from `preprocess`.")
-    return batch[1]

@@ -32,9 +32,3 @@ def classes_of(y: Any, purpose: str) -> Array:
         f"{y.reshape(-1)[:4].tolist()}. Derive classes in `preprocess`, or weigh rows with "
         "`sample_weight` or `resample`."
     )
-
-
-def balanced_weights(classes: Array) -> tuple[Array, Array, Array]:
-    """The distinct classes, the weight that gives each the same total, and each row's number."""
-    distinct, codes, counts = np.unique(classes, return_inverse=True, return_counts=True)
-    return distinct, len(classes) / (len(distinct) * counts), codes

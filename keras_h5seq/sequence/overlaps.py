@@ -23,7 +23,15 @@ def apart(
         if kept is None:
             rows, held = (listed(each, "A split") for each in (train, validation))
             numbers = (rows, held) if picks is None else (picks[rows], picks[held])
-            kept = rows[~(_windows_touch if is_windows else _patches_touch)(pieces, *numbers)]
+            own, others, touches = (
+                numbers[0] >= 0,
+                numbers[1][numbers[1] >= 0],
+                np.zeros(len(rows), bool),
+            )
+            touches[own] = (_windows_touch if is_windows else _patches_touch)(
+                pieces, numbers[0][own], others
+            )
+            kept = rows[~touches] if touches.any() else train
         kind = "window" if is_windows else "patch"
         slides = is_windows or np.less(pieces.stride, pieces.size).any()
         if is_scattered and slides and len(kept) < len(train):

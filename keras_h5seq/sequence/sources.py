@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import itertools
 import math
 import weakref
 from typing import Any
@@ -15,12 +14,10 @@ from keras_h5seq import arguments
 from keras_h5seq.array.adapters import lazy_from
 from keras_h5seq.array.catalog import Catalog
 from keras_h5seq.array.h5array import H5Array, lazy_of
+from keras_h5seq.array.in_memory import in_memory
 from keras_h5seq.array.lazy import Lazy
-from keras_h5seq.array.pairing import (
-    require_paired,
-    require_same_files_left_out,
-    require_same_patches,
-)
+from keras_h5seq.array.lookup import warn_of_reordered_index
+from keras_h5seq.array.pairing import require_lined_up
 from keras_h5seq.array.request import cache_option, keys_of, make_request
 from keras_h5seq.array.stored import Stored, open_stored
 from keras_h5seq.cache.order import Order
@@ -35,7 +32,6 @@ from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import descendants, owned
 from keras_h5seq.rows import Array, Rows
 from keras_h5seq.sequence import nests
-from keras_h5seq.sequence.in_memory import in_memory
 
 Source = Lazy | Array
 
@@ -82,10 +78,14 @@ class Sources:
             raise ValueError("`sample_weight` weighs the loss on `y`, but no `y` was given.")
         request = None if files is None else make_request(files, **options)
 
+        indexes: dict[str, Any] = {}
+
         def opened(source: Any, name: str) -> Source | _Name:
             if isinstance(source, H5Array):
                 return lazy_of(source)
             if source is not None and not isinstance(source, str):
+                if hasattr(source, "iloc"):
+                    indexes[name] = source.index
                 return lazy_from(source, cache, locking) or in_memory(source, name)
             if request is None:
                 raise TypeError(
@@ -102,7 +102,10 @@ class Sources:
             stores = dict(zip(keys, open_stored(requests), strict=True))
             parts = nests.mapped(lambda s: stores[s] if isinstance(s, _Name) else s, parts)
         self._hold(parts)
-        self.num_rows = self._common_length()
+        require_lined_up(self.named)
+        self.num_rows = int(self.named[0][1].shape[0])
+        for name, index in indexes.items():
+            warn_of_reordered_index(name, index, self.catalogs)
         self.stored = list(
             dict.fromkeys(e for e in descendants(self._lazies) if isinstance(e, Stored))
         )
@@ -173,6 +176,17 @@ class Sources:
             self._narrowed = known
         return known[buckets]
 
+    def origins(self, rows: Rows, argument: str, kind: str) -> tuple[Catalog, Rows]:
+        """The number of each row's file or dataset, as `kind` says, in the fullest catalog."""
+        if kind not in ("file", "dataset") or not self.catalogs:
+            raise ValueError(
+                f"`{argument}` must be one value for each row or, for data in files, 'file' or "
+                f"'dataset', but got {kind!r}."
+            )
+        catalog = max(self.catalogs, key=lambda each: len(each.keys))
+        datasets = catalog.dataset_of(rows)
+        return catalog, datasets if kind == "dataset" else catalog.owners[datasets]
+
     def locate(self, name: str, row: int) -> str:
         """Where a row of the source called `name`, or else of the first, is stored."""
         source = self._called(name)
@@ -214,30 +228,3 @@ class Sources:
 
     def _called(self, name: str) -> Source:
         return dict(self.named).get(name, self.named[0][1])
-
-    def _common_length(self) -> int:
-        stored = [(name, source) for name, source in self.named if isinstance(source, Lazy)]
-        pairs = [((a, b), one, other) for (a, one), (b, other) in itertools.combinations(stored, 2)]
-        for names, one, other in pairs:
-            require_same_patches(names, one, other)
-            if one.catalog and other.catalog:
-                require_same_files_left_out(names, one.catalog, other.catalog)
-        (first_name, first), *others = self.named
-        for name, source in others:
-            if source.shape[0] != first.shape[0]:
-                remedy = (
-                    "Windows line up if each series gives as many. For a series that is one step "
-                    "longer, take windows one step longer, or give the shorter one pad=(0, 1)."
-                    if self.overlaps
-                    else "If samples lie along another axis, pass H5Array(..., axis=-1); if each "
-                    "dataset is one sample, pass stack=True."
-                )
-                raise ValueError(
-                    f"`{first_name}` and `{name}` must have the same number of rows, but "
-                    f"{self.label(first_name)} has {first.shape[0]:,} and {self.label(name)} has "
-                    f"{source.shape[0]:,}. {remedy}"
-                )
-        for names, one, other in pairs:
-            if one.catalog and other.catalog and one.catalog is not other.catalog:
-                require_paired(names, one.catalog, other.catalog)
-        return int(first.shape[0])

@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import numbers
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,12 +14,24 @@ from keras_h5seq import arguments, notify
 from keras_h5seq.array.patches import Patches
 from keras_h5seq.names import listing
 from keras_h5seq.order import folds, splits
-from keras_h5seq.order.members import Members, RowRanges, listed, pick, row_ranges_of, without
+from keras_h5seq.order.members import (
+    Members,
+    Remainder,
+    RowRanges,
+    listed,
+    pick,
+    row_ranges_of,
+    without,
+)
 from keras_h5seq.order.plan import Plan
 from keras_h5seq.order.streams import Stream, generator
-from keras_h5seq.rows import Array, Rows, bounds_of, spanned
+from keras_h5seq.rows import Array, Rows, bounds_of, grouped, spanned
+from keras_h5seq.sequence.labels import classes_of
 from keras_h5seq.sequence.overlaps import apart
 from keras_h5seq.sequence.sources import Sources
+
+if TYPE_CHECKING:
+    from keras_h5seq.sequence.h5sequence import H5Sequence
 
 Pair = tuple[Members, Members]
 
@@ -45,6 +57,12 @@ class _Units:
     groups: Rows | None
     weights: Rows | None = None
     labels: Array | None = None  # as given, where `classes` numbers them
+
+    def fold(self, held: Rows) -> Pair:
+        """As `pair`, for ascending positions. All folds share one list of the rows."""
+        if self.weights is None:
+            return Remainder(self.rows, held), self.rows[held]
+        return self.pair(np.isin(np.arange(len(self.rows)), held))
 
     def pair(self, is_held: Array) -> Pair:
         if self.weights is None:
@@ -92,7 +110,8 @@ def fold_members(sources: Sources, plan: Plan, count: int, rules: Rules) -> list
             dealt = folds.by_row(_or_zeros(units), count, rng)
         else:
             dealt = folds.by_group(units.groups, units.classes, count, rng, units.weights)
-        pairs = [units.pair(dealt == fold) for fold in range(count)]
+        by_fold = dict(grouped(dealt))
+        pairs = [units.fold(by_fold.get(fold, dealt[:0])) for fold in range(count)]
     return [
         apart(sources, *pair, is_scattered=rules.shuffle and rules.groups is None) for pair in pairs
     ]
@@ -121,7 +140,7 @@ def _units(sources: Sources, members: Members, rules: Rules) -> _Units | None:
         positions, samples = bounds_of(weights)[:-1], patches.under(rows)
     elif patches:
         rows = listed(members, "A split")
-        samples = patches.under(rows if picks is None else picks[rows])
+        samples = _samples_of(sources, rows)
     if samples is not None and samples.min() == samples.max():  # one sample is split by position
         weights = positions = samples = None
     if samples is None:
@@ -147,6 +166,17 @@ def _warn_of_one_sided(classes: Rows, labels: Array, is_held: Array) -> None:
             return
 
 
+def _samples_of(sources: Sources, rows: Rows) -> Rows:
+    """A number for the sample that each row is a patch of. A row that is no patch has its own."""
+    samples, first = -1 - np.arange(len(rows)), 0
+    for patches, picks in (each for each in sources.overlaps if isinstance(each[0], Patches)):
+        numbers = rows if picks is None else picks[rows]
+        is_new = (numbers >= 0) & (samples < 0)
+        samples[is_new] = first + patches.under(numbers[is_new])
+        first += patches.base.shape[0]
+    return samples
+
+
 def _by_sample(patches: Patches, stretches: RowRanges) -> tuple[Rows, Rows]:
     """The stretches, cut wherever a new sample begins."""
     stops = stretches.starts + stretches.lengths
@@ -159,12 +189,25 @@ def _by_sample(patches: Patches, stretches: RowRanges) -> tuple[Rows, Rows]:
 
 def _group_codes(sources: Sources, rows: Rows, groups: Any) -> Rows:
     if isinstance(groups, str):
-        if groups not in ("file", "dataset") or not sources.catalogs:
-            raise ValueError(
-                "`groups` must be one value for each row or, for data in files, 'file' or "
-                f"'dataset', but got {groups!r}."
-            )
-        catalog = max(sources.catalogs, key=lambda each: len(each.keys))
-        datasets = catalog.dataset_of(rows)
-        groups = datasets if groups == "dataset" else catalog.owners[datasets]
+        groups = sources.origins(rows, "groups", groups)[1]
     return arguments.codes_of("groups", groups, len(rows))
+
+
+def rules_of(loader: H5Sequence, shuffle: Any, stratify: Any, groups: Any) -> Rules:
+    def classes(positions: Rows | None) -> Array:
+        if is_flag:
+            view = loader if positions is None else loader.subset(positions)
+            return classes_of(view.targets(), "stratify=True")
+        if np.shape(stratify)[:1] != (loader.num_samples,):
+            arguments.one_per_row("stratify", stratify, loader.num_samples)
+        given = np.asarray(stratify if positions is None else stratify[positions])
+        return classes_of(given, "`stratify`") if given.size > len(given) else given
+
+    is_flag = isinstance(stratify, bool | np.bool_)
+    if not is_flag and np.ndim(stratify) == 0:
+        raise TypeError(
+            f"`stratify` must be True or False, or a label for each row, but got {stratify!r}."
+        )
+    return Rules(
+        arguments.flag("shuffle", shuffle), classes if not is_flag or stratify else None, groups
+    )

@@ -43,6 +43,8 @@ def replan(loader: Loader, plan: Plan) -> None:
     if core.progress.is_resumed and _order_of(plan) == _order_of(core.plan):
         _resume(loader, plan, state)
     else:
+        if core.progress.is_resumed and position.batches:
+            _warn_afresh("a new `seed` or `shuffle` gives the rows another order")
         change(
             loader,
             plan=plan,
@@ -86,7 +88,7 @@ def _order_of(plan: Plan) -> dict[str, Any]:
         "num_samples": len(plan.members),
         "shuffle": plan.shuffle,
         "block_size": plan.block_size,
-        "resampled": plan.draw is not None,
+        "resampled": plan.draw is not None or plan.mix is not None,
         "buckets": plan.bucketing and plan.bucketing[1],
     }
 
@@ -185,6 +187,8 @@ def _obstacle(plan: Plan, state: dict[str, Any]) -> str | None:
     """Why the rows served are not simply the first of an order that any batches could go on in."""
     if plan.bucketing and plan.draw is None:
         return "the batches of a bucket() view depend on the batch size and the shards"
+    if plan.mix and state["batch_size"] != plan.batch_size:
+        return "the batches of a mix() view depend on the batch size"
     if state["permuted"]:
         return "fit(shuffle=True) had reordered the batches of this unshuffled loader"
     if plan.is_ordered and state["shards"] != _cut_of(plan)["shards"]:

@@ -22,6 +22,13 @@ def write_array(
             f"`data` must map names to arrays, but has {name!r}: {type(values).__name__}. For "
             "groups, use names such as 'train/x'."
         )
+    if hasattr(values, "on_epoch_end"):
+        raise TypeError(
+            f"{name!r} is a loader, which gives batches, but `data` must map names to arrays. Pass "
+            "its H5Arrays, shaped with map() or take(loader.rows()); or for what `preprocess` "
+            "gives, write_h5(path, ({'x': row} for batch in loader.ordered() for row in "
+            "batch[0]))."
+        )
     if hasattr(values, "iloc") or not hasattr(values, "shape"):  # pandas slices by label
         values = as_array(values)
     if not tuple(values.shape):

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from keras_h5seq import H5Sequence, machine
-from keras_h5seq.sequence import in_memory
+from keras_h5seq.array import in_memory
 
 Y = np.repeat([0, 1, 2], [60, 30, 30])
 

@@ -265,7 +265,7 @@ def test_no_draw_is_repeated(manager, method, kept):
 
 
 PROGRAM = """
-    import os, resource, sys, time
+    import os, resource, signal, sys, time
     import numpy as np
     from keras_h5seq.workers.ahead import ReadAhead
     from keras_h5seq.workers.manager import WorkerManager
@@ -275,6 +275,7 @@ PROGRAM = """
         def __len__(self): return 50
         def start_method(self): return sys.argv[1]
         def runs_user_code(self): return False
+        def describe(self, number): return f"batch {number}"
         def __call__(self, number):
             time.sleep(100 * (number == 9 and sys.argv[2] != "cramped"))
             return os.getpid(), np.full(10**6, number)
@@ -283,6 +284,7 @@ PROGRAM = """
         if sys.argv[2] == "cramped":
             resource.setrlimit(resource.RLIMIT_FSIZE, (10**6, 10**6))
         os.setpgid(0, 0)
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         ahead = ReadAhead(WorkerManager(), Job(), Setting(2, True, 4), None)
         batches = [ahead.take(number) for number in range(9)]
         assert [batch[-1] for _, batch in batches] == list(range(9))

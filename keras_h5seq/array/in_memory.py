@@ -11,7 +11,8 @@ import numpy as np
 from keras_h5seq import machine, notify
 from keras_h5seq.rows import Array
 
-_LARGE = 256 * 10**6
+# Loading more than this of a lazy array is warned of.
+LARGE = 256 * 10**6
 
 
 def in_memory(source: Any, name: str) -> Array:
@@ -53,5 +54,5 @@ def _mind_the_size(source: Any, name: str) -> None:
     size, what = math.prod(shape) * dtype.itemsize, f"`{name}`, a {type(source).__name__},"
     remedy = "Pass an H5Array on its files, or store it first with write_h5."
     machine.require_memory(size, f"Loading {what}", remedy)
-    if size > _LARGE:
+    if size > LARGE:
         notify.warn(f"{what} is loaded whole, into {machine.format_size(size)} of memory. {remedy}")
