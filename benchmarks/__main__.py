@@ -17,6 +17,7 @@ from benchmarks import (
     startup,
     timing,
     training,
+    transforms,
     workers,
 )
 
@@ -36,6 +37,7 @@ CASES = {
         shapes.clips,
         shapes.jpeg,
         shapes.sparse,
+        transforms.transforms,
         patches.crop,
         patches.patches,
         patches.maps,
@@ -106,11 +108,12 @@ def main():
         with scratch() as folder:
             own = list(CASES[name](Path(folder), size))
         for commit in options.against if name not in WITHOUT_A_PAST else ():
-            if not all(commit in result.rates for result in own):
+            if not all(commit in each.rates for each in own if isinstance(each, timing.Result)):
                 with scratch() as folder, releases.standing_in(commit):
                     for result, earlier in zip(own, CASES[name](Path(folder), size), strict=True):
-                        result.rates.setdefault(commit, earlier.rates["loader"])
-            for result in own:
+                        if isinstance(result, timing.Result):
+                            result.rates.setdefault(commit, earlier.rates["loader"])
+            for result in (each for each in own if isinstance(each, timing.Result)):
                 result.targets[commit] = result.targets.get("a release", 0.9)
         print(*own, sep="\n", flush=True)
         results += own

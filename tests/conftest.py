@@ -32,6 +32,13 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if not any(map(item.get_closest_marker, ("keras", "once", "slow"))):
+            item.add_marker(pytest.mark.quick)
+
+
 @pytest.fixture
 def temp_folder(monkeypatch):
     """An empty folder that serves as the system's temporary one, in child processes too."""

@@ -35,6 +35,7 @@ def run(*arguments, folder=ROOT):
         ("from_tfrecords", "validation accuracy"),
         ("augmentation", "validation accuracy"),
         ("clips", "validation accuracy"),
+        ("traces", "validation accuracy"),
         ("single_cell", "validation accuracy"),
         ("segmentation", "dice score"),
         ("forecast", "variance explained"),

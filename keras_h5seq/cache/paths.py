@@ -155,9 +155,8 @@ class CachePath:
 
 
 _private: weakref.WeakValueDictionary[str, CachePath] = weakref.WeakValueDictionary()
+# The folders that were searched for the files of dead processes.
 _searched: set[str] = set()
-
-
 _in_use: weakref.WeakValueDictionary[int, CachePath] = weakref.WeakValueDictionary()
 # By folder: the bytes that may be written before the disk is measured again, and until when.
 _credits: dict[str, tuple[float, float]] = {}

@@ -1,4 +1,4 @@
-"""The scan's main question: which objects a key stands for in one file, and what each is."""
+"""The scan's main query: which objects a key stands for in one file, and what each is."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
-"""What is known of each file: the answers to questions, each asked of a file only once.
+"""What is known of each file: the results of metadata queries, each run on a file only once.
 
-A question is a function of an open file that returns plain data. Answers are shared by all arrays
+A query is a function of an open file that returns plain data. Answers are shared by all arrays
 over the same version of a file and, with a cache folder, kept for later runs.
 """
 
@@ -38,7 +38,7 @@ class Manifest:
         self.answers: dict[File, Answers] = {
             file: _remembered.get(file) or self._kept.answers_for(file) for file in files
         }
-        # Taken before the scan, so that a change during it is sure to show in the stamp.
+        # Taken before the scan, so that a change during it is sure to show in the fingerprint.
         self._settled = [file for file in self.answers if not file.writer and file.is_settled()]
 
     def __enter__(self) -> Manifest:

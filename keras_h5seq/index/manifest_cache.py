@@ -1,7 +1,7 @@
 """The manifest that a cache folder keeps between runs, one for each folder of data.
 
 It is a line with the version and a checksum, then JSON. It is disposable: one that is not
-understood is made anew, and each file's entry counts only while that file has the same stamp.
+understood is made anew, and each file's entry counts only while that file has the same fingerprint.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ VERSION = 2
 
 @dataclasses.dataclass
 class ManifestCache:
-    """`entries` holds a stamp and the answers for each file's key."""
+    """`entries` holds a fingerprint and the query results for each file's key."""
 
     place: CachePath | None
     entries: dict[str, list[Any]]

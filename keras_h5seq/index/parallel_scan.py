@@ -25,7 +25,7 @@ from keras_h5seq.io.file import File
 
 Work = list[tuple[File, list[MetadataQuery]]]
 
-# A helper takes about a fifth of this to start.
+# A scanning process takes about a fifth of this to start.
 _SECONDS_FOR_EACH_HELPER = 1.0
 _SECONDS_A_SHARE = 0.05
 _MOST_HELPERS = 15
@@ -38,10 +38,10 @@ _PROGRAM = (
 def scan(work: Work) -> Generator[tuple[File, Answers], None, None]:
     """Each file's answers, in any order."""
     todo, done = collections.deque(work), queue.SimpleQueue[tuple[File, Answers]]()
-    began, count, helpers = time.monotonic(), 0, list[_Helper]()
+    began, count, scanners = time.monotonic(), 0, list[_Scanner]()
     room = _room() if len(work) > 1 else 0
     try:
-        while todo or any(helper.is_busy for helper in helpers) or not done.empty():
+        while todo or any(scanner.is_busy for scanner in scanners) or not done.empty():
             while not done.empty():
                 yield done.get()
             try:
@@ -51,15 +51,15 @@ def scan(work: Work) -> Generator[tuple[File, Answers], None, None]:
                 continue
             yield file, answer_all(file, queries)
             count, elapsed = count + 1, time.monotonic() - began
-            if not helpers and elapsed > _SECONDS_A_SHARE:
+            if not scanners and elapsed > _SECONDS_A_SHARE:
                 each = elapsed / count
                 wanted = min(int(each * len(todo) / _SECONDS_FOR_EACH_HELPER), len(todo), room)
                 with contextlib.suppress(OSError):
                     for _ in range(wanted):
-                        helpers.append(_Helper(todo, done, 1 + int(_SECONDS_A_SHARE / each)))
+                        scanners.append(_Scanner(todo, done, 1 + int(_SECONDS_A_SHARE / each)))
     finally:
-        for helper in helpers:
-            helper.stop()
+        for scanner in scanners:
+            scanner.stop()
 
 
 def _room() -> int:
@@ -67,7 +67,7 @@ def _room() -> int:
     return min(machine.usable_cores() - 1, _MOST_HELPERS) * is_python
 
 
-class _Helper:
+class _Scanner:
     """A process, and the thread that feeds it shares of the work."""
 
     def __init__(
@@ -90,7 +90,7 @@ class _Helper:
             self._process.communicate()
 
     def _feed(self, todo: collections.deque[Any], done: queue.SimpleQueue[Any], size: int) -> None:
-        # Whatever a helper leaves unanswered is asked again by whoever needs it.
+        # Whatever a scanner leaves unanswered is asked again by whoever needs it.
         theirs, ours = self._process.stdin, self._process.stdout
         assert theirs and ours  # noqa: PT018
         with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError):

@@ -7,7 +7,6 @@ import gc
 import glob
 import os
 import re
-import sys
 import urllib.request
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import PurePath
@@ -16,6 +15,7 @@ from typing import Any
 import h5py
 import numpy as np
 
+from keras_h5seq import system
 from keras_h5seq.io.remote import transport
 from keras_h5seq.io.remote.urls import Url, is_url, split_query
 from keras_h5seq.names import is_pattern, listing, natural_sorted, spellings, suggestion
@@ -80,7 +80,7 @@ def path_of(file: h5py.File) -> str:
             f"{file.filename} is open with h5py's {file.driver!r} driver, so it cannot be reopened "
             "by path. Pass a file on disk, or the values themselves as dataset[:]."
         )
-    if file.driver != "sec2" or sys.platform == "win32":  # there is no descriptor to compare with
+    if file.driver != "sec2" or system.IS_WINDOWS:  # there is no descriptor to compare with
         return str(file.filename)
     descriptor = file.id.get_vfd_handle()
     for path in (file.filename, os.path.realpath(f"/proc/self/fd/{descriptor}")):

@@ -1,4 +1,4 @@
-"""Questions about a file, and asking them."""
+"""Metadata queries: functions of an open file whose results the manifest keeps."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from keras_h5seq.index.tree import Tree
 from keras_h5seq.io.file import File
 from keras_h5seq.io.opening import HDF5_ERRORS, damaged, was_raised_by_h5py
 
-# By the text of each question.
+# By the text of each query.
 Answers = dict[str, Any]
 
 

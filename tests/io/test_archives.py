@@ -139,4 +139,4 @@ def test_inspect_suggests_a_glob_over_the_members(tmp_path, capsys, monkeypatch)
     packed(tmp_path, "deflated.zip")
     monkeypatch.chdir(tmp_path)
     assert main(["inspect", "zip://**/*.h5::a.deflated.zip"]) == 0
-    assert '"zip://d/*.h5::' in capsys.readouterr().out
+    assert "'zip://d/*.h5::" in capsys.readouterr().out

@@ -1,0 +1,66 @@
+"""What a loader says of itself stays true of its batches: statistics, `seed` and `shuffle`."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+from helpers import numbered
+
+from keras_h5seq import H5Sequence, check
+from keras_h5seq.testing import assert_loader_contract
+
+X = numbered(50, 3, 4)
+
+
+class Turned(H5Sequence):
+    def preprocess(self, batch, rng, training):
+        return (batch[0].transpose(0, 2, 1) / 255 + training,)
+
+
+def test_stats_of_what_preprocess_returns():
+    loader, turned = Turned(x=X, batch_size=16), X.transpose(0, 2, 1) / 255
+    stats = loader.stats(preprocessed=True)
+    np.testing.assert_allclose(stats.mean, turned.mean(axis=(0, 1)), 1e-5)
+    np.testing.assert_allclose(stats.variance, turned.var(axis=(0, 1)), 1e-5)
+    np.testing.assert_allclose(loader.stats(preprocessed=False).mean, X.mean(axis=(0, 1)))
+    with pytest.warns(UserWarning, match="preprocessed=True"):
+        np.testing.assert_allclose(loader.stats().mean, X.mean(axis=(0, 1)))
+
+
+def test_seed_and_shuffle_take_effect_from_the_next_loop():
+    def order(loader):
+        return np.concatenate([x for (x,) in loader]).tolist()
+
+    loader = H5Sequence(x=np.arange(100), workers=2)
+    first, loader.seed = order(loader), 5
+    assert first != order(loader) == order(H5Sequence(x=np.arange(100), seed=5))
+    loader.shuffle = False
+    assert order(loader) == list(range(100))
+
+
+def test_the_contract_finds_draws_in_evaluation():
+    class Noisy(H5Sequence):
+        def preprocess(self, batch, rng, training):
+            return (batch[0] + rng.normal(size=batch[0].shape),)
+
+    with pytest.raises(AssertionError, match="draws from `rng` in evaluation"):
+        assert_loader_contract(Noisy(x=X))
+
+
+@pytest.mark.parametrize("dtype", ["u2", "i4"])
+def test_token_ids_are_not_called_unscaled(dtype):
+    tokens = np.random.default_rng(0).integers(50_000, size=(200, 16)).astype(dtype)
+    assert not check(H5Sequence(x=tokens)).problems
+
+
+def test_folds_share_their_memory():
+    count, loader = 100_000, H5Sequence(x=np.zeros(100_000))
+    groups = np.random.default_rng(0).integers(200, size=count)
+    tracemalloc.start()
+    folds = loader.folds(200, groups=groups)
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held < 10 * 8 * count
+    train, val = folds[7]
+    assert len(set(groups[val.rows()])) == 1
+    assert train.rows().tolist() == np.setdiff1d(np.arange(count), val.rows()).tolist()
