@@ -192,7 +192,7 @@ def test_two_corpora_mix_at_their_ratio():
 
 def test_p_by_k():
     write("faces.h5", images=np.arange(96), person=np.arange(96) // 6)
-    for _, people in recipe("P×K batches")[0]:
+    for _, people in recipe("P\N{MULTIPLICATION SIGN}K batches")[0]:
         assert np.unique(people, return_counts=True)[1].tolist() == [4] * 8
 
 

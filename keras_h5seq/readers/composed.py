@@ -176,4 +176,5 @@ class ArraySource(Source):
         if type(selection.lengths) is int:
             return selection.crop(self.values[selection.rows])
         spans = zip(selection.starts.tolist(), selection.lengths.tolist(), strict=True)
-        return selection.crop(np.concatenate([self.values[at : at + n] for at, n in spans]))
+        parts = [self.values[at : at + n] for at, n in spans]
+        return selection.crop(np.concatenate(parts, dtype=self.values.dtype))

@@ -93,4 +93,5 @@ class Selection:
         if not is_ragged and (corners == corners[0]).all():
             return np.ascontiguousarray(values[(slice(None), *box_at(corners[0], self.size))])
         pairs = zip(values, corners.tolist(), strict=True)
-        return np.stack([sample[box_at(corner, self.size)] for sample, corner in pairs])
+        boxes = [sample[box_at(corner, self.size)] for sample, corner in pairs]
+        return np.stack(boxes, dtype=boxes[0].dtype)  # else records would lose their padding

@@ -103,7 +103,7 @@ def test_any_chain_of_methods_gives_what_numpy_gives(paths, data):
     assert_same(lazy[:0], plain[:0])
 
 
-@pytest.mark.parametrize("options", [None, {"chunks": (1, 1, 8, 8)}])
+@pytest.mark.parametrize("options", [None, {"chunks": (1, 3, 32, 32)}])
 def test_patches_of_a_transposed_and_scaled_array_read_only_their_boxes(tmp_path, counts, options):
     values = numbered(2, 3, 256, 256, dtype="u2")
     array = H5Array(write(tmp_path / "a.h5", options, x=values), cache=False)
