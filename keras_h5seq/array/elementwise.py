@@ -105,10 +105,8 @@ class _WithScalar:
     def __call__(self, values: Array) -> Array:
         scalar = self.scalar
         if isinstance(scalar, str | bytes):  # HDF5's text may come as either
-            scalar, values = (
-                as_text(scalar),
-                objects(map(as_text, values.flat)).reshape(values.shape),
-            )
+            scalar = as_text(scalar)
+            values = objects(map(as_text, values.flat)).reshape(values.shape)
         operands = (scalar, values) if self.is_reflected else (values, scalar)
         # A batch is the reader's own, and writing into it saves making another.
         is_reusable = (

@@ -103,10 +103,8 @@ class Images(View):
     def _decoded(self, row: int, file: bytes) -> Array:
         picture = self._opened(row, file)
         if not self._mode:
-            (channels, dtype), (first_channels, first_dtype) = (
-                _stored_form(picture, file),
-                self._form,
-            )
+            (channels, dtype) = _stored_form(picture, file)
+            (first_channels, first_dtype) = self._form
             if channels != first_channels or dtype > first_dtype:
                 raise ValueError(
                     f"The picture in {self.base.locate(row)} has {channels} channels of {dtype}, "

@@ -74,15 +74,11 @@ def looked_up(base: Lazy, values: Any, keys: Any, default: Any) -> Lazy:
         )
     table, listed = _table_of(values, keys)
     if isinstance(base, PerDataset):
-        labels, of_row = (
-            base.values.ravel(),
-            base.used.searchsorted(base.catalog.dataset_of(np.arange(base.shape[0]))),
-        )
+        labels = base.values.ravel()
+        of_row = base.used.searchsorted(base.catalog.dataset_of(np.arange(base.shape[0])))
     else:
-        labels, of_row = (
-            np.concatenate([base[as_rows(b)].ravel() for b in base.blocks()]),
-            np.arange(base.shape[0]),
-        )
+        labels = np.concatenate([base[as_rows(b)].ravel() for b in base.blocks()])
+        of_row = np.arange(base.shape[0])
     if labels.dtype.kind in "biuf":  # few distinct ones, as a rule
         labels, inverse = np.unique(labels, return_inverse=True)
         of_row = inverse[of_row]

@@ -31,11 +31,9 @@ class Padded(View):
         target = _target(shape, shapes.max(axis=0).tolist(), base.label)
         self._value = _fitted(value, dtype, base.label)
         super().__init__(base, target, self._value)
-        self.shape, self.dtype, self.sizes = (
-            (base.shape[0], *target),
-            dtype,
-            np.minimum(shapes, target),
-        )
+        self.shape = (base.shape[0], *target)
+        self.dtype = dtype
+        self.sizes = np.minimum(shapes, target)
         self._varying = np.flatnonzero(
             (self.sizes != target).any(axis=0) | (shapes != shapes[0]).any(axis=0)
         ).tolist() or [0]

@@ -133,10 +133,8 @@ def require_same_patches(names: tuple[str, str], first: Lazy, second: Lazy) -> N
             isinstance(one, Patches) and isinstance(other, Patches) and picks is other_picks is None
         ):
             continue
-        count, rank = (
-            min(one.base.shape[0], other.base.shape[0]),
-            min(len(one.size), len(other.size)),
-        )
+        count = min(one.base.shape[0], other.base.shape[0])
+        rank = min(len(one.size), len(other.size))
         samples = np.arange(count if max(len(one.grids), len(other.grids)) > 1 else 1)
         shapes = one.shape_of(samples)[:, :rank], other.shape_of(samples)[:, :rank]
         is_odd = shapes[0] * other.size[:rank] != shapes[1] * one.size[:rank]

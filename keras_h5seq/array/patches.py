@@ -34,10 +34,8 @@ class Patches(View):
             *self.size,
             *shapes[0, rank:].tolist(),
         )
-        self.dtype, self.classes = (
-            base.dtype if base.element is None else base.element,
-            base.classes,
-        )
+        self.dtype = base.dtype if base.element is None else base.element
+        self.classes = base.classes
         self.catalog = base.catalog and base.catalog.renumbered(self.first_of)
 
     def first_of(self, samples: Rows) -> Rows:

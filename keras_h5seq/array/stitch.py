@@ -30,10 +30,8 @@ class Stitched(View):
         self._channels = values.shape[len(wanted) :]
         self._result: np.dtype[Any] = np.result_type(values.dtype, np.float32)
         if patches.base.element is None:
-            self.shape, self.dtype = (
-                (self.shape[0], *self.shapes_of(0), *self._channels),
-                self._result,
-            )
+            self.shape = (self.shape[0], *self.shapes_of(0), *self._channels)
+            self.dtype = self._result
         else:
             self.element, self.rank = self._result, len(patches.size) + len(self._channels)
 
@@ -58,10 +56,8 @@ class Stitched(View):
 
     def _sample(self, number: int) -> Array:
         patches, size = self._patches, self._patches.size
-        shape, wide = (
-            (*self.shapes_of(number), *self._channels),
-            np.result_type(self._result, float),
-        )
+        shape = (*self.shapes_of(number), *self._channels)
+        wide = np.result_type(self._result, float)
         needed = math.prod(shape) * (wide.itemsize + self._result.itemsize)
         machine.require_memory(
             needed, f"Stitching {self.locate(number)}", "Stitch a `select` of it."

@@ -79,7 +79,7 @@ class Stored(Lazy):
             file.close()
 
     def _from_window(self, held: HeldRows, selection: Selection) -> Array | None:
-        """The window checks every file with each pass. One for each batch shows a change sooner."""
+        """The window checks all files at each pass. Checking one a batch shows a change sooner."""
         if not self.files[selection.starts.item(0) % len(self.files)].is_unchanged():
             self._verify_all()
         if len(self.files) == 1:

@@ -21,10 +21,8 @@ class Windows(View):
     def __init__(
         self, base: Lazy, length: Any, stride: Any, steps: Any, groups: Any, across: Any, pad: Any
     ) -> None:
-        self.length, self._stride = (
-            arguments.integer("length", length, 1),
-            arguments.integer("stride", stride, 1),
-        )
+        self.length = arguments.integer("length", length, 1)
+        self._stride = arguments.integer("stride", stride, 1)
         self._pad, self._steps = _padding(pad), _steps(steps, self.length)
         # Series `s` has the time steps from `cuts[s]`, and the windows from `bounds[s]`.
         self._cuts = cuts = _cuts(base, groups, arguments.flag("across", across))

@@ -42,7 +42,7 @@ class Copy(Wrapper):
             self.path.release()
 
     def _opened(self, count: int, block_bytes: int, least: int | None = None) -> BlockStore | None:
-        """The store, opened or made anew, as `BlockStore` takes its arguments."""
+        """Open or create the block store; None if there is no room. See `BlockStore`."""
         self._store = self._copy = store = None
         if self.path and not self.refusal:
             try:

@@ -18,8 +18,8 @@ from keras_h5seq.readers.source import Source
 COSTLY = 4
 # A larger copy waits until reads have wasted a fair part of what making it would take.
 _SMALL_COPY, _FAIR_PART = 64 * 2**20, 1 / 8
-# So few batches are a glance, and a smaller share of an array's rows is best read row by row.
-_GLANCE, _LEAST_SHARE = 3, 1 / 4
+# A loop of so few batches, or over a smaller share of an array's rows, is read row by row.
+_FEW_BATCHES, _LEAST_SHARE = 3, 1 / 4
 # The window must be this many times cheaper, to pay for its memory and for sorting.
 _LEAST_GAIN = 1.5
 # What the window needs for each row beside its values: two table entries, and a key to sort by.
@@ -121,10 +121,10 @@ def most_cached_bytes() -> int:
     return int(machine.memory_limit() / 2)
 
 
-def glance(costly: Sequence[Source], batch_size: int) -> int:
+def batches_before_prefetching(costly: Sequence[Source], batch_size: int) -> int:
     """How many batches are read before anything is prepared for the rest."""
     counts = (_FAIR_PART * each.shape[0] / (each.waste * batch_size) for each in costly)
-    return int(min(counts, default=_GLANCE))
+    return int(min(counts, default=_FEW_BATCHES))
 
 
 def decide(workloads: Sequence[Workload], room: Room) -> Decision:
@@ -151,11 +151,9 @@ def decide(workloads: Sequence[Workload], room: Room) -> Decision:
             costs[n] = requests + max(load.batch_decoding, load.batch_bytes)
 
     # Each array that gains nothing from the window leaves more of the budget to the others.
-    capacity, passes, held = (
-        0,
-        dict[int, float](),
-        sorted(costs, key=lambda n: workloads[n].row_bytes),
-    )
+    capacity = 0
+    passes = dict[int, float]()
+    held = sorted(costs, key=lambda n: workloads[n].row_bytes)
     while held:
         capacity = _capacity([workloads[n] for n in held], room.budget)
         passes = {n: _pass_cost(workloads[n], capacity) for n in held}

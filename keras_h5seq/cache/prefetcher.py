@@ -108,7 +108,9 @@ class Prefetcher:
         window = window if window and window.order.name == order.name else None
         if not cursor.is_decided:
             costly = [each for each in self._decoded_copies() if each.cost and order.is_random]
-            if cursor.seen > policy.glance(costly, len(order.rows_of(number)) if costly else 1):
+            if cursor.seen > policy.batches_before_prefetching(
+                costly, len(order.rows_of(number)) if costly else 1
+            ):
                 if order.is_random:
                     self.prepare_copies(order)
                 self.start(cursor, number)
@@ -183,10 +185,8 @@ class Prefetcher:
         steps = np.linspace(0, order.per_epoch - 1, min(_BATCHES_SAMPLED, order.per_epoch))
         samples: dict[Source, list[list[Selection]]] = {}
         for step in steps.astype(int).tolist():
-            rows, asked = (
-                order.rows_of(number - number % order.per_epoch + step),
-                dict[Source, Any](),
-            )
+            rows = order.rows_of(number - number % order.per_epoch + step)
+            asked = dict[Source, Any]()
             for source, selection in requests_to(self._stored, self._sources, Selection(rows)):
                 asked.setdefault(source, []).append(selection)
             for source, selections in asked.items():

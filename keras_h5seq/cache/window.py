@@ -57,11 +57,9 @@ class HeldRows:
         rows = selection.rows
         if self.rows[: len(rows)].tobytes() != rows.astype(np.uint32).tobytes():
             return None
-        values, self.rows, self.values = (
-            self.values,
-            self.rows[len(rows) :],
-            self.values[len(rows) :],
-        )
+        values = self.values
+        self.rows = self.rows[len(rows) :]
+        self.values = self.values[len(rows) :]
         return np.ndarray((len(rows), *self.reader.shape[1:]), self.reader.dtype, values)
 
 
@@ -289,10 +287,8 @@ def _in_blocks(
 ) -> Iterator[tuple[int, Rows]]:
     """Sorted keys, cut so that no chunk is decoded twice, each part with the count before it."""
     starts = np.array([block.start for block in reader.blocks(nbytes)])
-    parts, done = (
-        [part for part in np.split(keys, keys.searchsorted(starts << shift)) if len(part)],
-        0,
-    )
+    parts = [part for part in np.split(keys, keys.searchsorted(starts << shift)) if len(part)]
+    done = 0
     for part in reversed(parts) if is_reversed else parts:
         yield done, part
         done += len(part)

@@ -183,11 +183,9 @@ def _describe(entry: Entry, file: ScannedFile, key: str, form: Form) -> None:
         blocks = [(name, block) for name, block, _ in frame.columns if not block.is_pickled]
         if blocks:
             _describe_dataset(entry, group[blocks[0][1].dataset])
-        entry.shape, entry.dtype, entry.kind = (
-            (frame.num_rows, len(frame.columns)),
-            "pandas frame",
-            "columns",
-        )
+        entry.shape = (frame.num_rows, len(frame.columns))
+        entry.dtype = "pandas frame"
+        entry.kind = "columns"
         entry.fields = [n for n, b in blocks if b.dtype_from(group[b.dataset].dtype).kind in "biuf"]
 
 
@@ -216,10 +214,8 @@ def _describe_dataset(entry: Entry, dataset: h5py.Dataset | None) -> None:
         entry.kind = "numbers" if element is None else "ragged"
     if steps.ATTRIBUTE in dataset.attrs:
         entry.kind, entry.fields = "ragged", []
-    entry.is_packed, entry.is_coordinate = (
-        packing.is_packed(dataset.attrs, dataset.dtype),
-        dataset.is_scale,
-    )
+    entry.is_packed = packing.is_packed(dataset.attrs, dataset.dtype)
+    entry.is_coordinate = dataset.is_scale
     if netcdf.is_bare_dimension(dataset.attrs.get("NAME")):
         entry.dtype, entry.kind = "dimension", "dimension"
     if "DIMENSION_LIST" in dataset.attrs:

@@ -101,11 +101,9 @@ def take_sample(loader: H5Sequence, damage: Damage) -> Sample:
     positions = np.concatenate(used)
     order = positions.argsort()
     rows = take(members, positions[order])
-    arrays, stored_arrays, is_real = (
-        _joined(batches, order),
-        _joined(stored, order),
-        dict[str, Array](),
-    )
+    arrays = _joined(batches, order)
+    stored_arrays = _joined(stored, order)
+    is_real = dict[str, Array]()
     for name, source in sources.named:
         if isinstance(source, Lazy) and (unpadded := source.unpadded()):
             for each in (stored_arrays, arrays):

@@ -101,10 +101,8 @@ def read(layout: Layout, group: Group, file: ScannedFile, options: Options) -> P
         pointers, min(indices.shape[0], data.shape[0]), f"The pointers of the sparse matrix {label}"
     )
 
-    width, cache_config = (
-        layout.shape[1 - layout.axis],
-        options.cache_config.then(group.origin.key, group.key),
-    )
+    width = layout.shape[1 - layout.axis]
+    cache_config = options.cache_config.then(group.origin.key, group.key)
     files = tuple(dict.fromkeys([group.origin, *files_of([starts, indices, data])]))
     matrix: Source
     if sample_axis(tuple(layout.shape), 0, 2, options.axis, label) == layout.axis:

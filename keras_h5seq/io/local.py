@@ -147,10 +147,8 @@ class LocalFile(File):
             return ()
 
     def _sampled_checksum(self) -> int:
-        count, size = (
-            min(1 + self.size // _SAMPLE_STEP, _MOST_SAMPLES),
-            min(self.size, _SAMPLE_BYTES),
-        )
+        count = min(1 + self.size // _SAMPLE_STEP, _MOST_SAMPLES)
+        size = min(self.size, _SAMPLE_BYTES)
         offsets = (2 * np.arange(count) + 1) * (self.size - size) // (2 * count)
         return int(imagecodecs.deflate_crc32(b"".join(self.pieces(offsets, np.full(count, size)))))
 

@@ -106,10 +106,8 @@ class Member(File):
     def __init__(self, archive: Archive, entry: Entry, name: str) -> None:
         super().__init__()
         self.archive, self.entry, self.path, self.size = archive, entry, name, entry.size or 0
-        self.key, self.fingerprint = (
-            digest_of((archive.file.key, entry.name)),
-            archive.file.fingerprint,
-        )
+        self.key = digest_of((archive.file.key, entry.name))
+        self.fingerprint = archive.file.fingerprint
 
     def __reduce__(self) -> tuple[Any, ...]:
         return (

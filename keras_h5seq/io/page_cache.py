@@ -48,10 +48,8 @@ class ColdReadDetector:
         if self.cold or time.perf_counter() - began > _SLOW_SECONDS:
             # A slow read may only have waited for the GIL; the counters say if it was I/O.
             waits = system.disk_reads() + counters.own(counters.BYTES_FETCHED)
-            before, self._waits[threading.get_ident()] = (
-                self._waits.get(threading.get_ident()),
-                waits,
-            )
+            before = self._waits.get(threading.get_ident())
+            self._waits[threading.get_ident()] = waits
             self.cold = _READS_TO_WARM_UP if waits != before else max(0, self.cold - 1)
 
 

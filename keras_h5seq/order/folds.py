@@ -39,11 +39,9 @@ def by_group(
             load, folds[group] = loads[0]
             heapq.heapreplace(loads, (load + sizes[group], loads[0][1]))
         return folds[groups]
-    shares, held, totals = (
-        class_shares(groups, classes, weights),
-        np.zeros((classes.max() + 1, count)),
-        np.zeros(count),
-    )
+    shares = class_shares(groups, classes, weights)
+    held = np.zeros((classes.max() + 1, count))
+    totals = np.zeros(count)
     for group in order.tolist():
         own, share = shares(group)
         folds[group] = fold = np.lexsort((totals, share @ held[own]))[0]

@@ -72,10 +72,8 @@ class Mix:
         self, seed: int, runs: int, turn: int, cycle: int, count: int
     ) -> tuple[Array, Array]:
         """For each run of `count` cycles: its label, and how many of that label precede it."""
-        rng, quotas = (
-            generator(seed, Stream.MIX, turn),
-            self.weights * cycle * runs // self.weights.sum(),
-        )
+        rng = generator(seed, Stream.MIX, turn)
+        quotas = self.weights * cycle * runs // self.weights.sum()
         orders = rng.permuted(
             np.tile(np.arange(len(quotas), dtype=np.int32), (count, 1)), axis=1
         ).ravel()

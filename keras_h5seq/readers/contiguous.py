@@ -39,10 +39,8 @@ class Contiguous(Layout):
         self._byte_sources, self.extents = tuple(files), np.asarray(extents, np.int64)
         self.files = tuple(file for file in files if isinstance(file, File))
         self.shape, self.dtype = (int(self.extents[2].sum()), *row_shape), dtype
-        dense, lengths = (
-            dense_strides(self.shape, dtype.itemsize),
-            (self.extents[2].max(), *row_shape),
-        )
+        dense = dense_strides(self.shape, dtype.itemsize)
+        lengths = (self.extents[2].max(), *row_shape)
         self._strides = tuple(
             usual if length == 1 else stride  # the stride of a lone element means nothing
             for length, stride, usual in zip(lengths, strides or dense, dense, strict=True)

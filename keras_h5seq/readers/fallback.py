@@ -38,10 +38,8 @@ class Fallback(Source):
         self.files = tuple(dict.fromkeys([dataset.origin, dataset.file, *sources]))
         self.shape, self.dtype = axis_first(dataset.shape, axis), dataset.dtype
         self.element = element_of(self.dtype) if len(self.shape) == 1 else None
-        self.cost, self.is_encoded = (
-            cost or dataset.cost(axis),
-            any(map(compresses, dataset.filters)),
-        )
+        self.cost = cost or dataset.cost(axis)
+        self.is_encoded = any(map(compresses, dataset.filters))
         self._dataset, self._axis = dataset, axis
         if dataset.chunks and (dataset.filters or not self.dtype.hasobject):
             self.chunk = axis_first(dataset.chunk, axis)

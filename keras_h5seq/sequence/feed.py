@@ -201,10 +201,8 @@ def _scoring_view(view: Loader, call: Call) -> Loader:
         )
     # Equal shares of every step, the short last one too. They replace any shard of the user's,
     # whose `ordered()` would differ in length; metrics are global either way.
-    members, shards = (
-        pick(plan.members, range(rows - rows % devices)),
-        ((share.index, share.count),),
-    )
+    members = pick(plan.members, range(rows - rows % devices))
+    shards = ((share.index, share.count),)
     return view_of(view, plan.but(members=members, shards=shards, is_ordered=False))
 
 

@@ -341,10 +341,8 @@ class H5Sequence(Loader):
     ) -> list[tuple[Self, Self]]:
         """`count` pairs as `split` gives one. Each row is in exactly one validation view."""
         self._require_fixed_rows("folds")
-        count, rules = (
-            arguments.integer("count", count, 2),
-            rules_of(self, shuffle, stratify, groups),
-        )
+        count = arguments.integer("count", count, 2)
+        rules = rules_of(self, shuffle, stratify, groups)
         return [self._pair(*each) for each in fold_members(self._sources, self._plan, count, rules)]
 
     def bucket(self: Self, count: int = 8) -> Self:

@@ -23,11 +23,9 @@ def apart(
         if kept is None:
             rows, held = (listed(each, "A split") for each in (train, validation))
             numbers = (rows, held) if picks is None else (picks[rows], picks[held])
-            own, others, touches = (
-                numbers[0] >= 0,
-                numbers[1][numbers[1] >= 0],
-                np.zeros(len(rows), bool),
-            )
+            own = numbers[0] >= 0
+            others = numbers[1][numbers[1] >= 0]
+            touches = np.zeros(len(rows), bool)
             touches[own] = (_windows_touch if is_windows else _patches_touch)(
                 pieces, numbers[0][own], others
             )
@@ -90,18 +88,14 @@ def _layers_touching(patches: Patches, row: int) -> tuple[int, int]:
     sample, position = patches.corners(np.array([row]))[0, :2].tolist()
     layers, *others = patches.positions(sample)
     near = np.flatnonzero(np.abs(layers - position) < patches.size[0])
-    first, size = (
-        int(patches.first_of(np.array(sample))),
-        int(np.prod([len(each) for each in others])),
-    )
+    first = int(patches.first_of(np.array(sample)))
+    size = int(np.prod([len(each) for each in others]))
     return first + size * int(near[0]), first + size * (int(near[-1]) + 1)
 
 
 def _windows_touch(windows: Windows, rows: Rows, held: Rows) -> Array:
-    (starts, stops), (held_starts, held_stops) = (
-        windows.spans(rows),
-        map(np.sort, windows.spans(held)),
-    )
+    (starts, stops) = windows.spans(rows)
+    (held_starts, held_stops) = map(np.sort, windows.spans(held))
     touches: Array = held_starts.searchsorted(stops) > held_stops.searchsorted(starts, "right")
     return touches
 
@@ -117,10 +111,8 @@ def _patches_touch(patches: Patches, rows: Rows, held: Rows) -> Array:
         # Boxes overlap if they do along every axis, so the marks are spread one axis at a time.
         for axis, (starts, size) in enumerate(zip(positions, patches.size, strict=True)):
             sums = np.insert(is_near.cumsum(axis, np.int32), 0, 0, axis)
-            lows, highs = (
-                starts.searchsorted(starts - size, "right"),
-                starts.searchsorted(starts + size),
-            )
+            lows = starts.searchsorted(starts - size, "right")
+            highs = starts.searchsorted(starts + size)
             is_near = sums.take(highs, axis) > sums.take(lows, axis)
         touches[where] = is_near.flat[rows[where] - first]
     return touches

@@ -65,10 +65,8 @@ class Sources:
         x, y, sample_weight = given
         arguments.flag("stack", options["stack"])
         arguments.choice("on_bad_files", options["on_bad_files"], ("error", "warn"))
-        cache, locking = (
-            cache_option(options["cache"]),
-            arguments.optional_flag("locking", options["locking"]),
-        )
+        cache = cache_option(options["cache"])
+        locking = arguments.optional_flag("locking", options["locking"])
         if files is None and x is None:
             raise TypeError(
                 "H5Sequence needs data: pass files and dataset names, as in "

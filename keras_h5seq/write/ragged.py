@@ -39,10 +39,8 @@ def create(
 def store(dataset: h5py.Dataset, start: int, samples: Sequence[Any] | Array) -> None:
     is_shaped, rows = bool(dataset.dtype.names), np.empty(len(samples), dataset.dtype)
     values = rows["values"] if is_shaped else rows
-    element, step = (
-        h5py.check_vlen_dtype(values.dtype),
-        tuple(np.ravel(dataset.attrs.get(ATTRIBUTE, ()))),
-    )
+    element = h5py.check_vlen_dtype(values.dtype)
+    step = tuple(np.ravel(dataset.attrs.get(ATTRIBUTE, ())))
     for place, item in enumerate(samples):
         sample = np.frombuffer(item, np.uint8) if isinstance(item, bytes) else np.asarray(item)
         is_alike = is_shaped or (sample.ndim and sample.shape[1:] == step)

@@ -36,10 +36,8 @@ def repack(
     overwrite: bool,
 ) -> str:
     """Write `destination`, and say what it holds."""
-    paths, destination = (
-        find_files(sources, selection.storage_options)[0],
-        os.path.expanduser(destination),
-    )
+    paths = find_files(sources, selection.storage_options)[0]
+    destination = os.path.expanduser(destination)
     if os.path.exists(destination) and any(
         not isinstance(path, Url) and os.path.samefile(destination, path) for path in paths
     ):

@@ -83,11 +83,9 @@ def _files(paths: list[str]) -> Any:
     start = "".join(letters[0] for letters in shared).rstrip("0123456789")
     levels = paths[0][len(start) :].count("/")
     pattern = f"{start}{'*/' * levels}*{os.path.splitext(paths[0])[1]}"
-    wanted, asked, options = (
-        [p if isinstance(p, Url) else os.path.abspath(p) for p in paths],
-        pattern,
-        None,
-    )
+    wanted = [p if isinstance(p, Url) else os.path.abspath(p) for p in paths]
+    asked = pattern
+    options = None
     if isinstance(paths[0], Url):
         whole, options = paths[0].revealed()
         address, query = split_query(whole)

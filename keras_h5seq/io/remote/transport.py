@@ -172,10 +172,8 @@ def _retried(url: Url, ask: Callable[[], T]) -> T:
         except (ObjectChanged, RangesIgnored, NoRoomError):
             raise
         except Exception as error:
-            kind, cause = (
-                type(error),
-                url.scrubbed(str(error.args[0] if isinstance(error, _Retry) else error)),
-            )
+            kind = type(error)
+            cause = url.scrubbed(str(error.args[0] if isinstance(error, _Retry) else error))
             asked = error.args[1] if isinstance(error, _Retry) else 0
             is_passing = _is_passing(error)
         cause = f"{cause or kind.__name__:.200}"
