@@ -69,6 +69,7 @@ def test_pages_that_train(page):
     assert int(run_page(page)["model"].optimizer.iterations.numpy()) > 0
 
 
+@pytest.mark.slow
 def test_migrating():
     import tensorflow as tf
 
@@ -431,7 +432,8 @@ def assert_trains_on(loader, x, y):
     assert last < first
 
 
-@pytest.mark.filterwarnings("ignore:.*5.h5")
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:1 of 4 files cannot be used")
 @pytest.mark.parametrize("title", list(sections("layouts.md"))[1:])
 def test_each_layouts_recipe(tmp_path, title):
     x, y = RECIPES[title](tmp_path)

@@ -130,7 +130,7 @@ def _entries(files: Any) -> list[str]:
     if isinstance(files, list | tuple) and any(hasattr(each, "shape") for each in files):
         raise TypeError(
             "`files` must be paths, but got a list of arrays. To put them end to end, write "
-            "keras_h5seq.concatenate([a, b]); for several inputs, H5Sequence(x=[a, b])."
+            "keras_h5seq.concatenate([a, b]); to train on them, H5Sequence(x=..., y=...)."
         )
     if not is_data and not isinstance(files, dict | h5py.HLObject):
         try:

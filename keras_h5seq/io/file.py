@@ -123,13 +123,16 @@ class File(ByteSource):
         self.drop_handles()
 
 
+_LONGEST_TICK_SECONDS = 2.1
+
+
 def can_tell_changes(files: Sequence[File]) -> bool:
     """Whether a later run could tell that one of these files has changed.
 
     It could not if a server gives no tag, or if a file was written within the present tick of the
     file system's clock. That is over within about two seconds, and is waited for.
     """
-    deadline = time.monotonic() + 2.1
+    deadline = time.monotonic() + _LONGEST_TICK_SECONDS
     for file in files:
         while not (file.is_remote or file.is_settled() or time.monotonic() > deadline):
             time.sleep(0.005)

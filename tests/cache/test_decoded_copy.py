@@ -23,7 +23,6 @@ from helpers import (
 )
 
 from keras_h5seq import H5Array, machine
-from keras_h5seq.cache import config
 from keras_h5seq.io import scratch
 from keras_h5seq.io.local import LocalFile
 
@@ -271,6 +270,6 @@ def test_no_copy_is_kept_of_a_file_until_a_rewrite_would_show(tmp_path, path, mo
     H5Array(path, cache=tmp_path / "kept")[ROWS]  # it waits for the clock to tick
     assert (next(answers, None), len(copies_in(tmp_path / "kept"))) == (None, 1)
     monkeypatch.setattr(LocalFile, "is_settled", lambda _: False)
-    monkeypatch.setattr(config, "_LONGEST_TICK_SECONDS", 0)
+    monkeypatch.setattr("keras_h5seq.io.file._LONGEST_TICK_SECONDS", 0)
     H5Array(path, cache=tmp_path / "other")[ROWS]
     assert not (tmp_path / "other").exists()

@@ -74,7 +74,7 @@ def test_variables_shorter_than_their_dimension(tmp_path_factory, lengths, dtype
         file.set_auto_mask(False)
         expected = {name: file[name][:] for name in "ab"}
     for name in "ab":
-        assert_same(H5Array(path, name)[:], expected[name])
+        assert_same(H5Array(path, name, unpack=False)[:], expected[name])
     if fill:
         with xr.open_dataset(path) as dataset:
             channels = np.stack([dataset.a, dataset.b], axis=-1)

@@ -211,6 +211,7 @@ JOB = """
 """
 
 
+@pytest.mark.slow
 def test_a_kept_cache_bears_kills_crowds_and_changes(server, tmp_path):
     def totals(count):
         jobs = [start_python(tmp_path, JOB, f"{server.url}/a.h5") for _ in range(count)]
@@ -284,6 +285,7 @@ def test_without_the_extra_the_error_names_it(server, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:.*not all kept on disk")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.slow
 def test_s3(tmp_path):
     import s3fs
     from moto.server import ThreadedMotoServer
