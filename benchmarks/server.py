@@ -118,4 +118,5 @@ class _Handler(http.server.BaseHTTPRequestHandler):
                 stop, self.close_connection = (start + stop) // 2, True
             for at in range(start, stop if self.command == "GET" else 0, _PIECE):
                 self.server.spend(size := min(_PIECE, stop - at))
-                self.wfile.write(os.pread(stream.fileno(), size, at))
+                stream.seek(at)
+                self.wfile.write(stream.read(size))

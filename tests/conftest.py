@@ -22,6 +22,10 @@ os.environ.update(
     no_proxy="127.0.0.1",
 )
 
+# Where workers come from a fork server, it imports Keras once for all of them.
+if hasattr(os, "fork"):
+    multiprocessing.set_forkserver_preload(["keras_h5seq.sequence.h5sequence"])
+
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,

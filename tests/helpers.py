@@ -19,6 +19,12 @@ ROOT = Path(__file__).parent.parent
 THROUGH_H5PY = dict(hdf5plugin.BZip2())
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
+needs_ulimit = pytest.mark.skipif(os.name == "nt", reason="Windows has no resource limits")
+changes_open_files = pytest.mark.skipif(
+    os.name == "nt", reason="Windows lets no one cut, replace or remove a file that is in use"
+)
+# The exit status after `os.kill(pid, 9)`, which ends a program with no clean-up on every system.
+KILLED_STATUS = 9 if os.name == "nt" else -9
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
 # For tests whose workers must be forks, to be counted or to inherit a patch.
 forks = [needs_fork, pytest.mark.forks]

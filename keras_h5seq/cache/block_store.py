@@ -204,6 +204,7 @@ class BlockStore(ByteSource):
             os.write(descriptor, _TRAILER.pack(count, os.urandom(16), self._title))
             # Where there are no locks, another job may have got there first.
             if not self._map_file(path) or self.count < count:
+                vars(self).pop("_map", None)  # Windows replaces no file that is mapped
                 path.publish(draft)
 
 

@@ -80,7 +80,8 @@ def path_of(file: h5py.File) -> str:
             f"{file.filename} is open with h5py's {file.driver!r} driver, so it cannot be reopened "
             "by path. Pass a file on disk, or the values themselves as dataset[:]."
         )
-    if file.driver != "sec2" or system.IS_WINDOWS:  # there is no descriptor to compare with
+    # Other drivers have no descriptor to compare with, and Windows lets no one move an open file.
+    if file.driver != "sec2" or (system.IS_WINDOWS and os.path.isabs(file.filename)):
         return str(file.filename)
     descriptor = file.id.get_vfd_handle()
     for path in (file.filename, os.path.realpath(f"/proc/self/fd/{descriptor}")):

@@ -1,7 +1,9 @@
 """Inputs and labels line up, or the loader says why it cannot tell."""
 
+import contextlib
 import io
 import os
+import sys
 
 import h5py
 import numpy as np
@@ -50,6 +52,7 @@ def test_an_empty_file_cannot_be_a_stacked_sample():
         H5Array(["img_1.h5", "img_2.h5", "img_3.h5"], "x", stack=True)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only /proc tells where an open file is")
 def test_an_open_dataset_is_read_from_its_own_file():
     os.mkdir("other")
     write("other/img_1.h5", x=[-1])
@@ -61,7 +64,18 @@ def test_an_open_dataset_is_read_from_its_own_file():
             H5Sequence(x=file["x"])
 
 
+def test_an_open_dataset_is_never_read_from_another_file_of_its_name():
+    os.mkdir("other")
+    write("other/img_1.h5", x=[-1])
+    with h5py.File("img_1.h5") as file:
+        assert H5Sequence(x=file["x"])[0][0].tolist() == [1]
+        os.chdir("other")
+        with contextlib.suppress(FileNotFoundError):
+            assert H5Sequence(x=file["x"])[0][0].tolist() == [1]
+
+
 @pytest.mark.parametrize("count", [1, 9])
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no change time")
 def test_a_rewrite_that_keeps_size_and_time_is_noticed(count):
     paths = [write(f"{k}.h5", a=numbered(50), b=-numbered(50)) for k in range(count)]
     array, before = H5Array(paths, "a"), os.stat("0.h5")

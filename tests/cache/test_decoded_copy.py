@@ -3,6 +3,7 @@ import logging
 import multiprocessing
 import os
 import pickle
+import sys
 import types
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,7 +15,9 @@ import pytest
 from helpers import (
     METHODS,
     assert_same,
+    changes_open_files,
     finish,
+    needs_ulimit,
     numbered,
     run_python,
     shuffled,
@@ -47,7 +50,7 @@ def test_one_private_copy_is_made_logged_and_removed(path, temp_folder, counts, 
             assert_same(each[ROWS], VALUES[ROWS])
     (copy,) = temp_folder.iterdir()
     assert counts().chunks_decoded == 16
-    assert copy.stat().st_mode & 0o077 == 0
+    assert copy.stat().st_mode & 0o077 == 0 or os.name == "nt"
     assert f"{copy} (51.2 kB)" in caplog.text
     array.close()
     assert not list(temp_folder.iterdir())
@@ -126,11 +129,13 @@ def test_hosts_share_no_copy_in_a_network_folder(tmp_path, path, monkeypatch):
 
 
 @pytest.mark.skipif(not os.path.ismount("/dev/shm"), reason="needs a tmpfs")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a folder held in memory")
 def test_a_folder_in_memory_is_bounded_by_memory(limit):
     limit(free_memory=1234)
     assert machine.free_space("/dev/shm") == 1234
 
 
+@needs_ulimit
 def test_a_disk_that_fills_up_midway(tmp_path, path, temp_folder):
     code = """
         import os, resource, tempfile, warnings
@@ -156,6 +161,7 @@ def test_a_kept_copy_serves_the_next_run(tmp_path, path, counts):
         assert_same(array[ROWS], VALUES[ROWS, select])
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no change time")
 def test_a_kept_copy_of_a_changed_source_is_replaced(tmp_path, path):
     options = {"chunks": (100, 8), "fletcher32": True}  # the same size for any values
     write(path, options, x=VALUES)
@@ -168,6 +174,7 @@ def test_a_kept_copy_of_a_changed_source_is_replaced(tmp_path, path):
 
 
 @pytest.mark.parametrize("harm", ["truncate", "edit", "garble", "delete"])
+@changes_open_files
 def test_a_damaged_copy_is_rebuilt(tmp_path, path, harm):
     array = H5Array(path, cache=tmp_path / "kept")
     array[ROWS]
@@ -246,7 +253,8 @@ def test_threads_that_start_together(tmp_path, path, monkeypatch, has_locks):
     with ThreadPoolExecutor(6) as pool:
         for values in pool.map(array.__getitem__, [ROWS] * 6):
             assert_same(values, VALUES[ROWS])
-    assert len(copies_in(tmp_path / "kept")) == 1
+    # Windows cannot remove a draft while another name of it is mapped. The next run does.
+    assert len([each for each in copies_in(tmp_path / "kept") if ".part-" not in each.name]) == 1
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -8,7 +8,7 @@ import sys
 import h5py
 import numpy as np
 import pytest
-from helpers import assert_same, forks, numbered, write
+from helpers import assert_same, changes_open_files, forks, numbered, write
 
 from benchmarks.timing import evict
 from keras_h5seq import H5Array, H5Sequence, machine
@@ -113,6 +113,7 @@ def test_only_a_real_pass_over_a_cold_file_preloads_it(tmp_path, caplog):
     assert "while all of it is loaded in file order" in caplog.text
 
 
+@changes_open_files
 def test_one_of_many_files_cut_short_raises_at_the_next_read(tmp_path):
     array = H5Array([write(tmp_path / f"{k}.h5", x=VALUES[:20]) for k in range(30)])
     array[::-1]

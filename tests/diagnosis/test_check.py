@@ -174,7 +174,9 @@ def test_the_commands_exit_codes(tmp_path, capsys):
     assert main(["check", path, "-x", "raw"]) == 1
     assert "unscaled" in capsys.readouterr().out
     assert main(["check", path, "-x", "X"]) == 2
-    assert re.fullmatch(r"keras-h5seq: error: /.*Did you mean 'x'.*\n", capsys.readouterr().err)
+    assert re.fullmatch(
+        r"keras-h5seq: error: .*a.h5.*Did you mean 'x'.*\n", capsys.readouterr().err
+    )
     assert main(["check", path]) == 1
     assert "'raw', 'y'" in capsys.readouterr().out
 

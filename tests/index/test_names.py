@@ -1,5 +1,6 @@
 """Paths and keys as people type them."""
 
+import os
 import unicodedata
 from pathlib import Path
 
@@ -40,6 +41,7 @@ def test_a_name_that_exists_is_not_a_glob(tmp_path):
     assert values(path, "x[0]") == [2]
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Windows resolves `..` before it follows links")
 def test_dots_after_a_link_lead_where_the_system_says(tmp_path):
     for number, folder in enumerate(["data", "far/data"]):
         (tmp_path / folder).mkdir(parents=True)
@@ -51,6 +53,7 @@ def test_dots_after_a_link_lead_where_the_system_says(tmp_path):
 
 def test_home_slashes_and_accents(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("USERPROFILE", str(tmp_path))
     apart = unicodedata.normalize("NFD", "données")
     write(tmp_path / f"{apart}.h5", **{f"g/{apart}": [5]})
     for files in ("~/données.h5", Path("~/données.h5"), "~/donné*"):

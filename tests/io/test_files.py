@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import shutil
+import sys
 import time
 
 import h5py
@@ -12,6 +13,9 @@ from helpers import (
     METHODS,
     THROUGH_H5PY,
     assert_same,
+    changes_open_files,
+    needs_fork,
+    needs_ulimit,
     numbered,
     run_python,
     shuffled,
@@ -53,6 +57,7 @@ def delete(path, options):
 @pytest.mark.parametrize("count", [1, 3])
 @pytest.mark.parametrize("harm", [truncate, replace, corrupt, delete])
 @pytest.mark.parametrize("layout", LAYOUTS)
+@needs_fork
 def test_a_changed_file_raises_here_and_in_a_worker(tmp_path, layout, harm, count):
     paths = [
         write(tmp_path / f"f{k}.h5", LAYOUTS[layout], x=numbered(200, 64)) for k in range(count)
@@ -74,6 +79,7 @@ def test_a_changed_file_raises_here_and_in_a_worker(tmp_path, layout, harm, coun
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "chunks", "gzip", "cached"])
+@changes_open_files
 def test_a_notebook_cell_can_rewrite_the_file(tmp_path, layout):
     path = write(tmp_path / "a.h5", LAYOUTS[layout], x=numbered(200, 64))
     old = H5Array(path)
@@ -174,6 +180,7 @@ def test_a_file_system_without_locks(tmp_path, monkeypatch):
         H5Array(path)
 
 
+@needs_ulimit
 @pytest.mark.parametrize("layout", ["contiguous", "gzip", "h5py"])
 def test_more_files_than_may_be_open(tmp_path, layout):
     for k in range(150):
@@ -199,7 +206,7 @@ def test_plugin_filters_work_after_netcdf4_was_imported(tmp_path):
     assert run_python(tmp_path, code) == "500.0\n"
 
 
-@pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="counts open files in /proc")
+@pytest.mark.skipif(sys.platform != "linux", reason="counts open files in /proc")
 def test_many_arrays_share_one_budget_of_handles(tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "handle_budget", lambda: 16)
     arrays = [

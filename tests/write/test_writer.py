@@ -1,14 +1,15 @@
 import os
-import signal
 
 import h5py
 import numpy as np
 import pandas as pd
 import pytest
 from helpers import (
+    KILLED_STATUS,
     assert_same,
     finish,
     is_read_directly,
+    needs_ulimit,
     numbered,
     run_python,
     shuffled,
@@ -136,19 +137,20 @@ def test_a_file_is_replaced_only_on_request_and_on_success(tmp_path, monkeypatch
 
 def test_a_kill_leaves_nothing_at_the_path_and_the_next_write_tidies_up(tmp_path):
     code = """
-        import os, signal
+        import os
         from keras_h5seq import write_h5
         def samples():
             yield from [{"x": [1.0] * 1000}] * 500
-            os.kill(os.getpid(), signal.SIGKILL)
+            os.kill(os.getpid(), 9)
         write_h5("out/a.h5", samples())
     """
-    finish(start_python(tmp_path, code), -signal.SIGKILL)
+    finish(start_python(tmp_path, code), KILLED_STATUS)
     assert [each.name[:6] for each in (tmp_path / "out").iterdir()] == [".a.h5."]
     path = write_h5(tmp_path / "out" / "a.h5", {"x": Y})
     assert list(path.parent.iterdir()) == [path]
 
 
+@needs_ulimit
 @pytest.mark.parametrize("compression", [None, "gzip"])
 @pytest.mark.parametrize("how", ["arrays", "samples", "repack"])
 def test_a_full_disk_names_the_target_and_leaves_nothing(tmp_path, how, compression):
