@@ -26,6 +26,7 @@ BINARY = getattr(os, "O_BINARY", 0)
 CAN_MAP_AT_ADDRESS = not IS_WINDOWS and sys.maxsize > 2**32
 # From mman.h, glibc's malloc.h and winioctl.h.
 _MAP_FIXED, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _FSCTL_SET_SPARSE = 0x10, -1, -3, 0x900C4
+_MFD_CLOEXEC = 1
 _STREAMED_AT_ONCE = 2**22
 
 # A file's inode, size, modification time and change time. Windows has no change time: its
@@ -146,10 +147,16 @@ def is_owned_by_another(status: os.stat_result) -> bool:
     return sys.platform != "win32" and status.st_uid != os.geteuid()
 
 
+# From the C library, since conda's builds of Python lack `os.memfd_create`.
+_memfd_create = (
+    getattr(ctypes.CDLL(None), "memfd_create", None) if sys.platform == "linux" else None
+)
+
+
 def nameless_file(name: str = "keras_h5seq") -> int:
     """The descriptor of a file that vanishes with its last user. On Linux it is in memory."""
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create(name)
+    if _memfd_create and (descriptor := _memfd_create(name.encode(), _MFD_CLOEXEC)) >= 0:
+        return int(descriptor)
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
 
@@ -190,8 +197,8 @@ class SharedMemory:
             # The process id and the descriptor in a path may have been used again since.
             if os.path.exists(path) and name in os.path.realpath(path):
                 descriptor = os.open(path, os.O_RDWR)
-            elif hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd"):
-                descriptor = os.memfd_create(name)
+            elif _memfd_create and os.path.isdir("/proc/self/fd"):
+                descriptor = nameless_file(name)
                 path = f"/proc/{os.getpid()}/fd/{descriptor}"
             else:
                 descriptor, path = tempfile.mkstemp(prefix=name)
@@ -213,4 +220,4 @@ class SharedMemory:
 
 def _unlink_in(owner: int, path: str) -> None:
     if os.getpid() == owner:
-        os.unlink(path)
+        Path(path).unlink(missing_ok=True)

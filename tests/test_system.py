@@ -15,7 +15,8 @@ X = numbered(400, 64)
 
 @pytest.fixture
 def like_macos(monkeypatch):
-    for name in ("memfd_create", "posix_fadvise", "posix_fallocate", "RWF_NOWAIT"):
+    monkeypatch.setattr(system, "_memfd_create", None)
+    for name in ("posix_fadvise", "posix_fallocate", "RWF_NOWAIT"):
         monkeypatch.delattr(os, name, raising=False)
 
 

@@ -344,8 +344,9 @@ KILLED = """
         print(len(steps))
         return model
 
-    options = {"workers": int(sys.argv[2]), "use_multiprocessing": True}
-    assert_same_weights(trained("backup", int(sys.argv[1]), **options), trained("other"))
+    if __name__ == "__main__":
+        options = {"workers": int(sys.argv[2]), "use_multiprocessing": True}
+        assert_same_weights(trained("backup", int(sys.argv[1]), **options), trained("other"))
 """
 
 

@@ -155,7 +155,7 @@ def test_descriptors_pass_where_cpython_would_wait_for_an_acknowledgement(manage
 
 @needs_fork
 def test_slots_without_memfd_as_on_macos(manager, monkeypatch):
-    monkeypatch.delattr(os, "memfd_create", raising=False)
+    monkeypatch.setattr("keras_h5seq.system._memfd_create", None)
     batch = ReadAhead(manager, Job(filled), Setting(2, True, 4), None).take(7)
     assert (batch["x"][-1], batch["x"].flags.owndata) == (7, False)
 
@@ -166,6 +166,7 @@ def slow(number):
 
 
 @needs_fork
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:A worker process died")
 def test_any_sequence_of_takes_closes_and_deaths():
     class Machine(stateful.RuleBasedStateMachine):
