@@ -102,8 +102,10 @@ def _seed_globals() -> None:
     np.random.seed()
     if torch := sys.modules.get("torch"):
         torch.default_generator.seed()
-    if tensorflow := sys.modules.get("tensorflow"):
-        tensorflow.random.set_seed(random.getrandbits(31))
+    eager = sys.modules.get("tensorflow.python.eager.context")
+    if eager and (context := eager.context_safe()):
+        # Not `tf.random.set_seed`: that also clears the runtime's caches, which can crash a fork.
+        context._seed, context._rng = random.getrandbits(31), random.Random()
 
 
 def _is_keras_generator(kind: type) -> bool:

@@ -7,6 +7,7 @@ import re
 import signal
 import time
 import traceback
+import warnings
 
 import h5py
 import keras
@@ -157,6 +158,23 @@ def test_the_backend_in_a_forked_worker_does_not_hang(tmp_path, path):
     assert "trained" in output
     if keras.config.backend() == "jax":
         assert output.count("hangs inside jax") == 1
+
+
+@pytest.mark.forks
+@pytest.mark.skipif(keras.config.backend() != "tensorflow", reason="is about TensorFlow's seeds")
+def test_a_fork_repeats_no_draw_of_tensorflow_and_leaves_its_runtime_alone(monkeypatch):
+    import tensorflow as tf
+
+    class Drawing(H5Sequence):
+        def preprocess(self, batch, rng, training):
+            return (tf.random.uniform([len(batch[0])]).numpy(),)
+
+    monkeypatch.setattr(tf.random, "set_seed", lambda _: os._exit(1))
+    with Drawing(x=np.arange(96), **PROCESSES) as loader, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*threads")
+        loader[0]
+        draws = [x.tobytes() for _ in range(2) for (x,) in loader]
+    assert len(set(draws)) == len(draws)
 
 
 class Slow(H5Sequence):
