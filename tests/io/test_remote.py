@@ -253,7 +253,7 @@ def test_secrets_show_nowhere(server, tmp_path, capsys):
     assert "hush" not in "".join([*shown, *capsys.readouterr()])
     for each in kept.iterdir():
         assert b"hush" not in bytes(each) + each.read_bytes()
-        assert each.stat().st_mode & 0o077 == 0
+        assert each.stat().st_mode & 0o077 == 0 or sys.platform == "win32"
 
 
 @pytest.mark.parametrize("key", ["link", "soft", "group/x", "virtual", "raw", "*"])

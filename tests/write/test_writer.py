@@ -130,7 +130,8 @@ def test_a_file_is_replaced_only_on_request_and_on_success(tmp_path, monkeypatch
         assert_same(read(target, "x"), Y)
     with pytest.raises(ZeroDivisionError):
         write_h5(path, ({"x": 1 / n} for n in (1, 0)), overwrite=True)
-    write_h5(path, {"x": H5Array(path), "y": X}, overwrite=True)
+    # Windows replaces no file that is in use.
+    write_h5(path, {"x": Y if os.name == "nt" else H5Array(path), "y": X}, overwrite=True)
     assert_same(read(path, "x"), Y)
     assert sorted(each.name for each in tmp_path.iterdir()) == ["a.h5", "b.h5"]
 
