@@ -44,7 +44,7 @@ def blocks(text, language="python"):
 
 def sections(page):
     """The code under each heading; that before the first is under ''."""
-    pieces = re.split(r"^## (.*)$", (ROOT / "docs" / page).read_text(), flags=re.MULTILINE)
+    pieces = re.split(r"^## (.*)$", (ROOT / "docs" / page).read_text("utf-8"), flags=re.MULTILINE)
     return dict(zip(["", *pieces[1::2]], map(blocks, pieces[::2]), strict=True))
 
 
@@ -59,7 +59,7 @@ def train_h5(tmp_path, monkeypatch):
 
 def run_page(page):
     names = {}
-    exec(MODEL + "model = build_model()\n" + blocks((ROOT / page).read_text()), names)
+    exec(MODEL + "model = build_model()\n" + blocks((ROOT / page).read_text("utf-8")), names)
     return names
 
 
@@ -82,6 +82,7 @@ def test_migrating():
     assert_matches_arrays(run_page("docs/migrating.md")["loader"], X, Y)
 
 
+@pytest.mark.slow
 def test_testing(h5_loader, h5_file):
     names = run_page("docs/testing.md")
     names["test_noisy"](h5_loader)
@@ -89,13 +90,16 @@ def test_testing(h5_loader, h5_file):
     assert names["NoisyTest"]("test_contract").run(unittest.TestResult()).wasSuccessful()
 
 
+@pytest.mark.slow
 def test_troubleshooting():
     assert "unscaled" in run_page("docs/troubleshooting.md")["report"].problems[0]
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/troubleshooting.md", "docs/performance.md"])
 def test_commands(page):
-    lines = re.findall(r"^keras-h5seq (.*)", blocks((ROOT / page).read_text(), "sh"), re.MULTILINE)
+    lines = re.findall(
+        r"^keras-h5seq (.*)", blocks((ROOT / page).read_text("utf-8"), "sh"), re.MULTILINE
+    )
     assert lines
     for line in lines:  # `check` finds the images unscaled
         assert main(shlex.split(line, comments=True)) == line.startswith("check")
@@ -118,7 +122,7 @@ def test_remote():
 
     fsspec.filesystem("memory").put("train.h5", "/bucket/shards/1.h5")
     names = {}
-    exec(blocks((ROOT / "docs/remote.md").read_text()).replace("s3://", "memory://"), names)
+    exec(blocks((ROOT / "docs/remote.md").read_text("utf-8")).replace("s3://", "memory://"), names)
     with h5py.File("train.h5") as file:
         assert_matches_arrays(names["loader"], file["images"][:], file["labels"][:])
 
@@ -220,17 +224,19 @@ def test_foreground_is_drawn_more_often():
 
 
 def test_ci_runs_the_readmes_test_command():
-    (command,) = re.findall(r"^python3 .*/tox$", (ROOT / "README.md").read_text(), re.MULTILINE)
-    assert command in (ROOT / ".ci" / "run").read_text()
+    (command,) = re.findall(
+        r"^python3 .*/tox$", (ROOT / "README.md").read_text("utf-8"), re.MULTILINE
+    )
+    assert command in (ROOT / ".ci" / "run").read_text("utf-8")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for link, _, anchor in re.findall(r"\]\(([^)#:]*)(#([^)]*))?\)", page.read_text()):
+    for link, _, anchor in re.findall(r"\]\(([^)#:]*)(#([^)]*))?\)", page.read_text("utf-8")):
         target = page.parent / link if link else page
         assert target.exists()
         if anchor:
-            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w-]", "", t.lower().replace(" ", "-")) for t in titles]
 
 
@@ -442,6 +448,7 @@ def test_each_layouts_recipe(tmp_path, title):
     assert_trains_on(names["loader"], x, y)
 
 
+@pytest.mark.slow
 def test_encoded_images_are_decoded_in_preprocess():
     def encoded(image):
         stream = io.BytesIO()

@@ -1,5 +1,6 @@
 """The helpers and fixtures, proved on subclasses broken in each way they should catch."""
 
+import os
 import random
 import threading
 import unittest
@@ -131,6 +132,7 @@ def test_the_helpers_work_from_unittest(tmp_path):
     assert (result.testsRun, len(result.failures), result.errors) == (2, 1, [])
 
 
+@pytest.mark.skipif("WINEPREFIX" in os.environ, reason="the package is not installed there")
 def test_the_plugin_registers_and_imports_nothing_heavy(tmp_path):
     (tmp_path / "test_other.py").write_text(
         "import sys\n"

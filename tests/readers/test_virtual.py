@@ -1,3 +1,5 @@
+import os
+
 import h5py
 import numpy as np
 import pytest
@@ -83,7 +85,8 @@ def test_hdf5_reads_the_sources_that_the_scan_found(tmp_path, monkeypatch, way):
     if way == "chdir":
         monkeypatch.chdir(tmp_path / "sources")
     else:
-        prefix = tmp_path / "sources" if way == "prefix" else "/${ORIGIN}/../sources"
+        origin = "${ORIGIN}" if os.name == "nt" else "/${ORIGIN}"
+        prefix = tmp_path / "sources" if way == "prefix" else f"{origin}/../sources"
         monkeypatch.setenv("HDF5_VDS_PREFIX", str(prefix))
     array = H5Array(tmp_path / "top" / "a.h5")
     monkeypatch.chdir(tmp_path)

@@ -221,6 +221,7 @@ def test_stats_are_numpys(h5_loader, monkeypatch, axis, reduced):
     )
 
 
+@pytest.mark.slow
 def test_stats_of_several_inputs_suit_normalization(h5_loader):
     stats = h5_loader({"table": X, "byte": (Y + 250).astype("u1")}).stats()
     assert stats["byte"].mean == pytest.approx(250.5)
