@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -15,7 +16,7 @@ from keras_h5seq.array.catalog import Catalog
 from keras_h5seq.array.in_memory import in_memory
 from keras_h5seq.array.labels import PerDataset
 from keras_h5seq.array.lazy import Lazy, View
-from keras_h5seq.names import as_text, listing
+from keras_h5seq.names import as_text, decoded, listing
 from keras_h5seq.readers.composed import ArraySource
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Requests, owned
@@ -117,12 +118,14 @@ def _table_of(values: Any, keys: Any) -> tuple[Lazy, list[Any]]:
 
 def _plain(labels: Array) -> list[Any]:
     listed: list[Any] = labels.tolist()
+    if labels.dtype.kind == "S":
+        return list(map(decoded, listed))
     return listed if set(map(type, listed)) <= {str, int, float} else list(map(as_text, listed))
 
 
 def _places_of(labels: list[Any], keys: list[Any]) -> Rows:
     """Where each label is among the keys, or -1. Digits match integers, on either side."""
-    if {str in set(map(type, each)) for each in (labels, keys)} == {True, False}:
+    if {str in map(type, each) for each in (labels, keys)} == {True, False}:
         labels, keys = ([_as_number(each) for each in side] for side in (labels, keys))
     places = dict(zip(keys, range(len(keys)), strict=True))
     if len(places) < len(keys):
@@ -131,7 +134,7 @@ def _places_of(labels: list[Any], keys: list[Any]) -> Rows:
             f"Each key must come once, but {len(twice):,} come again: {listing(twice)}. Drop the "
             "duplicates."
         )
-    return np.array([places.get(label, -1) for label in labels], np.int64)
+    return np.fromiter(map(places.get, labels, itertools.repeat(-1)), np.int64, len(labels))
 
 
 def _as_number(label: Any) -> Any:
