@@ -13,6 +13,7 @@ from benchmarks import (
     reading,
     releases,
     remote,
+    scoreboard,
     shapes,
     startup,
     timing,
@@ -31,7 +32,6 @@ CASES = {
         decoding.variable_length,
         decoding.automatic_chunks,
         reading.small_files,
-        reading.cold,
         reading.other_axes,
         startup.startup,
         shapes.clips,
@@ -58,6 +58,11 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)} (default: all)")
     parser.add_argument("--folder", help="where the data goes; it must be on a real disk")
+    parser.add_argument(
+        "--scoreboard",
+        action="store_true",
+        help=f"a Markdown table of the main targets; its cases are {', '.join(scoreboard.CASES)}",
+    )
     parser.add_argument("--chart", metavar="PNG", help="also draw the results")
     parser.add_argument(
         "--scale", action="store_true", help="the large runs, in place of the cases"
@@ -73,7 +78,8 @@ def main():
     )
     parser.add_argument("--smoke", action="store_true", help="tiny sizes, to see that it all runs")
     options = parser.parse_args()
-    if unknown := set(options.cases) - set(CASES):
+    known = scoreboard.CASES if options.scoreboard else CASES
+    if unknown := set(options.cases) - set(known):
         parser.error(f"unknown case: {', '.join(unknown)}")
     warnings.filterwarnings(
         "ignore", "Each shuffled row|This is the third pass|.* not all kept on disk"
@@ -84,6 +90,11 @@ def main():
     def scratch():
         return tempfile.TemporaryDirectory(prefix="h5seq-benchmark-", dir=options.folder)
 
+    if options.scoreboard:
+        names = options.cases or scoreboard.CASES
+        for line in scoreboard.markdown_lines(names, options.against, size, options.folder):
+            print(line, flush=True)
+        return
     if options.scale:
         from benchmarks import scale
 
@@ -114,7 +125,7 @@ def main():
                         if isinstance(result, timing.Result):
                             result.rates.setdefault(commit, earlier.rates["loader"])
             for result in (each for each in own if isinstance(each, timing.Result)):
-                result.targets[commit] = result.targets.get("a release", 0.9)
+                result.targets[commit] = 0.9
         print(*own, sep="\n", flush=True)
         results += own
     if options.chart:

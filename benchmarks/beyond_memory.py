@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmarks import releases
 from benchmarks.samples import Samples
-from benchmarks.timing import evict, seconds
+from benchmarks.timing import evict, read_in_order, seconds
 
 BATCH_SIZE = 256
 # The others would take up to hours, so they are stopped after this long and their rate counts.
@@ -41,9 +41,7 @@ def write_large(path, gigabytes, row_bytes):
 
 
 def sequential(path):
-    with open(path, "rb", buffering=0) as stream:
-        buffer = bytearray(2**22)
-        return seconds(lambda: sum(iter(lambda: stream.readinto(buffer), 0)))
+    return seconds(read_in_order, [path])
 
 
 def watch_memory():
@@ -67,13 +65,21 @@ def loader_of(path, commit, **options):
 
 
 def timed(batches, most_seconds=float("inf")):
-    rows, first, memory, began = 0, None, watch_memory(), time.perf_counter()
+    memory = watch_memory()
+    rows = 0
+    first = None
+    longest_wait = 0
+    began = latest = time.perf_counter()
     for batch in batches:
-        rows, elapsed = rows + len(batch[1]), time.perf_counter() - began
-        first = first or elapsed
-        if elapsed > most_seconds:
+        now = time.perf_counter()
+        rows += len(batch[1])
+        first = first or now - began
+        longest_wait = max(longest_wait, now - latest)
+        latest = now
+        if now - began > most_seconds:
             break
-    return {"rate": rows / elapsed, "first": first, "memory": max(memory)}
+    rate = rows / (latest - began)
+    return {"rate": rate, "first": first, "longest wait": longest_wait, "memory": max(memory)}
 
 
 def epoch(path, commit=""):
@@ -115,14 +121,15 @@ def fit(path, commit=""):
 def beyond_memory(folder, gigabytes, commits=()):
     """Yields a line for each measurement."""
     path = folder / "large.h5"
-    for row_bytes, target in [(256, 8), (3072, 8), (150_000, 1.6)]:
+    for row_bytes, target in [(256, 7), (3072, 7), (150_000, 1.6)]:
         count = write_large(path, gigabytes, row_bytes)
         in_order, ours = probe(sequential, path), probe(epoch, path)
         ratio = count / ours["rate"] / in_order
         yield (
             f"{gigabytes} GB of {row_bytes:,}-byte rows: {ours['rate']:,.0f} rows/s. An epoch "
             f"takes {ratio:.1f} x one read in order ({in_order:.0f} s), target {target}: "
-            f"{'met' if ratio <= target else 'MISSED'}. First batch {ours['first']:.2f} s, peak "
+            f"{'met' if ratio <= target else 'MISSED'}. First batch {ours['first']:.2f} s, "
+            f"longest wait {ours['longest wait']:.1f} s (target 5), peak "
             f"anonymous and shared memory {ours['memory']:.1f} GB."
         )
         others = {commit: probe(epoch, path, commit) for commit in commits[:1]}

@@ -8,7 +8,6 @@ import numpy as np
 from benchmarks import releases
 from benchmarks.contenders import (
     better_h5py,
-    first_epoch,
     iterating,
     plain_loaders,
     shuffled_rows,
@@ -16,7 +15,7 @@ from benchmarks.contenders import (
     with_numpy,
     with_tf_data,
 )
-from benchmarks.timing import Result, drain, evict, race, relay
+from benchmarks.timing import Result, drain, race
 from keras_h5seq import H5Array, H5Sequence
 
 AHEAD = {"tensorflow-io": 1}
@@ -50,6 +49,11 @@ def write(path, x, y, **layout):
     return path
 
 
+def write_shards(folder, x, y, count):
+    shares = np.array_split(np.arange(len(x)), count)
+    return [write(folder / f"part{k}.h5", x[rows], y[rows]) for k, rows in enumerate(shares)]
+
+
 def warm(case, paths, x, y, batch_size, targets):
     with H5Sequence(paths, "x", "y", batch_size=batch_size) as loader:
         drain(loader)
@@ -66,7 +70,7 @@ def warm(case, paths, x, y, batch_size, targets):
 def small_batches(folder, scale):
     x, y = pictures(int(60_000 * scale), 28, 28)
     path = write(folder / "digits.h5", x, y)
-    yield warm("28 x 28 uint8 images, batches of 32", [path], x, y, 32, {"a release": 1 / 0.6})
+    yield warm("28 x 28 uint8 images, batches of 32", [path], x, y, 32, {"NumPy": 0.7})
 
 
 def contiguous(folder, scale):
@@ -112,27 +116,6 @@ def small_files(folder, scale):
     }
     rates = race({**contenders, **with_tf_data(loader, paths, "xy", stack=True)})
     yield Result(f"{len(x):,} files of one sample", rates, {"h5py": 25, **AHEAD})
-
-
-def cold(folder, scale):
-    x, y = table(int(1_000_000 * scale), 768)
-    path = write(folder / "cold.h5", x, y)
-    del x
-
-    def sequential():
-        with open(path, "rb", buffering=0) as stream:
-            buffer = bytearray(2**22)
-            while stream.readinto(buffer):
-                pass
-
-    epochs = {
-        "loader": lambda: first_epoch(path, "x", "y", batch_size=256),
-        "a sequential read": sequential,
-    }
-    if stored := with_tf_data(H5Sequence(path, "x", "y", batch_size=256), [path], "xy"):
-        epochs["tensorflow-io"] = lambda: [stored["tensorflow-io"]() for _ in range(len(y) // 256)]
-    rates = relay(len(y), epochs, before_each=lambda: evict(path))
-    yield Result("first epoch of a cold file", rates, {"a sequential read": 1 / 2, **AHEAD})
 
 
 def other_axes(folder, scale):

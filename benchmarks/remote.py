@@ -11,10 +11,9 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import h5py
-import numpy as np
 
 from benchmarks.contenders import first_epoch, iterating, shuffled_rows
-from benchmarks.reading import pictures, table, write
+from benchmarks.reading import pictures, table, write, write_shards
 from benchmarks.timing import Result, drain, race, seconds
 from keras_h5seq import H5Sequence
 from keras_h5seq.machine import BUDGET_VARIABLE
@@ -34,11 +33,9 @@ def remote(folder, scale):
     x, y = pictures(int(36_000 * scale), 96, 96, 3)
     shards = max(2, int(200 * scale))
     write(folder / "whole.h5", x, y)
-    for k, rows in enumerate(np.array_split(np.arange(len(x)), shards)):
-        write(folder / f"part{k}.h5", x[rows], y[rows])
+    names = [path.name for path in write_shards(folder, x, y, shards)]
     with serving(folder) as (url, sent):
         yield from training("one file", folder, url, ["whole.h5"], sent)
-        names = [f"part{k}.h5" for k in range(shards)]
         yield from training(f"{shards} shards", folder, url, names, sent)
         yield by_ranges(f"{url}/whole.h5")
 
@@ -125,4 +122,4 @@ def without_a_cache(folder, scale):
                 break
     del os.environ[BUDGET_VARIABLE]
     case = "remote 1 KB rows, ten times the budget, cache=False"
-    yield Result(case, {"loader": rows / elapsed}, {"a release": 5})
+    yield Result(case, {"loader": rows / elapsed}, {})

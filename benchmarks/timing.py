@@ -74,6 +74,14 @@ def seconds(function, *arguments, **options):
     return time.perf_counter() - began
 
 
+def read_in_order(paths):
+    buffer = bytearray(2**22)
+    for path in paths:
+        with open(path, "rb", buffering=0) as stream:
+            while stream.readinto(buffer):
+                pass
+
+
 def evict(path):
     """Drop a file from the page cache. Pages that are mapped stay, so close its loaders first."""
     with open(path, "rb") as stream:

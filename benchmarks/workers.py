@@ -1,22 +1,24 @@
 """Epochs of `fit` on workers, against arrays and against torch's DataLoader."""
 
+import dataclasses
 import json
 import multiprocessing
 import statistics
 import sys
 import time
 import warnings
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 
 import keras
 import numpy as np
 
+import keras_h5seq
 from benchmarks.reading import pictures, write
 from benchmarks.samples import Samples
 from benchmarks.timing import Result
 from benchmarks.training import on_each_backend
-from keras_h5seq import H5Sequence
 
 BATCH = 64
 FIXED = {
@@ -29,26 +31,54 @@ LASTING = {"num_workers": 2, "persistent_workers": True, "multiprocessing_contex
 DATALOADER = "DataLoader, 2 workers"
 
 
-class Cast(H5Sequence):
-    def preprocess(self, batch, rng, training):
-        return batch[0].astype("f4"), batch[1]
+def cast(self, batch, rng, training):
+    return batch[0].astype("f4"), batch[1]
 
 
-class Heavy(H5Sequence):
-    def preprocess(self, batch, rng, training):
-        x, y = batch
-        total = sum(value * value for value in x.ravel()[:400_000].tolist())
-        return x.astype("f4") / total**0.5, y
+def heavy_python(self, batch, rng, training):
+    x, y = batch
+    total = sum(value * value for value in x.ravel()[:400_000].tolist())
+    return x.astype("f4") / total**0.5, y
 
 
-class Costly(H5Sequence):
+def heavy_numpy(self, batch, rng, training):
     """Computes for 15 ms a batch, outside the GIL as NumPy and decoders do."""
+    until = time.thread_time() + 0.015
+    values = np.ones(200_000)
+    while time.thread_time() < until:
+        np.sin(values, out=values)
+    return batch[0].astype("f4"), batch[1]
 
-    def preprocess(self, batch, rng, training):
-        until, values = time.thread_time() + 0.015, np.ones(200_000)
-        while time.thread_time() < until:
-            np.sin(values, out=values)
-        return batch[0].astype("f4"), batch[1]
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """Images in a file, what is done to each batch, and how long each training step waits."""
+
+    name: str
+    path: Path
+    x: np.ndarray
+    y: np.ndarray
+    preprocess: Callable
+    step_seconds: float = 0
+
+    def loader(self, package=keras_h5seq, **workers):
+        subclass = type("Preprocessing", (package.H5Sequence,), {"preprocess": self.preprocess})
+        return subclass(self.path, "x", "y", batch_size=BATCH, cache=False, **workers)
+
+
+def jobs(folder, scale):
+    x, y = pictures(max(4 * BATCH, int(4096 * scale)), 112, 112, 3)
+    plain = write(folder / "images.h5", x, y)
+    packed = write(folder / "gzip.h5", x, y, chunks=(1, *x.shape[1:]), compression="gzip")
+    # Small images, so that the step is all waiting.
+    small = x[:, :16, :16]
+    small_path = write(folder / "small.h5", small, y)
+    return [
+        Job("images", plain, x, y, cast),
+        Job("Python-heavy `preprocess`", plain, x, y, heavy_python),
+        Job("gzip rows", packed, x, y, cast),
+        Job("a step of 20 ms and a batch of 15", small_path, small, y, heavy_numpy, 0.02),
+    ]
 
 
 class Clock(keras.callbacks.Callback):
@@ -62,78 +92,58 @@ class Clock(keras.callbacks.Callback):
         self.times.append(time.perf_counter() - self.began)
 
 
-def rates_of(contenders, x, callbacks=(), rounds=3, epochs=5):
+def rates_of(contenders, job, rounds, epochs):
     """Median rows per second, leaving out the first epoch of each `fit`."""
     corner = keras.layers.Lambda(lambda images: images[:, 0, 0])
-    model = keras.Sequential([keras.Input(x.shape[1:]), corner, keras.layers.Dense(10, "softmax")])
+    layers = [keras.Input(job.x.shape[1:]), corner, keras.layers.Dense(10, "softmax")]
+    model = keras.Sequential(layers)
     model.compile("sgd", "sparse_categorical_crossentropy")
+
+    def wait(batch, logs):
+        time.sleep(job.step_seconds)
+
+    waits = [keras.callbacks.LambdaCallback(on_train_batch_end=wait)] if job.step_seconds else []
     times = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, data in contenders.items():
             multiprocessing.set_start_method("spawn" if "spawned" in name else "fork", force=True)
             clock = Clock()
-            model.fit(
-                *data, batch_size=BATCH, epochs=epochs, callbacks=[clock, *callbacks], verbose=0
-            )
+            model.fit(*data, batch_size=BATCH, epochs=epochs, callbacks=[clock, *waits], verbose=0)
             times[name] += clock.times[1:]
-    return {name: len(x) / statistics.median(each) for name, each in times.items()}
+    return {name: len(job.x) / statistics.median(taken) for name, taken in times.items()}
 
 
 def measure(folder, scale):
-    x, y = pictures(max(4 * BATCH, int(4096 * scale)), 112, 112, 3)
-    path, turns = (
-        write(folder / "images.h5", x, y),
-        {} if scale == 1 else {"rounds": 1, "epochs": 2},
-    )
-    packed = write(folder / "gzip.h5", x, y, chunks=(1, *x.shape[1:]), compression="gzip")
+    images, *_, waiting = jobs(folder, scale)
+    turns = {"rounds": 3, "epochs": 3} if scale == 1 else {"rounds": 1, "epochs": 2}
+    for job in (images, waiting):
+        contenders = {name: [job.loader(**setting)] for name, setting in FIXED.items()}
+        contenders["arrays"] = [job.x.astype("f4"), job.y]
+        if job is images and scale == 1:
+            contenders["2 processes, spawned"] = [job.loader(**FIXED["2 processes"])]
+        if job is images and find_spec("torch"):
+            from torch.utils.data import DataLoader
 
-    def loaders(kind, path, **options):
-        settings = {**FIXED, "auto": {"workers": "auto"}}
-        return {
-            name: [kind(path, "x", "y", batch_size=BATCH, **workers, **options)]
-            for name, workers in settings.items()
-        }
+            samples = Samples([job.path], len(job.x), dtype="f4")
+            contenders[DATALOADER] = [DataLoader(samples, BATCH, True, **LASTING)]
+        yield job.name, rates_of(contenders, job, **turns)
 
-    light = {"arrays": [x.astype("f4"), y], **loaders(Cast, path)}
-    if scale == 1:
-        light["2 processes, spawned"] = loaders(Cast, path)["2 processes"]
-    if find_spec("torch"):
-        from torch.utils.data import DataLoader
 
-        samples = Samples([path], len(x), dtype="f4")
-        light[DATALOADER] = [DataLoader(samples, BATCH, True, **LASTING)]
-    yield "images", rates_of(light, x, **turns)
-    turns = turns or {"rounds": 2, "epochs": 3}
-    yield "Python-heavy preprocess", rates_of(loaders(Heavy, path), x, **turns)
-    yield "gzip rows", rates_of(loaders(Cast, packed, cache=False), x, **turns)
-    # Small images, so that the step is all waiting.
-    x = x[:, :16, :16]
-    costly = {"arrays": [x.astype("f4"), y], **loaders(Costly, write(folder / "small.h5", x, y))}
-    del costly["no workers"]
-    wait = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: time.sleep(0.02))
-    yield "a step of 20 ms, a batch of 15", rates_of(costly, x, [wait], **turns)
+def targets_of(case, setting):
+    if case != "images":
+        return {} if setting == "no workers" else {"arrays": 1 / 1.05}
+    if "processes" in setting:
+        return {"arrays": 1 / 2, DATALOADER: 1 / 0.3}
+    return {"arrays": 1 / 2.5} if "threads" in setting else {}
 
 
 def workers(folder, scale):
     for backend, cases in on_each_backend(__name__, folder, scale):
         for case, rates in cases.items():
-            best = max(rates[name] for name in FIXED if name in rates)
-            others = {name: rates[name] for name in ("arrays", DATALOADER) if name in rates}
-            for name in [name for name in rates if name not in others]:
-                if name == "auto":
-                    rivals, targets = (
-                        {"the best fixed choice": best},
-                        {"the best fixed choice": 1 / 1.2},
-                    )
-                elif case != "images":
-                    rivals, targets = others, {"arrays": 1 / 1.05}
-                else:
-                    rivals = others
-                    targets = {"arrays": 1 / 2, DATALOADER: 1 / 0.3} if "processes" in name else {}
-                    targets = {"arrays": 1 / 2.5} if "threads" in name else targets
-                yield Result(
-                    f"{backend}, {case}, {name}", {"loader": rates[name], **rivals}, targets
-                )
+            rivals = {name: rates.pop(name) for name in ("arrays", DATALOADER) if name in rates}
+            for setting, rate in rates.items():
+                title = f"{backend}, {case}, {setting}"
+                yield Result(title, {"loader": rate, **rivals}, targets_of(case, setting))
 
 
 if __name__ == "__main__":

@@ -81,3 +81,14 @@ def test_the_benchmarks_run(tmp_path):
     output, _ = run("-m", "benchmarks", "--smoke", "--chart", tmp_path / "chart.png")
     assert "2 processes" in output
     assert (tmp_path / "chart.png").exists()
+
+
+def test_the_scoreboard_marks_a_miss_and_a_slowdown():
+    from benchmarks.scoreboard.scores import Score, Unfinished
+
+    def line(*arguments, **options):
+        return Score("a", *arguments, **options).table_line(["old"])
+
+    assert line({"now": 1.2, "old": Unfinished(4)}, 1.3) == "| a | 1.20 | over 4.0 | ≤ 1.3 | ok |"
+    assert line({"now": 1.2, "old": 1}, 1.3).endswith("| **slower than old** |")
+    assert line({"now": 0.6, "old": 0.65}, 0.7, is_speed=True).endswith("| **misses its target** |")

@@ -1,0 +1,129 @@
+"""The time of `fit`, on the Keras backend that is in use."""
+
+import contextlib
+import functools
+import gc
+import statistics
+import time
+import urllib.request
+
+import h5py
+import keras
+
+from benchmarks import workers
+from benchmarks.mount import CannotMount, SlowMount
+from benchmarks.reading import table, write, write_shards
+from benchmarks.remote import serving
+from benchmarks.scoreboard.scores import NOW, Score, ratios_to
+from benchmarks.timing import evict, seconds
+
+BATCH_SIZE = 256
+ROUNDS = 7
+
+
+def small_dense_model(width):
+    layers = [keras.layers.Dense(32, "relu"), keras.layers.Dense(10, "softmax")]
+    model = keras.Sequential([keras.Input((width,)), *layers])
+    model.compile("sgd", "sparse_categorical_crossentropy")
+    return model
+
+
+def fit(model, *data, **options):
+    model.fit(*data, batch_size=BATCH_SIZE, verbose=0, **options)
+
+
+def fit_on_many_files(folder, scale, packages):
+    x, y = table(int(200_000 * scale), 64)
+    model = small_dense_model(64)
+    for count, target in [(1, 1.1), (60, 1.1), (int(2000 * scale), 1.3)]:
+        (shard_folder := folder / str(count)).mkdir()
+        paths = write_shards(shard_folder, x, y, count)
+        contenders = {"arrays": (x, y)}
+        for name, package in packages.items():
+            contenders[name] = (package.H5Sequence(paths, "x", "y", batch_size=BATCH_SIZE),)
+        times = {name: [] for name in contenders}
+        for _ in range(1 + ROUNDS if scale == 1 else 2):
+            for name, data in contenders.items():
+                times[name].append(seconds(fit, model, *data))
+        # The first round builds the model's graphs.
+        medians = {name: statistics.median(taken[1:]) for name, taken in times.items()}
+        files = "one file" if count == 1 else f"{count:,} files"
+        case = f"`fit` on 200,000 rows of 64 floats in {files}, time over arrays"
+        yield Score(case, ratios_to(medians["arrays"], medians, packages), target)
+
+
+def fit_in_each_place(folder, scale, packages):
+    """Each side starts from the file. The arrays are loaded whole first, as their users must."""
+    (source := folder / "source").mkdir()
+    x, y = table(int(120_000 * scale), 625)
+    path = write(source / "train.h5", x, y)
+    model = small_dense_model(625)
+    fit(model, x, y)
+
+    def as_arrays(file):
+        if str(file).startswith("http"):
+            file = urllib.request.urlretrieve(file, folder / "downloaded.h5")[0]
+        with h5py.File(file) as root:
+            return root["x"][:], root["y"][:]
+
+    def as_loader(file):
+        return (packages[NOW].H5Sequence(file, "x", "y", batch_size=BATCH_SIZE),)
+
+    rounds = 3 if scale == 1 else 1
+    for name, place in PLACES.items():
+        with contextlib.suppress(CannotMount):
+            measure = functools.partial(_first_and_later, model, place, path)
+            turns = [(measure(as_loader), measure(as_arrays)) for _ in range(rounds)]
+            for part, epoch in enumerate(["start-up and first epoch", "later epochs"]):
+                ratio = statistics.median(ours[part] / theirs[part] for ours, theirs in turns)
+                yield Score(f"`fit` on 300 MB {name}, {epoch}, time over arrays", {NOW: ratio})
+
+
+def _first_and_later(model, place, path, load):
+    """The seconds until the first epoch's end, and those of a later epoch."""
+    gc.collect()  # a loader that is still alive would keep its file's pages in memory
+    with place(path) as file:
+        clock = workers.Clock()
+        began = time.perf_counter()
+        fit(model, *load(file), epochs=3, callbacks=[clock])
+        later_epochs = clock.times[1:]
+        return time.perf_counter() - began - sum(later_epochs), statistics.mean(later_epochs)
+
+
+@contextlib.contextmanager
+def _on_a_cold_disk(path):
+    evict(path)
+    yield path
+
+
+@contextlib.contextmanager
+def _on_a_mount(path):
+    with SlowMount(path.parent) as mount:
+        yield mount.folder / path.name
+
+
+@contextlib.contextmanager
+def _on_a_server(path):
+    with serving(path.parent) as (url, _):
+        yield f"{url}/{path.name}"
+
+
+PLACES = {
+    "on a cold disk": _on_a_cold_disk,
+    "on a mount": _on_a_mount,
+    "on a web server": _on_a_server,
+}
+
+
+def automatic_workers(folder, scale, packages):
+    for job in workers.jobs(folder, scale):
+        contenders = {name: [job.loader(**setting)] for name, setting in workers.FIXED.items()}
+        for name, package in packages.items():
+            contenders[name] = [job.loader(package, workers="auto")]
+        rounds = 2 if scale == 1 else 1
+        rates = workers.rates_of(contenders, job, rounds, epochs=1 + rounds)
+        best = max(rates[name] for name in workers.FIXED)
+        ratios = {name: best / rates[name] for name in packages}
+        yield Score(f'`workers="auto"`, {job.name}, time over the best fixed choice', ratios, 1.15)
+        for (loader,) in contenders.values():
+            loader.close()
