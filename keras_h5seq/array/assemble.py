@@ -20,7 +20,6 @@ from keras_h5seq.array.select import selected
 from keras_h5seq.cache.chunk_cache import ChunkCache
 from keras_h5seq.cache.config import CacheConfig
 from keras_h5seq.cache.decoded_copy import DecodedCopy
-from keras_h5seq.cache.paths import digest_of
 from keras_h5seq.cache.policy import is_costly
 from keras_h5seq.cache.row_cache import RowCache
 from keras_h5seq.formats import genes
@@ -32,6 +31,7 @@ from keras_h5seq.index.listing import listing
 from keras_h5seq.index.manifest import Manifest, ScannedFile
 from keras_h5seq.index.opening import try_files
 from keras_h5seq.index.queries import MetadataQuery
+from keras_h5seq.io.cache_paths import digest_of
 from keras_h5seq.io.changes import FileChangeDetector, RowGroup, detector_for
 from keras_h5seq.io.file import File
 from keras_h5seq.io.opening import HDF5_ERRORS, damaged, was_raised_by_h5py

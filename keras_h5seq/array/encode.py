@@ -11,7 +11,7 @@ from keras_h5seq import machine, notify
 from keras_h5seq.array.elementwise import Elementwise
 from keras_h5seq.array.labels import PerDataset
 from keras_h5seq.array.lazy import Lazy, View
-from keras_h5seq.cache.paths import digest_of
+from keras_h5seq.io.cache_paths import digest_of
 from keras_h5seq.names import as_text, listing
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Requests

@@ -9,10 +9,10 @@ import numpy as np
 
 from keras_h5seq.array.catalog import Catalog
 from keras_h5seq.array.lazy import Lazy, View
-from keras_h5seq.cache.paths import digest_of
 from keras_h5seq.index import attributes
 from keras_h5seq.index.manifest import Manifest
 from keras_h5seq.index.queries import MetadataQuery
+from keras_h5seq.io.cache_paths import digest_of
 from keras_h5seq.io.changes import require_unchanged
 from keras_h5seq.io.file import File
 from keras_h5seq.rows import Array, Rows, grouped, objects

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from keras_h5seq.array.lazy import Lazy, View
-from keras_h5seq.cache.paths import digest_of
 from keras_h5seq.formats.sparse import require_ascending
+from keras_h5seq.io.cache_paths import digest_of
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Requests, read_spans, span_requests
 from keras_h5seq.rows import Array, Rows, objects

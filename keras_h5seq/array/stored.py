@@ -12,12 +12,12 @@ from keras_h5seq import system
 from keras_h5seq.array.assemble import Contents, assemble_all
 from keras_h5seq.array.lazy import Lazy
 from keras_h5seq.array.request import Request
-from keras_h5seq.cache.window import HeldRows, held_rows
 from keras_h5seq.io.changes import first_changed
 from keras_h5seq.io.file import File
 from keras_h5seq.io.local import LocalFile
 from keras_h5seq.io.page_cache import ColdReadDetector
 from keras_h5seq.io.remote.file import RemoteFile, recheck_all
+from keras_h5seq.prefetch.window import HeldRows, held_rows
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.rows import BLOCK_BYTES, Array, Rows
 

@@ -9,7 +9,7 @@ import numpy as np
 from keras_h5seq import arguments, notify
 from keras_h5seq.array.continuity import warn_of_breaks
 from keras_h5seq.array.lazy import Lazy, View
-from keras_h5seq.cache.paths import digest_of
+from keras_h5seq.io.cache_paths import digest_of
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Requests, owned
 from keras_h5seq.rows import Array, Rows, as_rows, bounds_of, run_of

@@ -10,9 +10,9 @@ import functools
 import numpy as np
 
 from keras_h5seq.cache import policy
-from keras_h5seq.cache.block_store import BlockStore
 from keras_h5seq.cache.copies import Copy
-from keras_h5seq.cache.paths import CachePath
+from keras_h5seq.io.block_store import BlockStore
+from keras_h5seq.io.cache_paths import CachePath
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Requests, Source
 from keras_h5seq.rows import Array, Box, Rows, bounds_of, box_at, size_of

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from keras_h5seq.cache.paths import CachePath, CacheSetting, cache_path_for, digest_of
+from keras_h5seq.io.cache_paths import CachePath, CacheSetting, cache_path_for, digest_of
 from keras_h5seq.io.file import File, can_tell_changes
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from keras_h5seq import machine, notify
-from keras_h5seq.cache.block_store import BlockStore
-from keras_h5seq.cache.paths import CachePath, NoRoomError
+from keras_h5seq.io.block_store import BlockStore
+from keras_h5seq.io.cache_paths import CachePath, NoRoomError
 from keras_h5seq.readers.source import Source, Wrapper
 
 # A copy that would hold less than this share of the rows is not worth its file.

@@ -8,10 +8,10 @@ import numpy as np
 
 from keras_h5seq import machine, notify
 from keras_h5seq.cache import policy
-from keras_h5seq.cache.block_store import BlockStore
 from keras_h5seq.cache.config import CacheConfig
 from keras_h5seq.cache.copies import LEAST_SHARE, Copy
-from keras_h5seq.cache.paths import NoRoomError
+from keras_h5seq.io.block_store import BlockStore
+from keras_h5seq.io.cache_paths import NoRoomError
 from keras_h5seq.io.changes import require_unchanged
 from keras_h5seq.io.file import File
 from keras_h5seq.io.range_reader import Ranges

@@ -7,9 +7,9 @@ import math
 import numpy as np
 
 from keras_h5seq.cache import policy
-from keras_h5seq.cache.block_store import BlockStore
 from keras_h5seq.cache.copies import LEAST_SHARE, Copy
-from keras_h5seq.cache.paths import NoRoomError
+from keras_h5seq.io.block_store import BlockStore
+from keras_h5seq.io.cache_paths import NoRoomError
 from keras_h5seq.io.range_reader import Ranges
 from keras_h5seq.readers.bands import is_run
 from keras_h5seq.readers.selection import Selection

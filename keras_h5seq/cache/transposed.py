@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from keras_h5seq import machine, notify
-from keras_h5seq.cache.block_store import BlockStore
 from keras_h5seq.cache.copies import Copy
-from keras_h5seq.cache.paths import CachePath
+from keras_h5seq.io.block_store import BlockStore
+from keras_h5seq.io.cache_paths import CachePath
 from keras_h5seq.readers.composed import ArraySource
 from keras_h5seq.readers.contiguous import Contiguous
 from keras_h5seq.readers.selection import Selection

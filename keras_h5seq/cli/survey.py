@@ -14,7 +14,6 @@ import numpy as np
 from keras_h5seq import H5Array
 from keras_h5seq.array.h5array import lazy_of
 from keras_h5seq.array.pairing import ids_of
-from keras_h5seq.cache.paths import digest_of
 from keras_h5seq.cache.policy import COSTLY
 from keras_h5seq.cli.families import Form, folded
 from keras_h5seq.formats import netcdf, packing, steps
@@ -25,6 +24,7 @@ from keras_h5seq.index.keys import refuse_keras_model
 from keras_h5seq.index.manifest import ScannedFile
 from keras_h5seq.index.tree import Tree
 from keras_h5seq.index.walk import walk
+from keras_h5seq.io.cache_paths import digest_of
 from keras_h5seq.io.file import File
 from keras_h5seq.io.opening import HDF5_ERRORS
 from keras_h5seq.io.remote.file import RemoteFile

@@ -9,7 +9,6 @@ from typing import Any
 import h5py
 import numpy as np
 
-from keras_h5seq.cache.paths import digest_of
 from keras_h5seq.formats.alignment import AxisLabels, order_like, reordered
 from keras_h5seq.formats.fields import no_such_field
 from keras_h5seq.formats.part import Options
@@ -17,6 +16,7 @@ from keras_h5seq.index.dataset import label_of
 from keras_h5seq.index.manifest import ScannedFile
 from keras_h5seq.index.queries import MetadataQuery
 from keras_h5seq.index.tree import Tree
+from keras_h5seq.io.cache_paths import digest_of
 from keras_h5seq.names import decoded, listing
 from keras_h5seq.readers.source import Source
 

@@ -15,13 +15,13 @@ from typing import Any
 import h5py
 
 from keras_h5seq import notify
-from keras_h5seq.cache.paths import CacheSetting
 from keras_h5seq.index import manifest_cache, parallel_scan
 from keras_h5seq.index.dataset import Dataset
 from keras_h5seq.index.describe import Group, is_self_contained, record_of
 from keras_h5seq.index.listing import exact_listing
 from keras_h5seq.index.queries import Answers, MetadataQuery, answer, answer_all
 from keras_h5seq.index.tree import Tree
+from keras_h5seq.io.cache_paths import CacheSetting
 from keras_h5seq.io.file import File
 from keras_h5seq.io.remote.file import RemoteFile, background
 from keras_h5seq.io.remote.file_object import without_holding_h5py

@@ -16,8 +16,8 @@ from typing import Any
 import h5py
 
 from keras_h5seq import notify
-from keras_h5seq.cache.paths import CachePath, CacheSetting, NoRoomError, cache_path_for
 from keras_h5seq.index.queries import Answers
+from keras_h5seq.io.cache_paths import CachePath, CacheSetting, NoRoomError, cache_path_for
 from keras_h5seq.io.file import File
 
 VERSION = 2

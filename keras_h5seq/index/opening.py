@@ -10,9 +10,9 @@ from concurrent.futures import Future
 
 import h5py
 
-from keras_h5seq.cache.paths import CacheSetting
 from keras_h5seq.index.paths import MemberPath, hdf5_names, is_macos_litter
 from keras_h5seq.io.archives import CODECS, Entry
+from keras_h5seq.io.cache_paths import CacheSetting
 from keras_h5seq.io.file import File
 from keras_h5seq.io.local import LocalFile, file_at, file_of, inodes_open_in_hdf5
 from keras_h5seq.io.members import Archive, archive_of

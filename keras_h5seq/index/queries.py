@@ -7,8 +7,8 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from keras_h5seq.cache.paths import digest_of
 from keras_h5seq.index.tree import Tree
+from keras_h5seq.io.cache_paths import digest_of
 from keras_h5seq.io.file import File
 from keras_h5seq.io.opening import HDF5_ERRORS, damaged, was_raised_by_h5py
 

@@ -16,7 +16,9 @@ from typing import Any
 import h5py
 
 from keras_h5seq import machine, notify, system
-from keras_h5seq.cache.paths import (
+from keras_h5seq.io import archives
+from keras_h5seq.io.archives import Entry
+from keras_h5seq.io.cache_paths import (
     CachePath,
     CacheSetting,
     NoRoomError,
@@ -24,8 +26,6 @@ from keras_h5seq.cache.paths import (
     digest_of,
     mapped_by,
 )
-from keras_h5seq.io import archives
-from keras_h5seq.io.archives import Entry
 from keras_h5seq.io.file import File, Located, can_tell_changes
 from keras_h5seq.io.file_object import FileObject, open_as_hdf5
 from keras_h5seq.io.local import file_at

@@ -15,9 +15,9 @@ from collections.abc import Callable
 import h5py
 from h5py import h5d, h5p
 
-from keras_h5seq.cache.paths import PREFIX
 from keras_h5seq.index.dataset import Dataset
 from keras_h5seq.io import scratch
+from keras_h5seq.io.cache_paths import PREFIX
 from keras_h5seq.io.file import File
 from keras_h5seq.names import encoded
 

@@ -10,8 +10,8 @@ from typing import Any
 import keras
 
 from keras_h5seq import notify
-from keras_h5seq.cache.prefetcher import Cursor
 from keras_h5seq.order.span import Span
+from keras_h5seq.prefetch.prefetcher import Cursor
 from keras_h5seq.sequence import batches
 from keras_h5seq.sequence.core import Loader, core_of, overrides, setting_of, view_of
 from keras_h5seq.sequence.sources import order_of

@@ -20,13 +20,13 @@ from keras_h5seq.array.lookup import warn_of_reordered_index
 from keras_h5seq.array.pairing import require_lined_up
 from keras_h5seq.array.request import cache_option, keys_of, make_request
 from keras_h5seq.array.stored import Stored, open_stored
-from keras_h5seq.cache.order import Order
-from keras_h5seq.cache.prefetcher import Prefetcher
-from keras_h5seq.cache.window import held_rows
 from keras_h5seq.order.buckets import Buckets
 from keras_h5seq.order.members import take
 from keras_h5seq.order.plan import Plan
 from keras_h5seq.order.span import Share, Span
+from keras_h5seq.prefetch.order import Order
+from keras_h5seq.prefetch.prefetcher import Prefetcher
+from keras_h5seq.prefetch.window import held_rows
 from keras_h5seq.readers.composed import ArraySource
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import descendants, owned

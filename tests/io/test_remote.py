@@ -198,7 +198,7 @@ JOB = """
     import os, sys
     from keras_h5seq import H5Array
     if len(sys.argv) > 2:
-        from keras_h5seq.cache.block_store import BlockStore
+        from keras_h5seq.io.block_store import BlockStore
         write, left = BlockStore.write, [3]
         def dying(self, pieces):
             left[0] -= 1

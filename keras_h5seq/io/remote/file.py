@@ -19,20 +19,20 @@ import h5py
 import numpy as np
 
 from keras_h5seq import counters, notify, system
-from keras_h5seq.cache.block_store import BlockStore
-from keras_h5seq.cache.paths import (
+from keras_h5seq.io import pages, ranges
+from keras_h5seq.io.block_store import BlockStore
+from keras_h5seq.io.cache_paths import (
     CachePath,
     CacheSetting,
     NoRoomError,
     cache_path_for,
     private_path,
 )
-from keras_h5seq.io import ranges
 from keras_h5seq.io.file import File, Located
 from keras_h5seq.io.file_object import open_as_hdf5
-from keras_h5seq.io.remote import pages, transport
+from keras_h5seq.io.pages import CLAIM_SECONDS, PAGE
+from keras_h5seq.io.remote import transport
 from keras_h5seq.io.remote.file_object import RemoteFileObject
-from keras_h5seq.io.remote.pages import CLAIM_SECONDS, PAGE
 from keras_h5seq.io.remote.transport import Span, Version
 from keras_h5seq.io.remote.urls import Url
 from keras_h5seq.rows import Rows, spanned

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from keras_h5seq import system
-from keras_h5seq.cache.paths import NoRoomError
+from keras_h5seq.io.cache_paths import NoRoomError
 from keras_h5seq.io.remote.urls import Url, as_sent, split_query
 
 T = TypeVar("T")

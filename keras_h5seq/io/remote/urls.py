@@ -7,7 +7,7 @@ import urllib.parse
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from keras_h5seq.cache.paths import digest_of
+from keras_h5seq.io.cache_paths import digest_of
 
 _SCHEME = re.compile(r"[a-zA-Z][\w+.:-]+://")
 _USER = re.compile(r"(?<=://)[^/]*@")

@@ -24,8 +24,8 @@ import imagecodecs
 import numpy as np
 
 from keras_h5seq import system
-from keras_h5seq.cache.paths import CachePath, NoRoomError, digest_of, mapped_by
 from keras_h5seq.io import page_cache
+from keras_h5seq.io.cache_paths import CachePath, NoRoomError, digest_of, mapped_by
 from keras_h5seq.io.file import ByteSource, Located
 from keras_h5seq.rows import Array, Rows
 

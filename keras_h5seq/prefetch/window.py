@@ -25,12 +25,11 @@ from typing import Any
 import numpy as np
 
 from keras_h5seq import machine, notify
-from keras_h5seq.cache.loading import load_ranges
-from keras_h5seq.cache.order import Order, requests_to
-from keras_h5seq.io import page_cache
+from keras_h5seq.io import page_cache, pages
 from keras_h5seq.io.changes import require_unchanged
 from keras_h5seq.io.ranges import item_of
-from keras_h5seq.io.remote import pages
+from keras_h5seq.prefetch.loading import load_ranges
+from keras_h5seq.prefetch.order import Order, requests_to
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Source
 from keras_h5seq.rows import BLOCK_BYTES, Array, Rows

@@ -13,15 +13,15 @@ from typing import Any
 import numpy as np
 
 from keras_h5seq import machine, notify, system
-from keras_h5seq.cache import loading, policy
+from keras_h5seq.cache import policy
 from keras_h5seq.cache.copies import Copy
 from keras_h5seq.cache.decoded_copy import DecodedCopy
-from keras_h5seq.cache.order import Order, requests_to
 from keras_h5seq.cache.policy import Way, Workload
-from keras_h5seq.cache.window import Buffer, HeldRows, ShuffleWindow
-from keras_h5seq.io import page_cache
+from keras_h5seq.io import page_cache, pages
 from keras_h5seq.io.remote import file as remote
-from keras_h5seq.io.remote import pages
+from keras_h5seq.prefetch import loading
+from keras_h5seq.prefetch.order import Order, requests_to
+from keras_h5seq.prefetch.window import Buffer, HeldRows, ShuffleWindow
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Source, descendants
 

@@ -1,0 +1,1 @@
+"""Reading ahead of a loop. Only speed depends on it."""
