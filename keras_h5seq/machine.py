@@ -17,9 +17,10 @@ from keras_h5seq import system
 BUDGET_VARIABLE = "KERAS_H5SEQ_LOOKAHEAD_BYTES"
 _CGROUP_ROOT, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 # In version 2 of control groups and in version 1: the limit, the use, and the prefix of the
-# statistics that include groups below.
+# statistics that include groups below. Past `memory.high`, a process is slowed almost to a halt.
 _CGROUP_MEMORY = (
     ("memory.max", "memory.current", ""),
+    ("memory.high", "memory.current", ""),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 )
 _IN_MEMORY = ("tmpfs", "ramfs")

@@ -7,6 +7,7 @@ from keras_h5seq import machine
     ("line", "folder", "files"),
     [
         ("0::/slurm/job_7/step_0", "slurm/job_7", ("memory.max", "memory.current", "")),
+        ("0::/slurm/job_7/step_0", "slurm/job_7", ("memory.high", "memory.current", "")),
         (
             "4:memory:/slurm/job_7/step_0",
             "memory/slurm/job_7",
