@@ -1,14 +1,17 @@
 """What differs between systems. Those of another system are imitated, or else skipped."""
 
+import multiprocessing
 import os
 import pickle
+import threading
 
 import h5py
 import numpy as np
 import pytest
-from helpers import assert_same, finish, numbered, run_python, start_python, write
+from helpers import assert_same, finish, needs_fork, numbered, run_python, start_python, write
 
 from keras_h5seq import H5Array, H5Sequence, system, write_h5
+from keras_h5seq.order.plan import Plan
 
 X = numbered(400, 64)
 
@@ -93,3 +96,27 @@ def test_a_write_far_past_the_end_leaves_a_hole(tmp_path):
         file.seek(2**28)
         file.write(b"x")
     assert system.allocated_bytes(str(tmp_path / "mirror")) < 2**27
+
+
+@needs_fork
+def test_a_fork_inherits_no_lock_from_a_property_that_a_thread_is_computing():
+    has_begun, may_end = threading.Event(), threading.Event()
+
+    class SlowRows:
+        def __len__(self):
+            has_begun.set()
+            may_end.wait()
+            return 5
+
+    thread = threading.Thread(target=lambda: Plan(SlowRows(), 2).num_samples)
+    thread.start()
+    has_begun.wait()
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: Plan(range(5), 2).num_samples
+    )
+    child.start()
+    may_end.set()
+    thread.join()
+    child.join(20)
+    child.kill()
+    assert child.exitcode == 0

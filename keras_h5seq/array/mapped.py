@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +12,7 @@ import numpy as np
 from keras_h5seq import arguments
 from keras_h5seq.array.lazy import Lazy, View
 from keras_h5seq.array.pairing import require_lined_up
+from keras_h5seq.properties import cached_property
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import owned
 from keras_h5seq.rows import BLOCK_BYTES, Array, Rows, objects
@@ -56,7 +56,7 @@ class Mapped(View):
     def shapes(self) -> Rows:
         return self._shapes
 
-    @functools.cached_property
+    @cached_property
     def _shapes(self) -> Rows:
         return super().shapes()
 

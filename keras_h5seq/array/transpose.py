@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from keras_h5seq import arguments
 from keras_h5seq.array.lazy import Lazy, View
+from keras_h5seq.properties import cached_property
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Requests
 from keras_h5seq.rows import Array, Rows, objects
@@ -58,7 +58,7 @@ class Transposed(View):
         inner = self.base.narrowed(rows)
         return self if inner is self.base else Transposed(inner, self._axes)
 
-    @functools.cached_property
+    @cached_property
     def _shapes(self) -> Rows:
         return super().shapes() if self.element is None else self.base.shapes()[:, self._inner]
 

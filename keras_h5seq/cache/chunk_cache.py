@@ -5,14 +5,13 @@ The copy holds each sample in C order, so that a box is then as quick as from a 
 
 from __future__ import annotations
 
-import functools
-
 import numpy as np
 
 from keras_h5seq.cache import policy
 from keras_h5seq.cache.copies import Copy
 from keras_h5seq.io.block_store import BlockStore
 from keras_h5seq.io.cache_paths import CachePath
+from keras_h5seq.properties import cached_property
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Requests, Source
 from keras_h5seq.rows import Array, Box, Rows, bounds_of, box_at, size_of
@@ -80,7 +79,7 @@ class ChunkCache(Copy):
     def translate(self, selection: Selection) -> Requests:
         return [] if selection.size else [(self.source, selection)]
 
-    @functools.cached_property
+    @cached_property
     def _geometry(self) -> tuple[Rows, Rows, Rows, Rows]:
         """Each sample's shape, chunk grid, offset and first chunk; one line if all are alike."""
         shapes = self.shapes()[: 1 if self.element is None else None]

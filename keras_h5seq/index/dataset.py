@@ -17,6 +17,7 @@ from keras_h5seq.index.chunk_index import ChunkIndex
 from keras_h5seq.io.file import File
 from keras_h5seq.io.opening import HDF5_ERRORS
 from keras_h5seq.names import shortened
+from keras_h5seq.properties import cached_property
 
 # How a variable-length row is stored: its length, and where it lies in the global heap.
 DESCRIPTOR = np.dtype([("length", "<u4"), ("address", "<i8"), ("number", "<u4")])
@@ -79,11 +80,11 @@ class Dataset:
     def rank(self) -> int:
         return len(self.extent)
 
-    @functools.cached_property
+    @cached_property
     def dtype(self) -> np.dtype[Any]:
         return dtype_of(self.datatype).base
 
-    @functools.cached_property
+    @cached_property
     def shape(self) -> tuple[int, ...]:
         """As NumPy sees it: an HDF5 array type adds axes. A scalar has one row."""
         return (*(self.extent or (1,)), *dtype_of(self.datatype).shape)
@@ -98,7 +99,7 @@ class Dataset:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    @functools.cached_property
+    @cached_property
     def chunk_bytes(self) -> int:
         return math.prod(self.chunk) * self.dtype.itemsize if self.chunks else 0
 

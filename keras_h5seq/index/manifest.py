@@ -25,6 +25,7 @@ from keras_h5seq.io.cache_paths import CacheSetting
 from keras_h5seq.io.file import File
 from keras_h5seq.io.remote.file import RemoteFile, background
 from keras_h5seq.io.remote.file_object import without_holding_h5py
+from keras_h5seq.properties import cached_property
 
 _remembered: weakref.WeakKeyDictionary[File, Answers] = weakref.WeakKeyDictionary()
 
@@ -90,7 +91,7 @@ class ScannedFile:
     def __init__(self, file: File, answers: Answers) -> None:
         self.file, self._answers = file, answers
 
-    @functools.cached_property
+    @cached_property
     def tree(self) -> Tree:
         return Tree(self.file.hdf5(), self.file)
 

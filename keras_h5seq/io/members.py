@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import io
 import os
 import re
@@ -30,6 +29,7 @@ from keras_h5seq.io.file import File, Located, can_tell_changes
 from keras_h5seq.io.file_object import FileObject, open_as_hdf5
 from keras_h5seq.io.local import file_at
 from keras_h5seq.io.opening import HDF5_ERRORS, explain
+from keras_h5seq.properties import cached_property
 from keras_h5seq.rows import Rows
 
 # An unpacked copy ends with its own modification time, so that an edit shows.
@@ -48,7 +48,7 @@ class Archive:
     def __reduce__(self) -> tuple[Any, ...]:
         return archive_of, (self.file, self.kind, self.cache)
 
-    @functools.cached_property
+    @cached_property
     def entries(self) -> list[Entry]:
         return archives.entries_of(self.file, self.kind)
 

@@ -16,6 +16,7 @@ from keras_h5seq.order.members import Members, listed, take
 from keras_h5seq.order.mixing import Mix
 from keras_h5seq.order.permutation import PermutationCache
 from keras_h5seq.order.streams import Stream, generator
+from keras_h5seq.properties import cached_property
 from keras_h5seq.rows import Array, Rows
 
 
@@ -97,7 +98,7 @@ class Plan:
         start = 0 if len(weights) == len(self.members) else self.partition.start
         return self.but(draw=Draw(start, cumulative / cumulative[-1]), mix=None, is_ordered=False)
 
-    @functools.cached_property
+    @cached_property
     def buckets(self) -> Buckets | None:
         if self.bucketing is None:
             return None
@@ -113,7 +114,7 @@ class Plan:
     def is_random(self) -> bool:
         return self.shuffle or self.draw is not None or self.mix is not None
 
-    @functools.cached_property
+    @cached_property
     def partition(self) -> range:
         """The positions in `members` that `ordered()` serves."""
         part = range(len(self.members))
@@ -121,7 +122,7 @@ class Plan:
             part = part[len(part) * index // count : len(part) * (index + 1) // count]
         return part
 
-    @functools.cached_property
+    @cached_property
     def num_samples(self) -> int:
         if self.is_ordered:
             return len(self.partition)
@@ -130,7 +131,7 @@ class Plan:
             size //= count
         return size
 
-    @functools.cached_property
+    @cached_property
     def num_batches(self) -> int:
         if self.steps is not None:
             return self.steps
@@ -193,7 +194,7 @@ class Plan:
             return np.diff(self._all_chances, prepend=0)
         return self.mix.chances() if self.mix else None
 
-    @functools.cached_property
+    @cached_property
     def step_rows(self) -> int:
         """The rows that one step takes, over all shards."""
         return self.batch_size * (1 if self.is_ordered else self._cut.shards)
@@ -223,21 +224,21 @@ class Plan:
         is_cut = self.buckets is None or self.draw is not None or self.buckets.count(self._cut) > 0
         return self.num_samples > 0 and len(self) > 0 and is_cut
 
-    @functools.cached_property
+    @cached_property
     def _is_plain_shuffle(self) -> bool:
         """Whether each batch is just a slice of the epoch's permutation, as is usual."""
         return self.shuffle and not (
             self.steps or self.shards or self.draw or self.mix or self.bucketing or self.recut
         )
 
-    @functools.cached_property
+    @cached_property
     def _cut(self) -> Cut:
         shard = functools.reduce(lambda number, pair: number * pair[1] + pair[0], self.shards, 0)
         return Cut(
             self.batch_size, self.drop_remainder, shard, math.prod(n for _, n in self.shards)
         )
 
-    @functools.cached_property
+    @cached_property
     def _all_chances(self) -> Array:
         assert self.draw is not None
         after = len(self.members) - self.draw.start - len(self.draw.cumulative)

@@ -13,7 +13,6 @@ from __future__ import annotations
 import collections
 import contextvars
 import dataclasses
-import functools
 import itertools
 import mmap
 import threading
@@ -30,6 +29,7 @@ from keras_h5seq.io.changes import require_unchanged
 from keras_h5seq.io.ranges import item_of
 from keras_h5seq.prefetch.loading import load_ranges
 from keras_h5seq.prefetch.order import Order, requests_to
+from keras_h5seq.properties import cached_property
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Source
 from keras_h5seq.rows import BLOCK_BYTES, Array, Rows
@@ -156,11 +156,11 @@ class ShuffleWindow:
         # The slots may have been given away during the copy.
         return held if number >= header[_LOW] and header[_IS_FILLING] else None
 
-    @functools.cached_property
+    @cached_property
     def _header(self) -> memoryview:
         return memoryview(self._memory.map)[: mmap.PAGESIZE].cast("q")
 
-    @functools.cached_property
+    @cached_property
     def _tables(self) -> list[tuple[Array, Array, Array]]:
         """For each buffer: the rows and slots of two stretches of batches, and the slots' bytes."""
         tables = []

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import mmap
 import time
 from collections.abc import Callable, Sequence
@@ -13,6 +12,7 @@ import numpy as np
 from keras_h5seq import counters, machine
 from keras_h5seq.io.file import ByteSource, File
 from keras_h5seq.io.range_reader import RangeReader, Ranges
+from keras_h5seq.properties import cached_property
 from keras_h5seq.readers.execute import Layout
 from keras_h5seq.readers.plans import CopyPlan, Plan, SpanPlan, dense_strides
 from keras_h5seq.readers.selection import Selection
@@ -144,27 +144,27 @@ class Contiguous(Layout):
 
     # Most layouts are merged with others before any read, so these are worked out at need.
 
-    @functools.cached_property
+    @cached_property
     def range_reader(self) -> RangeReader:  # type: ignore[override]
         owners, offsets, counts = self.extents
         sizes = (counts - 1) * self._step + self._row_span
         return RangeReader(self._byte_sources, owners, offsets + self._row_start, sizes)
 
-    @functools.cached_property
+    @cached_property
     def _stops(self) -> Rows:
         return np.cumsum(self.extents[2])
 
-    @functools.cached_property
+    @cached_property
     def _origins(self) -> Rows:
         """Where row 0 would lie if each extent reached back that far."""
         origins: Rows = self.extents[1] - (self._stops - self.extents[2]) * self._step
         return origins
 
-    @functools.cached_property
+    @cached_property
     def _origin(self) -> int:
         return int(self._origins[0])
 
-    @functools.cached_property
+    @cached_property
     def _rows_an_extent(self) -> int:
         """0 unless all extents but the last are alike."""
         counts = self.extents[2]

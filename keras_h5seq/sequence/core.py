@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -12,6 +11,7 @@ import keras
 from keras_h5seq import arguments
 from keras_h5seq.order.plan import Plan
 from keras_h5seq.order.span import Position
+from keras_h5seq.properties import cached_property
 from keras_h5seq.sequence.sources import Sources
 from keras_h5seq.workers.job import Setting
 from keras_h5seq.workers.manager import WorkerManager
@@ -54,7 +54,7 @@ class Core:
     progress: Progress
     is_training: bool = True
 
-    @functools.cached_property
+    @cached_property
     def epoch(self) -> int:
         return self.progress.position.epoch
 
