@@ -74,12 +74,20 @@ def free_memory() -> float:
     return float(min(memory_limit(), psutil.virtual_memory().available, *unused))
 
 
-def memory_budget() -> int:
-    """The bytes that a loader may hold of rows that it has read ahead."""
+def given_budget() -> int | None:
+    """The bytes for rows that are read ahead, if the user has set them."""
     given = os.environ.get(BUDGET_VARIABLE)
-    if given is not None and not given.isdigit():
+    if given is None:
+        return None
+    if not given.isdigit():
         raise ValueError(f"{BUDGET_VARIABLE} must be a number of bytes, but is {given!r}.")
-    return int(memory_limit() / 8 if given is None else given)
+    return int(given)
+
+
+def memory_budget() -> int:
+    """The bytes that rows which are read ahead may take, however little memory is free."""
+    given = given_budget()
+    return int(memory_limit() / 8) if given is None else given
 
 
 def require_memory(nbytes: int, what: str, remedy: str) -> None:

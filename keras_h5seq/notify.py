@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import inspect
 import logging
 import multiprocessing
@@ -28,6 +29,18 @@ def warn(message: str) -> None:
     while frame and frame.f_globals.get("__name__", "").split(".")[0] in ("keras", "keras_h5seq"):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, UserWarning, stacklevel=level)
+
+
+@dataclasses.dataclass
+class WarnOnce:
+    """Calling it warns, but only the first time."""
+
+    is_spent: bool = False
+
+    def __call__(self, message: str) -> None:
+        if not self.is_spent:
+            self.is_spent = True
+            warn(message)
 
 
 @contextlib.contextmanager

@@ -16,6 +16,7 @@ from keras_h5seq.index.keys import key_of
 from keras_h5seq.index.paths import path_of
 from keras_h5seq.index.tree import Tree
 from keras_h5seq.io.local import file_at
+from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.composed import ArraySource
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Source
@@ -28,7 +29,7 @@ class InMemory(Lazy):
         self._reader, self.shape, self.dtype = reader, reader.shape, reader.dtype
         self.catalog, self.cache_config = None, CacheConfig(False, "", "")
 
-    def read(self, selection: Selection) -> Array:
+    def read(self, selection: Selection, context: BatchContext | None = None) -> Array:
         return self._reader.read(selection)
 
 
@@ -39,8 +40,8 @@ class _Converted(View):
         super().__init__(base, dtype.str)
         self.dtype = dtype.newbyteorder("=")
 
-    def read_rows(self, rows: Rows) -> Array:
-        stored = self.base[rows]
+    def read_rows(self, rows: Rows, context: BatchContext | None = None) -> Array:
+        stored = self.base.read(Selection(rows), context)
         buffer = np.empty(stored.size * max(stored.itemsize, self.dtype.itemsize), np.uint8)
         np.ndarray(stored.shape, stored.dtype, buffer)[...] = stored
         h5t.convert(h5t.py_create(stored.dtype), h5t.py_create(self.dtype), stored.size, buffer)

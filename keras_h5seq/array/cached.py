@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from keras_h5seq.array.lazy import Lazy, View
 from keras_h5seq.cache.row_cache import RowCache
+from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Requests
-from keras_h5seq.rows import Array
+from keras_h5seq.rows import Array, Rows
 
 
 class Cached(View):
@@ -16,17 +17,20 @@ class Cached(View):
         super().__init__(base)
         self._renew()  # now, so that workers agree on the path
 
-    def read(self, selection: Selection) -> Array:
-        self.verify(selection)
+    def read(self, selection: Selection, context: BatchContext | None = None) -> Array:
+        self.verify(selection, context)
         if self.present_files() != self._files:
             self._renew()
-        return self.inputs[0].read(selection)
+
+        def read_from_base(rows: Rows) -> Array:
+            return self.base.read(Selection(rows), context)
+
+        return selection.crop(self._cache.rows_through(selection.rows, read_from_base))
 
     def translate(self, selection: Selection) -> Requests:
         return [(self.base, selection.limited(0))]
 
     def _renew(self) -> None:
         self._files = self.present_files()
-        self.inputs = (
-            RowCache(self.base, self.base.cache_config.path_for(self._files), self.label),
-        )
+        self._cache = RowCache(self.base, self.base.cache_config.path_for(self._files), self.label)
+        self.inputs = (self._cache,)

@@ -11,8 +11,10 @@ import numpy as np
 from keras_h5seq.array.catalog import concatenated
 from keras_h5seq.array.lazy import Lazy
 from keras_h5seq.io.file import File
+from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.composed import Joined
-from keras_h5seq.rows import Rows
+from keras_h5seq.readers.selection import Selection
+from keras_h5seq.rows import Array, Rows
 
 
 class Concatenated(Joined, Lazy):
@@ -49,6 +51,9 @@ class Concatenated(Joined, Lazy):
     @property
     def label(self) -> str:
         return super().label if self.catalog else " and ".join(e.label for e in self.parts[:2])
+
+    def read(self, selection: Selection, context: BatchContext | None = None) -> Array:
+        return self.read_with(lambda part, asked: part.read(asked, context), selection)
 
     def locate(self, row: int) -> str:
         number = int(self.bounds.searchsorted(row, "right")) - 1

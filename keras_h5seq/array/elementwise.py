@@ -12,6 +12,7 @@ import numpy as np
 from keras_h5seq.array.lazy import Lazy, View
 from keras_h5seq.array.pairing import require_lined_up
 from keras_h5seq.names import as_text
+from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Requests, owned
 from keras_h5seq.rows import Array, Rows, objects
@@ -40,8 +41,8 @@ class Elementwise(View):
         else:
             self.shape, self.dtype = np.broadcast_shapes(*(e.shape for e in inputs)), self._result
 
-    def read(self, selection: Selection) -> Array:
-        values = [source.read(asked) for source, asked in self.translate(selection)]
+    def read(self, selection: Selection, context: BatchContext | None = None) -> Array:
+        values = [source.read(_within(source, selection), context) for source in self._lazies]
         if self.element is None or selection.size:
             rank = max(each.ndim for each in values)
             values = [each.reshape(each.shape + (1,) * (rank - each.ndim)) for each in values]

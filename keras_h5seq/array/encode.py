@@ -13,6 +13,7 @@ from keras_h5seq.array.labels import PerDataset
 from keras_h5seq.array.lazy import Lazy, View
 from keras_h5seq.io.cache_paths import digest_of
 from keras_h5seq.names import as_text, listing
+from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Requests
 from keras_h5seq.rows import Array, Rows, as_rows
@@ -25,8 +26,8 @@ class Codes(View):
         super().__init__(base, digest_of(classes.tolist()))
         self._codes, self._files, self.dtype = codes, base.present_files(), np.dtype(np.int64)
 
-    def read_rows(self, rows: Rows) -> Array:
-        self.base.verify(Selection(rows))
+    def read_rows(self, rows: Rows, context: BatchContext | None = None) -> Array:
+        self.base.verify(Selection(rows), context)
         if self.present_files() == self._files:
             return self._codes[rows].astype(np.int64)
         assert self.classes is not None  # the program itself has written to the file since
@@ -36,8 +37,8 @@ class Codes(View):
     def translate(self, selection: Selection) -> Requests:
         return []  # the codes are in memory
 
-    def verify(self, selection: Selection) -> None:
-        self.base.verify(selection.limited(0))
+    def verify(self, selection: Selection, context: BatchContext | None) -> None:
+        self.base.verify(selection.limited(0), context)
 
 
 class _Numbering:

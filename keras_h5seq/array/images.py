@@ -13,6 +13,7 @@ from PIL import Image
 from keras_h5seq import arguments
 from keras_h5seq.array.cached import Cached
 from keras_h5seq.array.lazy import Lazy, View
+from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.rows import Array, Rows, objects
 
@@ -58,8 +59,8 @@ class Images(View):
         self.shape = (base.shape[0], *size, channels) if size else base.shape[:1]
         self.dtype, self.element = (dtype, None) if size else (np.dtype(object), dtype)
 
-    def read_rows(self, rows: Rows) -> Array:
-        pictures = map(self._decoded, rows.tolist(), self._files(rows))
+    def read_rows(self, rows: Rows, context: BatchContext | None = None) -> Array:
+        pictures = map(self._decoded, rows.tolist(), self._files(rows, context))
         if self._size is None:
             return objects(np.array(picture, self.element) for picture in pictures)
         values = np.empty((len(rows), *self.shape[1:]), self.dtype)
@@ -77,8 +78,8 @@ class Images(View):
             shapes[rows, :2] = [each.size[::-1] for each in headers]
         return shapes
 
-    def _files(self, rows: Rows) -> list[bytes]:
-        stored = self.base.read(Selection(rows))
+    def _files(self, rows: Rows, context: BatchContext | None = None) -> list[bytes]:
+        stored = self.base.read(Selection(rows), context)
         if stored.dtype != object:  # NumPy's scalars drop zeros
             stored = np.ascontiguousarray(stored).reshape(len(rows), -1).view(np.uint8)
         files = (each if isinstance(each, bytes) else np.asarray(each).tobytes() for each in stored)

@@ -15,6 +15,7 @@ from keras_h5seq.index.queries import MetadataQuery
 from keras_h5seq.io.cache_paths import digest_of
 from keras_h5seq.io.changes import require_unchanged
 from keras_h5seq.io.file import File
+from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.rows import Array, Rows, grouped, objects
 
 
@@ -29,7 +30,7 @@ class PerDataset(View):
         self.used, self.values, self.inputs = used, values, ()
         self.shape, self.dtype = (base.shape[0], *values.shape[1:]), values.dtype
 
-    def read_rows(self, rows: Rows) -> Array:
+    def read_rows(self, rows: Rows, context: BatchContext | None = None) -> Array:
         return self.values[self.used.searchsorted(self.catalog.dataset_of(rows))]
 
 

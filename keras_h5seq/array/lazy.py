@@ -9,6 +9,7 @@ import numpy as np
 from keras_h5seq.array.catalog import Catalog
 from keras_h5seq.cache.config import CacheConfig
 from keras_h5seq.io.file import File
+from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Requests, Source
 from keras_h5seq.rows import Array, Rows
@@ -38,11 +39,19 @@ class Lazy(Source):
         """Where a row is stored, as messages name it."""
         return self.catalog.locate(row) if self.catalog else f"row {row:,} of {self.label}"
 
-    def verify(self, selection: Selection) -> None:
+    def read(self, selection: Selection, context: BatchContext | None = None) -> Array:
+        """As `Source.read`. A view passes the context of a loader's batch on to its inputs."""
+        values = self.read_rows(selection.rows, context)
+        return selection.crop(values, 0, self.element is not None)
+
+    def read_rows(self, rows: Rows, context: BatchContext | None = None) -> Array:
+        raise NotImplementedError
+
+    def verify(self, selection: Selection, context: BatchContext | None) -> None:
         """Raise if a file under the selection has changed. It is for rows served from a copy."""
         for source, asked in self.translate(selection):
             if isinstance(source, Lazy):
-                source.verify(asked)
+                source.verify(asked, context)
 
     def present_files(self) -> tuple[File, ...]:
         """The backing files. A rescan makes new ones, so callers compare them to drop copies."""

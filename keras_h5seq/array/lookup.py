@@ -17,6 +17,7 @@ from keras_h5seq.array.in_memory import in_memory
 from keras_h5seq.array.labels import PerDataset
 from keras_h5seq.array.lazy import Lazy, View
 from keras_h5seq.names import as_text, decoded, listing
+from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.composed import ArraySource
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Requests, owned
@@ -43,16 +44,15 @@ class LookedUp(View):
             self.dtype = _with_room_for(default, table.dtype)
             self._default = np.broadcast_to(np.array(default, self.dtype), self.shape[1:])
 
-    def read_rows(self, rows: Rows) -> Array:
-        self.base.verify(Selection(rows))
+    def read_rows(self, rows: Rows, context: BatchContext | None = None) -> Array:
+        self.base.verify(Selection(rows), context)
         if self.base.present_files() != self._files:
             raise OSError(
                 f"{self.label} has been written to since lookup() read it. Call that again."
             )
         places = self._places[rows]
-        values = owned(self._table.read(Selection(places.clip(0))), self.element).astype(
-            self.dtype, copy=False
-        )
+        found = self._table.read(Selection(places.clip(0)), context)
+        values = owned(found, self.element).astype(self.dtype, copy=False)
         if self._default is not None:
             values[places < 0] = self._default
         return values

@@ -12,6 +12,7 @@ import numpy as np
 from keras_h5seq import arguments
 from keras_h5seq.array.lazy import Lazy, View
 from keras_h5seq.array.pairing import require_lined_up
+from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.properties import cached_property
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import owned
@@ -23,6 +24,7 @@ _TRIAL_ROWS, _RAGGED_TRIAL_ROWS, _TRIED_ALONE = 64, 4, 4
 class Mapped(View):
     """`function(*rows of inputs)` on batches. A ragged sample comes as a batch of one."""
 
+    inputs: Sequence[Lazy]
     runs_user_code = True
 
     def __init__(self, function: Callable[..., Any], inputs: Sequence[Lazy]) -> None:
@@ -43,10 +45,11 @@ class Mapped(View):
         if is_ragged:
             self.element, self.rank = self._result, results[0].ndim - 1
 
-    def read_rows(self, rows: Rows) -> Array:
+    def read_rows(self, rows: Rows, context: BatchContext | None = None) -> Array:
         if not self._is_by_sample:
-            return self._checked(self._called(self._batches(rows)), rows)
-        results = (self._checked(e, rows[n : n + 1]) for n, e in enumerate(self._by_sample(rows)))
+            return self._checked(self._called(self._batches(rows, context)), rows)
+        samples = self._by_sample(rows, context)
+        results = (self._checked(sample, rows[n : n + 1]) for n, sample in enumerate(samples))
         return (
             np.concatenate(list(results))
             if self.element is None
@@ -60,12 +63,12 @@ class Mapped(View):
     def _shapes(self) -> Rows:
         return super().shapes()
 
-    def _batches(self, rows: Rows) -> list[Array]:
+    def _batches(self, rows: Rows, context: BatchContext | None = None) -> list[Array]:
         selection = Selection(rows)
-        return [owned(each.read(selection), each.element) for each in self.inputs]
+        return [owned(source.read(selection, context), source.element) for source in self.inputs]
 
-    def _by_sample(self, rows: Rows) -> list[Array]:
-        pairs = list(zip(self._batches(rows), self.inputs, strict=True))
+    def _by_sample(self, rows: Rows, context: BatchContext | None = None) -> list[Array]:
+        pairs = list(zip(self._batches(rows, context), self.inputs, strict=True))
         return [
             self._called(
                 [v[n : n + 1] if each.element is None else v[n][None] for v, each in pairs]

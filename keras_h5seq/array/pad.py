@@ -11,6 +11,7 @@ import numpy as np
 
 from keras_h5seq import arguments, machine
 from keras_h5seq.array.lazy import Lazy, View
+from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Requests
 from keras_h5seq.rows import BLOCK_BYTES, Array, Rows, objects
@@ -43,15 +44,15 @@ class Padded(View):
     def label(self) -> str:
         return f"{super().label}, padded to {self.shape[1:]}"
 
-    def read(self, selection: Selection) -> Array:
+    def read(self, selection: Selection, context: BatchContext | None = None) -> Array:
         if len(selection) * self.row_bytes > BLOCK_BYTES and not selection.size:
             require_room(self, len(selection))
         values = np.full(selection.shape_from(self.shape), self._value, self.dtype)
         if selection.size:
             for item, asked in self._real_parts(selection):
-                values[item][tuple(map(slice, asked.size))] = self.base.read(asked)[0]
+                values[item][tuple(map(slice, asked.size))] = self.base.read(asked, context)[0]
             return values
-        samples, sizes = self.base.read(selection), self.sizes[selection.rows].tolist()
+        samples, sizes = self.base.read(selection, context), self.sizes[selection.rows].tolist()
         if self._differs_by_length:
             for value, sample, (length, *_) in zip(values, samples, sizes, strict=True):
                 value[:length] = sample[:length]
@@ -116,7 +117,7 @@ class _Mask(View):
         self._axes, self.dtype, self.inputs = axes, np.dtype(bool), ()
         self.shape = (padded.shape[0], *(padded.shape[1 + axis] for axis in axes))
 
-    def read_rows(self, rows: Rows) -> Array:
+    def read_rows(self, rows: Rows, context: BatchContext | None = None) -> Array:
         sizes, mask = self.base.sizes[rows], np.ones((len(rows), *self.shape[1:]), bool)
         for places, axis in zip(np.ix_(*map(np.arange, self.shape[1:])), self._axes, strict=True):
             mask &= places < sizes[:, axis].reshape(-1, *[1] * len(self._axes))
@@ -132,8 +133,10 @@ class _Cut(View):
         self._sizes, self.element, self.rank = padded.sizes, padded.dtype, len(padded.shape) - 1
         self.shape, self.dtype = padded.shape[:1], np.dtype(object)
 
-    def read_rows(self, rows: Rows) -> Array:
-        pairs = zip(self.base.read(Selection(rows)), self._sizes[rows].tolist(), strict=True)
+    def read_rows(self, rows: Rows, context: BatchContext | None = None) -> Array:
+        pairs = zip(
+            self.base.read(Selection(rows), context), self._sizes[rows].tolist(), strict=True
+        )
         return objects(
             np.array(sample[tuple(map(slice, size))], self.element) for sample, size in pairs
         )

@@ -8,6 +8,7 @@ import numpy as np
 
 from keras_h5seq import arguments
 from keras_h5seq.array.lazy import Lazy, View
+from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Requests
 from keras_h5seq.rows import Array, Rows, bounds_of, run_of
@@ -71,8 +72,8 @@ class Patches(View):
         )
         return corners
 
-    def read_rows(self, rows: Rows) -> Array:
-        return self.base.read(self._boxes(rows))
+    def read_rows(self, rows: Rows, context: BatchContext | None = None) -> Array:
+        return self.base.read(self._boxes(rows), context)
 
     def translate(self, selection: Selection) -> Requests:
         return [(self.base, self._boxes(selection.rows))]

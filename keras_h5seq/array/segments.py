@@ -9,8 +9,9 @@ import numpy as np
 from keras_h5seq.array.lazy import Lazy, View
 from keras_h5seq.formats.sparse import require_ascending
 from keras_h5seq.io.cache_paths import digest_of
+from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.selection import Selection
-from keras_h5seq.readers.source import Requests, read_spans, span_requests
+from keras_h5seq.readers.source import Requests, span_requests
 from keras_h5seq.rows import Array, Rows, objects
 
 
@@ -35,9 +36,12 @@ class Segments(View):
         rest = np.tile(np.array(self.base.shape[1:], np.int64), (self.shape[0], 1))
         return np.column_stack([np.diff(self._offsets), rest])
 
-    def read_rows(self, rows: Rows) -> Array:
+    def read_rows(self, rows: Rows, context: BatchContext | None = None) -> Array:
         starts, lengths = self._spans(rows)
-        return objects(np.split(read_spans(self.base, starts, lengths), lengths.cumsum()[:-1]))
+        values = np.empty((0, *self.base.shape[1:]), self.base.dtype)
+        for _, spans in span_requests(self.inputs, starts, lengths):  # none if all rows are empty
+            values = self.base.read(spans, context)
+        return objects(np.split(values, lengths.cumsum()[:-1]))
 
     def translate(self, selection: Selection) -> Requests:
         return span_requests(self.inputs, *self._spans(selection.rows))

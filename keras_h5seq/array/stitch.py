@@ -12,6 +12,7 @@ import numpy as np
 from keras_h5seq import machine
 from keras_h5seq.array.lazy import Lazy, View
 from keras_h5seq.array.patches import Patches
+from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Requests
 from keras_h5seq.rows import BLOCK_BYTES, Array, Rows, box_at, objects
@@ -45,7 +46,7 @@ class Stitched(View):
             [leading, np.tile(np.array(self._channels, np.int64), (len(leading), 1))]
         )
 
-    def read_rows(self, rows: Rows) -> Array:
+    def read_rows(self, rows: Rows, context: BatchContext | None = None) -> Array:
         samples = map(self._sample, rows.tolist())
         if self.element is not None:
             return objects(samples)

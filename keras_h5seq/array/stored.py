@@ -17,7 +17,8 @@ from keras_h5seq.io.file import File
 from keras_h5seq.io.local import LocalFile
 from keras_h5seq.io.page_cache import ColdReadDetector
 from keras_h5seq.io.remote.file import RemoteFile, recheck_all
-from keras_h5seq.prefetch.window import HeldRows, held_rows
+from keras_h5seq.prefetch.context import BatchContext
+from keras_h5seq.prefetch.preload import forget_loading
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.rows import BLOCK_BYTES, Array, Rows
 
@@ -42,12 +43,12 @@ class Stored(Lazy):
         is_scattered = len(self.files) > 1 and any(file.is_remote for file in self.files)
         self._detector = ColdReadDetector() if is_scattered else None
 
-    def read(self, selection: Selection) -> Array:
-        held = held_rows.get()
-        values = self._from_window(held[self], selection) if held and self in held else None
+    def read(self, selection: Selection, context: BatchContext | None = None) -> Array:
+        values = None
+        if context and self in context.prefetched:
+            values = self._from_window(selection, context)
         if values is None:
-            if selection.checked is not self.contents.changes:
-                self.verify(selection)
+            self.verify(selection, context)
             if self._detector:
                 self._ask_all_servers(selection, self._detector)
             values = self.inputs[0].read(selection)
@@ -60,10 +61,14 @@ class Stored(Lazy):
     def blocks(self, nbytes: int = BLOCK_BYTES) -> Iterator[range]:
         return self.inputs[0].blocks(nbytes)
 
-    def verify(self, selection: Selection) -> None:
-        if changed := self.contents.changes.changed(selection.starts, selection.lengths):
+    def verify(self, selection: Selection, context: BatchContext | None) -> None:
+        changes = self.contents.changes
+        if context and (changes, selection) in context.checked:
+            return
+        if changed := changes.changed(selection.starts, selection.lengths):
             self._rescan(changed)
-        selection.checked = self.contents.changes
+        elif context:
+            context.checked.add((changes, selection))
 
     def refresh(self) -> None:
         """Check every file, and ask servers for their versions, as before an epoch."""
@@ -75,15 +80,17 @@ class Stored(Lazy):
 
     def close(self) -> None:
         super().close()
+        forget_loading(self)
         for file in self.files:
             file.close()
 
-    def _from_window(self, held: HeldRows, selection: Selection) -> Array | None:
+    def _from_window(self, selection: Selection, context: BatchContext) -> Array | None:
         """The window checks all files at each pass. Checking one a batch shows a change sooner."""
         if not self.files[selection.starts.item(0) % len(self.files)].is_unchanged():
             self._verify_all()
         if len(self.files) == 1:
-            selection.checked = self.contents.changes
+            context.checked.add((self.contents.changes, selection))
+        held = context.prefetched[self]
         return held.take(selection) if held.reader is self.inputs[0] else None
 
     def _ask_all_servers(self, selection: Selection, detector: ColdReadDetector) -> None:

@@ -10,6 +10,7 @@ from keras_h5seq import arguments
 from keras_h5seq.array.lazy import Lazy, View
 from keras_h5seq.array.within import rows_within, warn_of_repeated_files
 from keras_h5seq.io.cache_paths import digest_of
+from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Requests, owned
 from keras_h5seq.rows import Array, Rows, as_rows
@@ -38,8 +39,8 @@ class Taken(View):
         if picks.ndim == 1:
             self.element, self.rank = base.element, base.rank
 
-    def read(self, selection: Selection) -> Array:
-        values = self.base.read(self._in_base(selection))
+    def read(self, selection: Selection, context: BatchContext | None = None) -> Array:
+        values = self.base.read(self._in_base(selection), context)
         if self.picks.ndim == 1:
             return values
         values = owned(values, self.base.element)

@@ -9,6 +9,7 @@ import numpy as np
 
 from keras_h5seq import arguments
 from keras_h5seq.array.lazy import Lazy, View
+from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.properties import cached_property
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Requests
@@ -38,8 +39,8 @@ class Transposed(View):
         if base.element is None:
             self.shape = tuple(base.shape[each] for each in self._axes)
 
-    def read(self, selection: Selection) -> Array:
-        values = self.base.read(self._in_base(selection))
+    def read(self, selection: Selection, context: BatchContext | None = None) -> Array:
+        values = self.base.read(self._in_base(selection), context)
         if self.element is None or selection.size:
             return values.transpose(self._axes)
         return objects(sample.transpose(self._inner) for sample in values)

@@ -10,6 +10,7 @@ from keras_h5seq import arguments, notify
 from keras_h5seq.array.continuity import warn_of_breaks
 from keras_h5seq.array.lazy import Lazy, View
 from keras_h5seq.io.cache_paths import digest_of
+from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Requests, owned
 from keras_h5seq.rows import Array, Rows, as_rows, bounds_of, run_of
@@ -53,8 +54,8 @@ class Windows(View):
         starts, lows, highs = self._places(rows)
         return starts.clip(lows, highs), (starts + self.length - 1).clip(lows, highs) + 1
 
-    def read_rows(self, rows: Rows) -> Array:
-        values = owned(self.base.read(self._time_steps(rows)), self.base.element)
+    def read_rows(self, rows: Rows, context: BatchContext | None = None) -> Array:
+        values = owned(self.base.read(self._time_steps(rows), context), self.base.element)
         return values.reshape(len(rows), *self.shape[1:])
 
     def translate(self, selection: Selection) -> Requests:

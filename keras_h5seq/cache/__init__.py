@@ -1,1 +1,1 @@
-"""Copies of decoded and fetched data, and reading ahead of a loader."""
+"""Copies of data that is slow to decode."""

@@ -29,8 +29,8 @@ class DecodedCopy(Copy):
     """Without room for all rows, the copy holds the first.
 
     Attributes:
-        warned: Not empty once the user knows that there is no whole copy. A loader gives its
-            arrays one list, so that they warn once between them.
+        warn_of_slowness: Tells the user that there is no whole copy. A loader gives all its arrays
+            the same one, so that they warn once between them.
     """
 
     def __init__(
@@ -38,7 +38,7 @@ class DecodedCopy(Copy):
     ) -> None:
         super().__init__(source, config.path_for(files), label)
         self.nbytes, self._repack = self.shape[0] * self.row_bytes, config.repack
-        self.warned: list[bool] = []
+        self.warn_of_slowness = notify.WarnOnce()
         self._memory: SharedMemory | None = None
         self._wasted = 0.0
 
@@ -87,7 +87,7 @@ class DecodedCopy(Copy):
 
     def _is_due(self, selection: Selection) -> bool:
         """A look at a few rows of a huge dataset, or one pass in order, is not worth a copy."""
-        if self.refusal and self.warned:
+        if self.refusal and self.warn_of_slowness.is_spent:
             return False
         if self.path and (not self.path.is_private or self.path.exists()):
             return True
@@ -119,14 +119,13 @@ class DecodedCopy(Copy):
             except OSError as error:  # a damaged chunk is for the batches that need it to report
                 require_unchanged(self.files)
                 self._refuse(str(error))
-                self.warned.append(True)
-        if held < self.shape[0] and not self.warned:
-            self.warned.append(True)
+                self.warn_of_slowness.is_spent = True
+        if held < self.shape[0]:
             kept = (
                 f"there is room for a decoded copy of only {held / self.shape[0]:.0%} of the rows"
             )
             kept = kept if held else f"no decoded copy is kept ({self.refusal})"
-            notify.warn(
+            self.warn_of_slowness(
                 f"Each shuffled row of {self.label} takes about {self.source.waste:,.0f} times its "
                 f"size to decode, and {kept}. Results are the same, but reading is slower. Pass "
                 f"cache=<a folder with room>, or rewrite the data once: {self._repack}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from keras_h5seq.readers.bands import is_run
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.rows import Array, Rows
 
+ReadRows = Callable[[Rows], Array]
+
 
 class RowCache(Copy):
     """A single row, or one pass in order, begins no copy. Short of room, it keeps the first."""
@@ -22,18 +25,22 @@ class RowCache(Copy):
     _served = 0
 
     def read_rows(self, rows: Rows) -> Array:
+        return self.rows_through(rows, self.source.__getitem__)
+
+    def rows_through(self, rows: Rows, read: ReadRows) -> Array:
+        """The rows from the copy. Those that it lacks come from `read`, and are then kept."""
         store = self._store
         if store is None or not store.is_intact():
             store = self._begun(bool(store) or self._served >= self.shape[0] or not is_run(rows))
         if store is None:
             self._served += len(rows)
-            return self.source[rows]
+            return read(rows)
         if store.count == self.shape[0] or (is_kept := rows < store.count).all():
-            return self._through(store, rows)
+            return self._through(store, rows, read)
         values = np.empty((len(rows), *self.shape[1:]), self.dtype)
-        values[~is_kept] = self.source[rows[~is_kept]]
+        values[~is_kept] = read(rows[~is_kept])
         if is_kept.any():
-            values[is_kept] = self._through(store, rows[is_kept])
+            values[is_kept] = self._through(store, rows[is_kept], read)
         return values
 
     def ranges(self, selection: Selection | None = None) -> Ranges:
@@ -62,17 +69,17 @@ class RowCache(Copy):
             self._refuse("too little of it would fit in half of the memory")
         return self._opened(count, self.row_bytes, least)
 
-    def _through(self, store: BlockStore, rows: Rows) -> Array:
+    def _through(self, store: BlockStore, rows: Rows, read: ReadRows) -> Array:
         if len(lacking := store.missing(rows)):
             is_all = len(lacking) == len(rows)
             lacking = rows if is_all else np.unique(lacking)
-            values = np.ascontiguousarray(self.source[lacking])
+            values = np.ascontiguousarray(read(lacking))
             raw = values.reshape(len(lacking), -1).view(np.uint8)
             try:
                 store.write(list(zip((lacking * store.block_bytes).tolist(), raw, strict=True)))
             except NoRoomError as error:
                 self._refuse(str(error))
-                return self.source[rows]
+                return read(rows)
             store.record(lacking)
             if is_all:
                 return values

@@ -161,7 +161,7 @@ class BlockStore(ByteSource):
     def expect(self, offsets: Rows, sizes: Rows | int) -> None:
         page_cache.announce_mapped(self.buffer, offsets, sizes)
 
-    def load(self, offsets: Rows, sizes: Rows | int) -> None:
+    def load(self, offsets: Rows, sizes: Rows | int, stop: threading.Event | None = None) -> None:
         page_cache.load(self, offsets, sizes)
 
     def _table_at(self, count: int) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +19,9 @@ T = TypeVar("T")
 # A buffer that holds some byte ranges, and where each of them starts in it.
 Located = tuple[memoryview, Rows]
 
+# A disk streams about this much in the time of one more request, so smaller gaps are read through.
+DISK_REQUEST_BYTES = 2**16
+
 # The files that have handles, oldest first.
 _opened: weakref.WeakKeyDictionary[File, None] = weakref.WeakKeyDictionary()
 
@@ -27,6 +31,11 @@ class ByteSource(abc.ABC):
 
     size: int
     is_remote = False
+
+    @property
+    def request_bytes(self) -> int:
+        """What the storage streams in the time of one more request."""
+        return DISK_REQUEST_BYTES
 
     @abc.abstractmethod
     def open(self) -> int:
@@ -45,8 +54,11 @@ class ByteSource(abc.ABC):
         """Start loading ranges that will soon be asked for, and return at once."""
 
     @abc.abstractmethod
-    def load(self, offsets: Rows, sizes: Rows | int) -> None:
-        """Load ranges into the page cache or the mirror, in file order and in large requests."""
+    def load(self, offsets: Rows, sizes: Rows | int, stop: threading.Event | None = None) -> None:
+        """Load ranges into the page cache or the mirror, in file order and in large requests.
+
+        If a server asks for a pause, setting `stop` ends the wait, and the rest is not loaded.
+        """
 
     def can_map(self, offsets: Rows, sizes: Rows | int) -> bool:
         """Whether `mapped` holds these ranges already."""

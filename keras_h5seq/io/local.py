@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
+import threading
 import time
 import weakref
 from collections.abc import Iterator
@@ -109,7 +110,7 @@ class LocalFile(File):
             with page_cache.opened(self) as descriptor:
                 page_cache.announce(descriptor, offsets, sizes)
 
-    def load(self, offsets: Rows, sizes: Rows | int) -> None:
+    def load(self, offsets: Rows, sizes: Rows | int, stop: threading.Event | None = None) -> None:
         page_cache.load(self, offsets, sizes)
 
     def hdf5(self, *, despite_writers: bool = False) -> h5py.File:

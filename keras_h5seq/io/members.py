@@ -7,6 +7,7 @@ import io
 import os
 import re
 import struct
+import threading
 import time
 import weakref
 from collections.abc import Iterator
@@ -150,9 +151,9 @@ class Member(File):
         file, start = self._bytes()
         file.expect(offsets + start, sizes)
 
-    def load(self, offsets: Rows, sizes: Rows | int) -> None:
+    def load(self, offsets: Rows, sizes: Rows | int, stop: threading.Event | None = None) -> None:
         file, start = self._bytes()
-        file.load(offsets + start, sizes)
+        file.load(offsets + start, sizes, stop)
 
     def _bytes(self) -> tuple[File, int]:
         return self.location()

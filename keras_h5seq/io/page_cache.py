@@ -9,7 +9,6 @@ seen to reach the disk.
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import math
 import mmap
 import os
@@ -18,19 +17,14 @@ import time
 from collections.abc import Iterator
 
 from keras_h5seq import counters, system
-from keras_h5seq.io.file import ByteSource
+from keras_h5seq.io.file import DISK_REQUEST_BYTES, ByteSource
 from keras_h5seq.io.ranges import merged
 from keras_h5seq.rows import Rows
 
-# A disk streams about this much in the time of one more request, so smaller gaps are read through.
-REQUEST_BYTES = 2**16
 _SLOW_SECONDS = 300e-6
 _READS_TO_WARM_UP = 3
 # Linux cuts each announcement down to the device's read-ahead size, which is often this.
 _LONGEST_ANNOUNCEMENT = 128 * 1024
-
-# True in a thread that calls `load` before each read, and so needs no announcements.
-is_preloaded = contextvars.ContextVar("is_preloaded", default=False)
 
 
 class ColdReadDetector:
@@ -65,7 +59,7 @@ def opened(source: ByteSource) -> Iterator[int]:
 def announce_mapped(view: memoryview, offsets: Rows, sizes: Rows | int) -> None:
     """Announce through a map, which unlike a descriptor keeps the GIL for all the calls."""
     mapping = getattr(view.obj, "base", view.obj)
-    if isinstance(mapping, mmap.mmap) and hasattr(mmap, "MADV_WILLNEED") and not is_preloaded.get():
+    if isinstance(mapping, mmap.mmap) and hasattr(mmap, "MADV_WILLNEED"):
         for start, length in announcements(offsets, offsets + sizes):
             mapping.madvise(mmap.MADV_WILLNEED, start, length)
 
@@ -78,7 +72,7 @@ def announce(descriptor: int, offsets: Rows, sizes: Rows | int) -> None:
 
 def announcements(starts: Rows, stops: Rows) -> Iterator[tuple[int, int]]:
     """The (start, length) of the pages under some ranges, ascending, with neighbours merged."""
-    firsts, lasts = merged(starts // mmap.PAGESIZE * mmap.PAGESIZE, stops, mmap.PAGESIZE - 1)
+    firsts, lasts = merged(starts // mmap.PAGESIZE * mmap.PAGESIZE, stops, DISK_REQUEST_BYTES)
     for first, last in zip(firsts.tolist(), lasts.tolist(), strict=True):
         for start in range(first, last, _LONGEST_ANNOUNCEMENT):
             yield start, min(_LONGEST_ANNOUNCEMENT, last - start)
@@ -86,7 +80,7 @@ def announcements(starts: Rows, stops: Rows) -> Iterator[tuple[int, int]]:
 
 def load(source: ByteSource, offsets: Rows, sizes: Rows | int) -> None:
     """Announce the short ranges, all at once, and stream the long ones."""
-    starts, stops = merged(offsets, offsets + sizes, REQUEST_BYTES)
+    starts, stops = merged(offsets, offsets + sizes, DISK_REQUEST_BYTES)
     counters.add(counters.BYTES_READ, int((stops - starts).sum()))
     is_short = stops - starts <= _LONGEST_ANNOUNCEMENT
     with opened(source) as descriptor:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,12 @@ import numpy as np
 from keras_h5seq.io import page_cache
 from keras_h5seq.io.file import ByteSource, File, Located
 from keras_h5seq.io.mmap_pool import MmapPool, mmap_pool_of
+from keras_h5seq.io.remote.file import background
 from keras_h5seq.rows import Rows, grouped, spanned
 
-# Each file, and the offsets and sizes of some ranges in it.
-Ranges = Iterator[tuple[ByteSource, Rows, Rows]]
+# A file, and the offsets and sizes of some ranges in it.
+FileRanges = tuple[ByteSource, Rows, Rows]
+Ranges = Iterator[FileRanges]
 
 _RETRY_SECONDS = 0.05
 
@@ -100,3 +103,15 @@ class RangeReader:
                 self._pool = mmap_pool_of(self.files)
         self._mappable_in = generation
         return True
+
+
+def load_ranges(ranges: Iterable[FileRanges], stop: threading.Event) -> None:
+    """Load them all and wait. Remote files are asked together."""
+    futures = []
+    for file, offsets, sizes in ranges:
+        if file.is_remote:
+            futures.append(background().submit(file.load, offsets, sizes, stop))
+        elif len(offsets):
+            file.load(offsets, sizes, stop)
+    for future in futures:
+        future.result()

@@ -1,9 +1,12 @@
-"""The order in which a loop will ask for rows, as the prefetcher is given it."""
+"""The order in which a loop will ask for rows, and what those requests become further down."""
 
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Collection, Hashable, Iterator
+
+import numpy as np
 
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Source
@@ -20,7 +23,10 @@ class Order:
         per_epoch: The batches that this process takes in an epoch.
         per_pass: The batches that it takes to go through the loader's rows once.
         is_random: Whether each epoch has an order of its own.
-        share: This process takes the indices `share[0]`, `share[0] + share[1]` and so on.
+        is_predictable: Whether the loop asks for the batches in the order of their numbers.
+        first_index: The index of this process's first batch in each epoch.
+        index_step: From the index of one of this process's batches to that of its next.
+        processes: How many shards or processes divide each epoch's rows among them.
     """
 
     name: Hashable
@@ -28,20 +34,68 @@ class Order:
     per_epoch: int
     per_pass: int
     is_random: bool
-    share: tuple[int, int] = (0, 1)
+    is_predictable: bool = True
+    first_index: int = 0
+    index_step: int = 1
+    processes: int = 1
 
     def number_of(self, epoch: int, index: int) -> int | None:
         """None for a batch that is another process's."""
-        step, owner = divmod(index, self.share[1])
-        return (
-            epoch * self.per_epoch + step
-            if owner == self.share[0] and step < self.per_epoch
-            else None
-        )
+        step, first_index = divmod(index, self.index_step)
+        if first_index != self.first_index or step >= self.per_epoch:
+            return None
+        return epoch * self.per_epoch + step
+
+    def index_of(self, step: int) -> int:
+        """The index of the batch that this process takes at that step of an epoch."""
+        return self.first_index + step * self.index_step
 
     def rows_of(self, number: int) -> Rows:
         epoch, step = divmod(number, self.per_epoch)
-        return self.rows(epoch, step * self.share[1] + self.share[0])
+        return self.rows(epoch, self.index_of(step))
+
+    def end_of_epoch(self, number: int) -> int:
+        """The number of the first batch of the epoch after that of batch `number`."""
+        return (number // self.per_epoch + 1) * self.per_epoch
+
+
+@dataclasses.dataclass(frozen=True)
+class Grouping:
+    """Cuts each epoch of `batches` into groups of `size` batches. The last may be shorter."""
+
+    batches: Order
+    size: int
+
+    @property
+    def per_epoch(self) -> int:
+        return math.ceil(self.batches.per_epoch / self.size)
+
+    def as_order(self) -> Order:
+        """The order in which each group is one large batch."""
+        groups_in_a_pass = self.batches.per_pass * self.per_epoch / self.batches.per_epoch
+        return dataclasses.replace(
+            self.batches,
+            rows=self._rows,
+            per_epoch=self.per_epoch,
+            per_pass=math.ceil(groups_in_a_pass),
+            first_index=0,
+            index_step=1,
+        )
+
+    def group_of(self, number: int) -> int:
+        epoch, step = divmod(number, self.batches.per_epoch)
+        return epoch * self.per_epoch + step // self.size
+
+    def indices_in(self, group: int) -> range:
+        """The indices of a group's batches, in their epoch."""
+        first_step = group % self.per_epoch * self.size
+        end_step = min(first_step + self.size, self.batches.per_epoch)
+        order = self.batches
+        return range(order.index_of(first_step), order.index_of(end_step), order.index_step)
+
+    def _rows(self, epoch: int, group: int) -> Rows:
+        rows_of = self.batches.rows
+        return np.concatenate([rows_of(epoch, index) for index in self.indices_in(group)])
 
 
 def requests_to(

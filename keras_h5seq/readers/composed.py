@@ -45,10 +45,14 @@ class Joined(Source):
         self.chunk = next((each.chunk for each in inputs if each.chunk), None)
 
     def read(self, selection: Selection) -> Array:
+        return self.read_with(lambda part, asked: part.read(asked), selection)
+
+    def read_with(self, read: Callable[[Any, Selection], Array], selection: Selection) -> Array:
+        """Put together what `read` gives for each input and its share of the selection."""
         values, is_ragged = None, self.element is not None and not selection.size
         dtype = self.dtype if self.element is None or is_ragged else self.element
         for part, asked, where in self._shares(selection):
-            share = part.read(asked)
+            share = read(part, asked)
             if is_ragged:
                 # Rows of a dense part would otherwise be views that keep one another alive.
                 is_own = part.element is not None or len(share) == 1

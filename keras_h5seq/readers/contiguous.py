@@ -145,7 +145,7 @@ class Contiguous(Layout):
     # Most layouts are merged with others before any read, so these are worked out at need.
 
     @cached_property
-    def range_reader(self) -> RangeReader:  # type: ignore[override]
+    def range_reader(self) -> RangeReader:
         owners, offsets, counts = self.extents
         sizes = (counts - 1) * self._step + self._row_span
         return RangeReader(self._byte_sources, owners, offsets + self._row_start, sizes)

@@ -124,7 +124,7 @@ def _decode(plan: ChunkPlan, reader: RangeReader) -> Array:
         )
     if not len(offsets):
         return values
-    is_cold = reader.detector.cold and not file.is_remote and not page_cache.is_preloaded.get()
+    is_cold = reader.detector.cold and not file.is_remote
     if is_cold and len(offsets) > 1:
         file.expect(offsets, sizes)
     if steps:

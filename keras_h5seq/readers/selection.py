@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from keras_h5seq.rows import Array, Box, Rows, box_at, spanned
 
 
+@dataclasses.dataclass(frozen=True, slots=True, eq=False)
 class Selection:
     """Item `i` is `lengths[i]` rows from `starts[i]`, each cut to the box at `corners[i]`.
 
@@ -20,18 +22,17 @@ class Selection:
         lengths: One for each item, or one for all.
         corners: A line for each item; None without a box.
         size: The size of every box, over the leading axes of a sample.
-        is_rows: Whether each item is one whole row, which is by far the commonest case.
-        checked: The change detector that has already checked the files under this selection.
     """
 
-    __slots__ = ("checked", "corners", "is_rows", "lengths", "size", "starts")
+    starts: Rows
+    lengths: Any = 1
+    corners: Any = None
+    size: tuple[int, ...] = ()
 
-    def __init__(
-        self, starts: Rows, lengths: Any = 1, corners: Any = None, size: tuple[int, ...] = ()
-    ) -> None:
-        self.starts, self.lengths, self.corners, self.size = starts, lengths, corners, size
-        self.is_rows = type(lengths) is int and lengths == 1 and not size
-        self.checked: object = None
+    @property
+    def is_rows(self) -> bool:
+        """Whether each item is one whole row, which is by far the commonest case."""
+        return type(self.lengths) is int and self.lengths == 1 and not self.size
 
     @property
     def has_spans(self) -> bool:

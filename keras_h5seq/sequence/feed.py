@@ -15,6 +15,7 @@ from keras_h5seq.order.span import Position, Share, Span
 from keras_h5seq.sequence.core import Loader, Progress, change, core_of, note_progress, view_of
 from keras_h5seq.sequence.lifecycle import Call
 from keras_h5seq.sequence.probes import bucket_samples
+from keras_h5seq.sequence.runs import Run
 from keras_h5seq.sequence.serving import Loop, Steps, finish_epoch, prepare
 from keras_h5seq.sequence.state import fit_to_share
 
@@ -55,6 +56,10 @@ class KerasDataset(keras.utils.PyDataset):
         self._span = self._next_span()
         prepare(loader)
         _warn_about_call(call, self._span, core_of(loader).plan)
+        self._run: Run | None = None
+        if self._is_training:
+            self._run = Run(core_of(loader).sources, call.epochs, call.has_ended)
+            call.at_end(self._run.close)
         call.install(self, self._on_error)
 
     @property
@@ -102,7 +107,7 @@ class KerasDataset(keras.utils.PyDataset):
         if self._is_training:
             self._counter = FitCounter(span, call)
             note_progress(loader, counter=self._counter)
-        self._loop = Loop(self._steps, is_whole=True)
+        self._loop = Loop(self._steps, is_whole=True, run=self._run)
 
     def on_epoch_end(self) -> None:
         self._is_building, self._shapes_to_show = False, []
@@ -131,6 +136,8 @@ class KerasDataset(keras.utils.PyDataset):
     def _on_error(self, error: BaseException) -> None:
         if self._stop_reading() and self._counter:
             self._counter.stop(error)
+        if self._run:
+            self._run.close()
         ours, self._error = self._error, None
         if ours is not None and type(error).__module__.startswith("tensorflow."):
             raise ours from ours.__cause__  # TensorFlow keeps only its text

@@ -144,8 +144,7 @@ class H5Sequence(Loader):
         core = self._core
         if type(index) is not int or not 0 <= index < core.plan.num_batches:
             index = self._batch_number(index)
-        rows = core.plan.rows(core.epoch, index)
-        batch: Batch = core.sources.batch(core.plan, core.epoch, index, rows)
+        batch, rows = core.sources.batch(core.plan, core.epoch, index)
         is_numeric = core.sources.is_numeric
         if overrides(self, "preprocess"):  # making the generator costs as much as a small batch
             rng = core.plan.preprocess_rng(core.epoch, index)

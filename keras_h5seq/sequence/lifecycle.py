@@ -17,6 +17,9 @@ from __future__ import annotations
 import contextlib
 import inspect
 import itertools
+import math
+import sys
+import threading
 import traceback
 import weakref
 from collections.abc import Callable, Iterator
@@ -39,12 +42,20 @@ _ITERATOR_NAMES = {
 
 
 class Call:
-    """One call of Keras, as its feed needs it. `kind` is "fit", "evaluate" or "predict"."""
+    """One call of Keras, as its feed needs it. `kind` is "fit", "evaluate" or "predict".
 
-    def __init__(self, kind: str, model: Any, adapter: Any, iterator: Any) -> None:
+    Attributes:
+        epochs: The most epochs that a `fit` will train for; infinite if that cannot be seen.
+    """
+
+    def __init__(self, kind: str, frame: FrameType, adapter: Any, iterator: Any) -> None:
         # Weak, so that the feed goes, and stops reading ahead, as soon as the call is over.
         self._adapter, self._iterator = weakref.ref(adapter), weakref.ref(iterator)
-        self._model = weakref.ref(model)
+        self._model = weakref.ref(_owner(frame))
+        # Not the frame itself, which would keep all that the call has made alive.
+        self._frame = (id(frame), frame.f_code)
+        self._thread = threading.get_ident()
+        self.epochs = _epochs_in(frame)
         self.kind, self.wants_shuffle = kind, adapter.shuffle is True
         self.steps_per_epoch: int | None = iterator.steps_per_epoch
         self.steps_per_execution: int = iterator.steps_per_execution
@@ -70,6 +81,17 @@ class Call:
             self._steps_begun()
 
         iterator.catch_stop_iteration = catch_stop_iteration
+
+    def at_end(self, action: Callable[[], None]) -> None:
+        """Have `action` called as the call returns. After an error, it may be called much later."""
+        weakref.finalize(self._iterator(), action)
+
+    def has_ended(self) -> bool:
+        """Whether the call has returned or raised. Any thread may ask."""
+        frame = sys._current_frames().get(self._thread)
+        while frame and (id(frame), frame.f_code) != self._frame:
+            frame = frame.f_back
+        return frame is None
 
     def set_epoch_length(self, steps: int, *, is_final: bool = False) -> None:
         """For the epoch that is beginning. `is_final` overrides `fit(steps_per_epoch=)`."""
@@ -111,7 +133,7 @@ def current_call(loader: Loader) -> Call | None:
                 return None
             # `fit` makes a second iterator, for validation, once it has the first.
             kind = "evaluate" if "epoch_iterator" in frame.f_locals else code.co_name
-            return Call(kind, owner, adapter, iterator)
+            return Call(kind, frame, adapter, iterator)
     return None
 
 
@@ -154,6 +176,15 @@ def begin_fit_at(model: Any, epoch: int | None) -> None:
             "loader.get_state() yourself, and pass `initial_epoch` to fit()."
         )
     model._initial_epoch = epoch
+
+
+def _epochs_in(frame: FrameType) -> float:
+    arguments = frame.f_locals
+    epochs = arguments.get("epochs")
+    initial_epoch = arguments.get("initial_epoch")
+    if isinstance(epochs, int) and isinstance(initial_epoch, int):
+        return epochs - initial_epoch
+    return math.inf
 
 
 def _share_of(adapter: Any) -> Share:

@@ -10,6 +10,7 @@ from keras_h5seq import notify
 from keras_h5seq.order.plan import Plan
 from keras_h5seq.order.span import Position, Share, Span
 from keras_h5seq.sequence.core import Loader, change, core_of, note_progress, setting_of
+from keras_h5seq.sequence.runs import Run
 from keras_h5seq.sequence.serving import Loop, Steps, finish_epoch, prepare
 from keras_h5seq.sequence.state import fit_to_share
 
@@ -56,16 +57,17 @@ def one_pass(loader: Loader) -> Iterator[Any]:
 
 
 def epochs(loader: Loader, count: int) -> Iterator[Iterator[Any]]:
-    for _ in range(count):
-        loader.on_epoch_begin()
-        prepare(loader)
-        counter = _BatchCounter(loader)
-        note_progress(loader, counter=counter)
-        # Closed by whichever comes first: the end of the batches, or a call for the next epoch.
-        ending = contextlib.ExitStack()
-        ending.callback(finish_epoch, loader)
-        yield _then(_batches(loader, counter, lambda: None, is_whole=True), ending.close)
-        ending.close()
+    with contextlib.closing(Run(core_of(loader).sources, loops=count)) as run:
+        for _ in range(count):
+            loader.on_epoch_begin()
+            prepare(loader)
+            counter = _BatchCounter(loader)
+            note_progress(loader, counter=counter)
+            # Closed by whichever comes first: the end of the batches, or a call for the next epoch.
+            ending = contextlib.ExitStack()
+            ending.callback(finish_epoch, loader)
+            yield _then(_batches(loader, counter, lambda: None, run), ending.close)
+            ending.close()
 
 
 def _then(batches: Iterator[Any], finish: Callable[[], None]) -> Iterator[Any]:
@@ -74,15 +76,14 @@ def _then(batches: Iterator[Any], finish: Callable[[], None]) -> Iterator[Any]:
 
 
 def _batches(
-    loader: Loader, counter: _BatchCounter, at_last: Callable[[], None], is_whole: bool = False
+    loader: Loader, counter: _BatchCounter, at_last: Callable[[], None], run: Run | None = None
 ) -> Iterator[Any]:
     setting = setting_of(loader)
-    if not is_whole and (
-        setting.count == "auto" or (setting.is_processes and not setting.is_alone)
-    ):
+    is_whole = run is not None
+    if not is_whole and (setting.count == "auto" or setting.has_processes):
         is_whole = True  # worker processes get the loader as it is now
         prepare(loader)
-    with contextlib.closing(Loop(Steps(loader, counter.span), is_whole)) as loop:
+    with contextlib.closing(Loop(Steps(loader, counter.span), is_whole, run)) as loop:
         for step in range(counter.span.length):
             batch = loop.take(step)
             counter.handed = step + 1

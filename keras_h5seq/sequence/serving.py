@@ -11,9 +11,10 @@ import keras
 
 from keras_h5seq import notify
 from keras_h5seq.order.span import Span
-from keras_h5seq.prefetch.prefetcher import Cursor
+from keras_h5seq.prefetch.prefetch import Prefetch
 from keras_h5seq.sequence import batches
 from keras_h5seq.sequence.core import Loader, core_of, overrides, setting_of, view_of
+from keras_h5seq.sequence.runs import Run
 from keras_h5seq.sequence.sources import order_of
 from keras_h5seq.workers.ahead import ReadAhead
 from keras_h5seq.workers.failures import add_note
@@ -24,11 +25,16 @@ _UNMADE: Any = object()
 
 @dataclasses.dataclass
 class Steps:
-    """The workers' job: the batch for each step of a span."""
+    """The workers' job: the batch for each step of a span.
+
+    Attributes:
+        prefetch: That of the loop, which goes with the job to worker processes.
+    """
 
     loader: Loader
     span: Span
     is_for_keras: bool = False
+    prefetch: Prefetch | None = None
 
     def __len__(self) -> int:
         return self.span.length
@@ -59,6 +65,8 @@ class Steps:
     def __setstate__(self, state: dict[str, Any]) -> None:
         keras.config.set_floatx(state.pop("floatx"))  # a new process starts with Keras's default
         vars(self).update(state)
+        if self.prefetch:
+            core_of(self.loader).sources.registry.add(self.prefetch)
 
     def describe(self, step: int) -> str:
         epoch, index = self.span.place(step)
@@ -91,40 +99,74 @@ class Steps:
 
 
 class Loop:
-    """Hands out the batches of `steps`, and tells the prefetcher how far the consumer has come.
+    """Hands out the batches of `steps`. It starts its workers, then its prefetch, and closes both.
 
     Args:
         is_whole: Whether the loop is sure to go on for long, so that reading ahead starts at once.
+        run: Keeps the prefetch for the next epoch's loop. By default it ends with this one.
     """
 
-    def __init__(self, steps: Steps, is_whole: bool) -> None:
-        core, span, setting = core_of(steps.loader), steps.span, setting_of(steps.loader)
-        self._prefetcher = core.sources.prefetcher
-        self._cursor = cursor = self._prefetcher.cursor(order_of(span.plan, span))
-        self._first = (
-            span.start.epoch * cursor.order.per_epoch + span.start.batches // span.share.count
-        )
-        cursor.is_predictable = not span.is_permuted and span.per_epoch == cursor.order.per_epoch
-        cursor.depth = 0 if setting.is_alone else setting.depth
-        cursor.loops += 1
-        self._finalizer = weakref.finalize(self, _leave, cursor)
-        if is_whole and span.length > 0:
-            self._prefetcher.start(cursor, self._first)
-        self._ahead = ReadAhead(core.manager, steps, setting, core.is_training)
-        cursor.depth *= self._ahead.has_workers
+    def __init__(self, steps: Steps, is_whole: bool, run: Run | None = None) -> None:
+        core = core_of(steps.loader)
+        span = steps.span
+        self._steps = steps
+        self._sources = core.sources
+        self._setting = setting_of(steps.loader)
+        self._order = order_of(span.plan, span)
+        steps_taken = span.start.batches // span.share.count
+        self._first = span.start.epoch * self._order.per_epoch + steps_taken
+        self._is_closed = False
+        self._own_run = Run(core.sources, loops=0)
+        self._finalizer = weakref.finalize(self, self._own_run.close)
+        self._run = self._own_run if run is None or run.is_closed else run
+        # The step at which a loop that might have been a glance starts to read ahead.
+        self._first_step_ahead: int | None = None
+
+        prefetch = self._run.next_loop(self._order, self._first, self._setting)
+        is_new = prefetch is None
+        if prefetch is None and is_whole and span.length > 0:
+            prefetch = self._new_prefetch(0)
+        elif prefetch is None:
+            prefetch = self._run.hold_off(self._order)
+            self._first_step_ahead = core.sources.arrays.batches_in_a_glance(self._order)
+        self._prefetch = steps.prefetch = prefetch
+        try:
+            self._ahead = ReadAhead(core.manager, steps, self._setting, core.is_training)
+        except BaseException:
+            self._run.close()
+            raise
+        self._depth = self._setting.depth if self._ahead.has_workers else 0
+        if is_new:
+            prefetch.start()
 
     def take(self, step: int) -> Any:
-        if not self._cursor.is_idle:
-            self._prefetcher.advance(self._cursor, self._first + step)
-        return self._ahead.take(step)
+        if step == self._first_step_ahead or self._prefetch.is_outdated:
+            self._renew_prefetch(step)
+        end = self._prefetch.advance(self._first + step, self._depth)
+        return self._ahead.take(step, end - self._first)
 
     def close(self) -> None:
+        self._is_closed = True
         self._ahead.close()
         self._finalizer()
 
+    def _new_prefetch(self, step: int) -> Prefetch:
+        span = self._steps.span
+        batches = range(self._first + step, self._first + span.length)
+        is_bucketed = span.plan.bucketing is not None
+        return self._run.new_prefetch(self._order, batches, self._setting, is_bucketed=is_bucketed)
 
-def _leave(cursor: Cursor) -> None:
-    cursor.loops -= 1
+    def _renew_prefetch(self, step: int) -> None:
+        if self._is_closed:
+            return
+        if step == self._first_step_ahead and self._order.is_random:
+            self._sources.arrays.prepare_copies(self._order)
+        self._first_step_ahead = None
+        if self._run.is_closed:  # `epochs()` was dropped, but not the batches that it gave
+            self._run = self._own_run
+        self._prefetch = self._steps.prefetch = self._new_prefetch(step)
+        self._ahead.resend_job()
+        self._prefetch.start()
 
 
 def prepare(loader: Loader) -> None:

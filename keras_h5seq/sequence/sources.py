@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import math
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -24,10 +26,11 @@ from keras_h5seq.order.buckets import Buckets
 from keras_h5seq.order.members import take
 from keras_h5seq.order.plan import Plan
 from keras_h5seq.order.span import Share, Span
+from keras_h5seq.prefetch.arrays import LoaderArrays
+from keras_h5seq.prefetch.context import BatchContext
+from keras_h5seq.prefetch.indexing import IndexingLoop
 from keras_h5seq.prefetch.order import Order
-from keras_h5seq.prefetch.prefetcher import Prefetcher
-from keras_h5seq.prefetch.window import held_rows
-from keras_h5seq.readers.composed import ArraySource
+from keras_h5seq.prefetch.registry import Registry
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import descendants, owned
 from keras_h5seq.rows import Array, Rows
@@ -44,11 +47,33 @@ class _Name:
 def order_of(plan: Plan, span: Span | None = None) -> Order:
     """The order in which a loop over `span` asks for rows; by default, a plain loop."""
     share = span.share if span else Share()
-    per_epoch = max(1, min(len(plan) // share.count, span.per_epoch if span else len(plan)))
-    per_pass = -(-len(plan.members) // plan.batch_size) if plan.is_random else len(plan)
+    per_epoch = max(1, len(plan) // share.count)
+    is_predictable = True
+    if span:
+        # A subclass's own `__len__` may promise more batches than the plan has.
+        is_predictable = span.per_epoch <= per_epoch and not span.is_permuted
+        per_epoch = max(1, min(per_epoch, span.per_epoch))
+    shards = math.prod(count for _, count in plan.shards)
     return Order(
-        plan.name, plan.rows, per_epoch, per_pass, plan.is_random, (share.index, share.count)
+        name=plan.name,
+        rows=plan.rows,
+        per_epoch=per_epoch,
+        per_pass=math.ceil(len(plan.members) / plan.batch_size) if plan.is_random else len(plan),
+        is_random=plan.is_random,
+        is_predictable=is_predictable,
+        first_index=share.index,
+        index_step=share.count,
+        processes=share.count * shards,
     )
+
+
+def _read_all(lazies: Sequence[Lazy], rows: Rows, context: BatchContext) -> list[Array]:
+    selection = Selection(rows)
+    return [owned(lazy.read(selection, context), lazy.element) for lazy in lazies]
+
+
+def _with_text_as_objects(values: Array) -> Array:
+    return values.astype(object) if values.dtype.kind in "SU" else values
 
 
 class Sources:
@@ -110,7 +135,13 @@ class Sources:
         self.runs_user_code = any(
             e.runs_user_code for e in descendants(self._lazies, self.stored) if isinstance(e, Lazy)
         )
-        self.prefetcher = Prefetcher(self._lazies, {each: each.label for each in self.stored})
+        self.arrays = LoaderArrays(
+            self._lazies,
+            {stored: stored.label for stored in self.stored},
+            functools.partial(_read_all, self._lazies),
+            self.runs_user_code,
+        )
+        self.registry = Registry()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_narrowed": None}
@@ -123,37 +154,26 @@ class Sources:
     def overlaps(self) -> list[tuple[Any, Rows | None]]:
         return [overlap for each in self._lazies for overlap in each.overlaps()]
 
-    def batch(self, plan: Plan, epoch: int, index: int, rows: Rows) -> Any:
-        """All parts at `rows`, which are those of that batch."""
-        prefetcher = self.prefetcher
-        cursor = prefetcher.cursors.get(plan.name) or prefetcher.cursor(order_of(plan))
-        if not (cursor.is_idle or cursor.loops):
-            number = cursor.order.number_of(epoch, index)
-            if number is not None:
-                prefetcher.advance(cursor, number)
+    def batch(self, plan: Plan, epoch: int, index: int) -> tuple[Any, Rows]:
+        """All parts of a batch, and its row numbers."""
+        loop_prefetch = None
+        for prefetch in self.registry.running:
+            if prefetch.order.name == plan.name:
+                if ready := prefetch.take_batch(epoch, index):
+                    return self._as_parts(ready.values, ready.rows), ready.rows
+                loop_prefetch = loop_prefetch or prefetch
+        if loop_prefetch:
+            context = loop_prefetch.context_for(epoch, index)
+        else:
+            context = self._indexing_loop(plan).context_for(epoch, index)
+        rows = plan.rows(epoch, index)
         sources = self if plan.bucketing is None else self.in_buckets(plan)[plan.bucket_of(rows[0])]
-        if not prefetcher.windows:
-            return sources.read(rows)
-        token = held_rows.set(prefetcher.held(plan.name, epoch, index))
-        try:
-            return sources.read(rows)
-        finally:
-            held_rows.reset(token)
+        return sources._as_parts(_read_all(sources._lazies, rows, context), rows), rows
 
     def read(self, rows: Rows, part: int | None = None) -> Any:
         """New arrays of `rows`, of all parts or of one. Strings come as objects."""
-        selection = Selection(rows)
-        if self._flat and part is None:
-            return tuple([source.read(selection) for source in self._flat])
-
-        def rows_of(source: Source) -> Array:
-            if isinstance(source, Lazy):
-                values = owned(source.read(selection), source.element)
-            else:
-                values = source[rows]
-            return values.astype(object) if values.dtype.kind in "SU" else values
-
-        return nests.mapped(rows_of, self.parts if part is None else self.parts[part])
+        parts = self.parts if part is None else self.parts[part]
+        return nests.mapped(lambda source: _with_text_as_objects(source[rows]), parts)
 
     def sizes_to_bucket(self) -> Array:
         for _, source in nests.leaves(self.parts[0], "x"):
@@ -199,10 +219,10 @@ class Sources:
         """Notice changed files and make copies here, once, and not in each worker."""
         for each in self.stored:
             each.refresh()
-        self.prefetcher.prepare_copies(order_of(plan))
+        self.arrays.prepare_copies(order_of(plan))
 
     def close(self) -> None:
-        self.prefetcher.close()
+        self.registry.close()
         for each in self._lazies:
             each.close()
 
@@ -211,11 +231,24 @@ class Sources:
         self.row_bytes = sum(math.prod(s.shape[1:]) * s.dtype.itemsize for _, s in self.named)
         self._lazies = [source for _, source in self.named if isinstance(source, Lazy)]
         self.is_numeric = all(source.dtype.kind in "biufc" for _, source in self.named)
-        is_flat = self.is_numeric and not any(isinstance(part, tuple | dict) for part in parts)
-        self._flat = (
-            [p if isinstance(p, Lazy) else ArraySource(p) for p in parts] if is_flat else []
-        )
+        self._is_flat = self.is_numeric and all(isinstance(part, Lazy) for part in parts)
         self._narrowed = None
+
+    def _as_parts(self, lazy_values: Sequence[Array], rows: Rows) -> Any:
+        """A batch, from its values in each lazy array and its rows in those that are in memory."""
+        if self._is_flat:
+            return tuple(lazy_values)
+        remaining = iter(lazy_values)
+
+        def values_of(source: Source) -> Array:
+            values = next(remaining) if isinstance(source, Lazy) else source[rows]
+            return _with_text_as_objects(values)
+
+        return nests.mapped(values_of, self.parts)
+
+    def _indexing_loop(self, plan: Plan) -> IndexingLoop:
+        loop = self.registry.indexed.get(plan.name)
+        return loop or self.registry.begin_indexing(self.arrays, order_of(plan))
 
     def _narrowed_to(self, rows: Rows) -> Sources:
         narrow = copy.copy(self)

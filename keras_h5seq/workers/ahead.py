@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 import weakref
 from concurrent.futures import CancelledError
@@ -36,13 +37,18 @@ class ReadAhead:
     def has_workers(self) -> bool:
         return bool(self._runners)
 
-    def take(self, number: int) -> Any:
-        runners = self._runners[:]
-        if not runners:
+    @property
+    def has_processes(self) -> bool:
+        return self._setting.has_processes and self._manager.can_use_processes
+
+    def take(self, number: int, end: int = sys.maxsize) -> Any:
+        """Batch `number`. Workers go on to later batches, but only to those before `end`."""
+        if not self._runners:
             return self._made.pop(number) if number in self._made else self._job(number)
+        runners = self._runners[:]
         try:
             with self._lock:
-                self._request(number)
+                self._request(number, end)
                 if number in self._made:
                     return self._made.pop(number)
                 future = self._futures.pop(number, None)
@@ -54,7 +60,14 @@ class ReadAhead:
             if not (self._is_auto or isinstance(error, NeedsThreads)):
                 raise
             self._switch_to_threads(runners, str(error).partition("\n")[0])
-        return self.take(number)
+        return self.take(number, end)
+
+    def resend_job(self) -> None:
+        """Give worker processes the job as it is now. What they have made ahead is dropped."""
+        with self._lock:
+            if self._runners and self.has_processes:
+                _abandon(self._futures, self._runners)
+                self._runners.append(self._manager.runner(self._job, self._setting, self._kind))
 
     def close(self) -> None:
         """Stop reading ahead. What is taken after this is made on the spot."""
@@ -71,8 +84,9 @@ class ReadAhead:
         if is_news:
             notify.warn(f"{reason} Threads take over from the processes.")
 
-    def _request(self, first: int) -> None:
-        wanted = range(first, min(first + self._setting.depth + 1, len(self._job)))
+    def _request(self, first: int, end: int) -> None:
+        end = min(end, first + self._setting.depth + 1, len(self._job))
+        wanted = range(first, max(first + 1, end))
         for number in [number for number in self._futures if number not in wanted]:
             self._futures.pop(number).cancel()
         for runner in self._runners:

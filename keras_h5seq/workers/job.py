@@ -27,6 +27,11 @@ class Setting:
         """Whether the consumer makes each batch itself."""
         return self.count == 0 or (self.count == 1 and not self.is_processes)
 
+    @property
+    def has_processes(self) -> bool:
+        """Whether processes are asked for outright. `workers="auto"` may choose them too."""
+        return self.is_processes and self.count not in (0, "auto")
+
 
 class Job(Protocol):
     """So many numbered batches, each a pure function of its number."""

@@ -1,5 +1,6 @@
 """The shuffle window gives the batches of reading in place, for a few passes over the bytes."""
 
+import itertools
 import logging
 import os
 import pickle
@@ -7,8 +8,10 @@ import pickle
 import numpy as np
 import pytest
 from helpers import assert_same, forks, numbered, write
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 
-from keras_h5seq import H5Array, H5Sequence, machine
+from keras_h5seq import H5Array, H5Sequence, concatenate, machine
 
 X = numbered(16_000, 64, dtype=">f4")
 Y = np.arange(len(X))
@@ -147,4 +150,86 @@ def test_a_changed_file_raises_though_its_rows_are_held(path):
             next(batches)
         os.utime(path, (0, 0))
         with pytest.raises(OSError, match="a.h5 has changed"):
-            next(batches)
+            list(itertools.islice(batches, 3))  # the rest of a group, and then one more
+
+
+SMALL = numbered(3000, 6)
+PICKS = np.random.default_rng(0).permutation(3000)
+TRANSPOSED = SMALL.reshape(-1, 2, 3).transpose(0, 2, 1)
+# Each gives a lazy view of 3,000 rows, and the same in NumPy.
+VIEWS = {
+    "itself": lambda a: (a, SMALL),
+    "take": lambda a: (a.take(PICKS), SMALL[PICKS]),
+    "each row twice": lambda a: (a.take(np.arange(3000) // 2), SMALL[np.arange(3000) // 2]),
+    "pairs": lambda a: (a.take(PICKS[:, None] // [1, 2]), SMALL[PICKS[:, None] // [1, 2]]),
+    "patches": lambda a: (a.patches(3).take(np.arange(3000)), SMALL.reshape(-1, 3)[:3000]),
+    "one patch a row": lambda a: (a.patches(3).take(np.arange(1, 6000, 2)), SMALL[:, 3:]),
+    "windows": lambda a: (a.windows(2, steps=0, pad=(1, 0)), SMALL[[0, *range(2999)]]),
+    "scaled": lambda a: (a * 2 + a, SMALL * 3),
+    "mapped": lambda a: (a.map(np.negative), -SMALL),
+    "transposed": lambda a: (a.reshape(-1, 2, 3).transpose(0, 2, 1), TRANSPOSED),
+    "padded": lambda a: (a.pad(8), np.pad(SMALL, [(0, 0), (0, 2)])),
+    "segments": lambda a: (a.segments(np.arange(3001)).pad(), SMALL[:, None]),
+    "joined": lambda a: (concatenate([a, a]).take(PICKS + 1500), SMALL[(PICKS + 1500) % 3000]),
+}
+
+
+@pytest.fixture(scope="module")
+def small_path(tmp_path_factory):
+    return write(tmp_path_factory.mktemp("window") / "small.h5", x=SMALL)
+
+
+@settings(max_examples=40)
+@example(names=["each row twice", "patches"], batch_size=32, budget=60_000, workers=1)
+@example(names=["itself", "one patch a row"], batch_size=32, budget=60_000, workers=1)
+@given(
+    names=st.lists(st.sampled_from(list(VIEWS)), min_size=2, max_size=2),
+    batch_size=st.sampled_from([7, 32, 100]),
+    budget=st.sampled_from([20_000, 60_000, 400_000]),
+    workers=st.sampled_from([1, 2]),
+)
+def test_any_two_views_of_one_array(small_path, names, batch_size, budget, workers):
+    array = H5Array(small_path)
+    (x, expected_x), (y, expected_y) = (VIEWS[name](array) for name in names)
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        machine.limits(free_memory=1000),
+        H5Sequence(x=x, y=y, batch_size=batch_size, workers=workers) as loader,
+    ):
+        patch.setenv(machine.BUDGET_VARIABLE, str(budget))
+        for batches in loader.epochs(2):
+            for index, batch in enumerate(batches):
+                assert_same(batch[0], expected_x[loader.rows(index)])
+                assert_same(batch[1], expected_y[loader.rows(index)])
+
+
+@pytest.mark.parametrize("name", [name for name in VIEWS if "patch" not in name])
+def test_every_view_of_whole_rows_is_served_from_the_window(tmp_path, counts, monkeypatch, name):
+    monkeypatch.setenv(machine.BUDGET_VARIABLE, str(SMALL.nbytes * 9 // 10))
+    path = write(tmp_path / "a.h5", {"chunks": (3000, 6), "compression": 1}, x=SMALL)
+    view, expected = VIEWS[name](H5Array(path, cache=False))
+    with H5Sequence(x=view, batch_size=10) as loader:
+        counts()
+        check_epochs(loader, expected, count=1)
+    assert counts().chunks_decoded < 12  # in place, each of the 300 batches would decode it
+
+
+def test_two_zipped_views_decode_about_as_much_as_two_loaders(tmp_path, counts):
+    path = write(tmp_path / "a.h5", {"chunks": (2000, 64), "compression": 1}, x=X)
+
+    def chunks_decoded(first, second):
+        counts()
+        for batches in zip(first.epochs(1), second.epochs(1), strict=True):
+            for one, other in zip(*batches, strict=True):
+                assert_same(one[0], X[one[1]])
+                assert_same(other[0], X[other[1]])
+        return counts().chunks_decoded
+
+    def halves(first, second):
+        return first.subset(slice(0, None, 2)), second.subset(slice(1, None, 2))
+
+    loader, other = (H5Sequence(path, "x", Y, cache=False) for _ in range(2))
+    of_two_loaders = chunks_decoded(*halves(loader, other))
+    assert chunks_decoded(*halves(loader, loader)) <= 1.2 * of_two_loaders
+    # Each has half of the budget for half of the rows, and the first gives up the pass it began.
+    assert of_two_loaders <= 8 * (2 * PASSES + 2)

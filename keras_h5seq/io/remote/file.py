@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import threading
 import time
 import uuid
 import weakref
@@ -75,6 +76,10 @@ class RemoteFile(File):
     def __reduce__(self) -> tuple[Any, ...]:
         return _shared, (self.url, self.version, self.cache_path)
 
+    @property
+    def request_bytes(self) -> int:
+        return REQUEST_BYTES
+
     def is_unchanged(self) -> bool:
         """Rechecks the version in the background every 30 s, as cached reads send no requests."""
         if time.monotonic() - self._checked_at > _RECHECK_SECONDS:
@@ -125,7 +130,7 @@ class RemoteFile(File):
         if len(wanted := self._claim(self.absent(self.pages_under(offsets, sizes)))):
             background().submit(self.fetch, wanted)  # a failure recurs for whoever needs the pages
 
-    def load(self, offsets: Rows, sizes: Rows | int) -> None:
+    def load(self, offsets: Rows, sizes: Rows | int, stop: threading.Event | None = None) -> None:
         starts, stops = ranges.merged(offsets, offsets + sizes, REQUEST_BYTES)
         wanted = self.pages_under(starts, stops - starts)
         if mirror := self.mirror():
@@ -276,6 +281,16 @@ def _in_groups(spans: list[Span]) -> Iterator[list[Span]]:
         group.append(span)
         size += span[1] - span[0]
     yield group
+
+
+def room_for_mirrors(files: list[File], wanted: float) -> float:
+    """The bytes that the mirrors of these files may take, counting what they hold already."""
+    mirrored = [file for file in dict.fromkeys(files) if isinstance(file, RemoteFile)]
+    paths = [file.cache_path for file in mirrored if file.cache_path]
+    room = max(0, paths[0].room()) if paths else 0
+    if room >= wanted:
+        return room
+    return room + PAGE * sum(mirror.filled() for file in mirrored if (mirror := file.mirror()))
 
 
 def recheck_all(files: list[RemoteFile]) -> None:

@@ -1,0 +1,158 @@
+"""Making the `Prefetch` for a loop, from what the policy decides."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+
+from keras_h5seq import machine, notify, system
+from keras_h5seq.io import pages
+from keras_h5seq.io.range_reader import FileRanges
+from keras_h5seq.io.remote.file import room_for_mirrors
+from keras_h5seq.prefetch import budget, policy
+from keras_h5seq.prefetch.announcer import Announcer
+from keras_h5seq.prefetch.arrays import LoaderArrays
+from keras_h5seq.prefetch.groups import BatchGroups, group_size
+from keras_h5seq.prefetch.order import Grouping, Order
+from keras_h5seq.prefetch.policy import Choice, Decision, Way
+from keras_h5seq.prefetch.prefetch import Prefetch, RowPrefetch
+from keras_h5seq.prefetch.preload import Preload, was_just_loaded
+from keras_h5seq.prefetch.slots import HeldArray, WindowMemory
+from keras_h5seq.prefetch.window import Course, ShuffleWindow
+from keras_h5seq.prefetch.workload import workload_of
+from keras_h5seq.readers.source import Source
+
+
+@dataclasses.dataclass(frozen=True)
+class Survey:
+    """Where each stored array lies, and how the policy would have a loop read it."""
+
+    course: Course
+    ranges: dict[Source, list[FileRanges]]
+    decision: Decision
+    total_budget: int
+
+    @property
+    def choices(self) -> dict[Source, Choice]:
+        return dict(zip(self.ranges, self.decision.choices, strict=True))
+
+
+def prefetch_for(
+    arrays: LoaderArrays, course: Course, *, may_group: bool, may_fork: bool = False
+) -> Prefetch:
+    """A prefetch that has not been started yet.
+
+    Args:
+        may_group: Whether batches may be read several at a time.
+        may_fork: Whether worker processes may turn out to make the batches. They can be served
+            from a window of single batches, but not from one of groups.
+    """
+    if system.is_worker() or not arrays.labels:
+        return RowPrefetch(course.order)
+    try:
+        return _chosen(arrays, course, may_group and course.order.is_predictable, may_fork)
+    except OSError:  # the batch that needs the data at fault reports it
+        return RowPrefetch(course.order)
+
+
+def _chosen(arrays: LoaderArrays, course: Course, may_group: bool, may_fork: bool) -> Prefetch:
+    order = course.order
+    total_budget = budget.total_bytes(order.processes)
+    size = 1
+    if may_group:
+        has_workers = course.depth > 0
+        first = course.batches.start
+        size = group_size(arrays, order, first, total_budget, has_workers=has_workers)
+    if size > 1:
+        grouping = Grouping(order, size)
+        survey = _survey(arrays, _course_of_groups(course, grouping), total_budget)
+        if not (may_fork and survey.decision.capacity):
+            return BatchGroups(grouping, arrays, _built(arrays, survey), course.batches.stop)
+    return _built(arrays, _survey(arrays, course, total_budget))
+
+
+def _course_of_groups(course: Course, grouping: Grouping) -> Course:
+    first = grouping.group_of(course.batches[0])
+    last = grouping.group_of(course.batches[-1])
+    return Course(grouping.as_order(), range(first, last + 1), 0, course.is_abandoned)
+
+
+def _survey(arrays: LoaderArrays, course: Course, total_budget: int) -> Survey:
+    ranges = {}
+    workloads = []
+    for stored, samples in arrays.sample_requests(course.order, course.batches.start).items():
+        ranges[stored] = [part for part in stored.ranges() if len(part[1])]
+        workloads.append(workload_of(stored, course.order, samples, ranges[stored]))
+    remote_bytes = sum(workload.touched_bytes for workload in workloads if workload.is_remote)
+    in_memory = [copy for copy in arrays.decoded_copies if copy.refusal and not copy.cost]
+    total_budget = max(0, total_budget - sum(copy.nbytes for copy in in_memory))
+    room = policy.Room(
+        free_memory=machine.free_memory(),
+        disk=room_for_mirrors([file for stored in ranges for file in stored.files], remote_bytes),
+        window=budget.bytes_for_new_window(total_budget, is_in_order=False),
+        ordered_window=budget.bytes_for_new_window(total_budget, is_in_order=True),
+    )
+    decision = policy.decide(workloads, room, len(course.batches))
+    return Survey(course, ranges, decision, total_budget)
+
+
+def _built(arrays: LoaderArrays, survey: Survey) -> RowPrefetch:
+    course = survey.course
+    choices = survey.choices
+    prefetch = RowPrefetch(course.order)
+    _warn_of_refetching(arrays, course.order, choices, survey.decision.refetched_bytes)
+    for stored, choice in choices.items():
+        level = logging.DEBUG if choice.way is Way.IN_PLACE else logging.INFO
+        label = arrays.labels[stored]
+        notify.log.log(level, "Reading %s %s: %s", label, choice.way.value, choice.reason)
+
+    def read_by(way: Way) -> list[Source]:
+        return [stored for stored, choice in choices.items() if choice.way is way]
+
+    unloaded = [stored for stored in read_by(Way.PRELOADED) if not was_just_loaded(stored)]
+    if unloaded:
+        prefetch.preload = Preload({stored: survey.ranges[stored] for stored in unloaded})
+    if course.order.is_predictable:
+        prefetch.announcer = Announcer(course.order, arrays.sources, course.batches.stop)
+        prefetch.announced = read_by(Way.ANNOUNCED)
+        prefetch.announced_while_loading = [
+            stored for stored in unloaded if choices[stored].workload.is_remote
+        ]
+    if held := read_by(Way.WINDOW):
+        prefetch.window = _window_over(held, arrays, survey)
+        prefetch.window_memory = prefetch.window.memory
+    return prefetch
+
+
+def _window_over(held: list[Source], arrays: LoaderArrays, survey: Survey) -> ShuffleWindow:
+    decision = survey.decision
+    course = survey.course
+    choices = survey.choices
+    parts = [
+        HeldArray(stored, stored.inputs[0], choices[stored].workload.batch_rows) for stored in held
+    ]
+    memory = WindowMemory(parts, decision.capacity, course.batches.start + decision.lead)
+    window = ShuffleWindow(memory, arrays.sources, course, is_in_order=decision.is_in_order)
+    budget.admit(window, survey.total_budget)
+    return window
+
+
+def _warn_of_refetching(
+    arrays: LoaderArrays, order: Order, choices: dict[Source, Choice], refetched_bytes: float
+) -> None:
+    sizes = {
+        stored: choice.workload.touched_bytes
+        for stored, choice in choices.items()
+        if choice.workload.is_remote
+    }
+    size = sum(sizes.values())
+    if not refetched_bytes or size <= pages.capacity():
+        return
+    largest = max(sizes, key=sizes.__getitem__)
+    epoch_bytes = refetched_bytes * order.per_epoch / order.per_pass
+    arrays.warn_of_refetching(
+        f"The {machine.format_size(size)} of {arrays.labels[largest]} are not all kept on disk, "
+        f"so each epoch fetches about {machine.format_size(epoch_bytes)} again, "
+        f"{epoch_bytes / size:,.1f} times their size. Pass cache=<a folder with room>, or fetch "
+        f"less by raising {machine.BUDGET_VARIABLE}."
+    )

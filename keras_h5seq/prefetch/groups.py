@@ -1,0 +1,145 @@
+"""Reading several small batches at once, so that they share the fixed costs of a read.
+
+The largest of those is checking each file for changes. Every row is still read just after its
+file was checked; a change is only reported some batches later.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+
+from keras_h5seq.prefetch.arrays import LoaderArrays
+from keras_h5seq.prefetch.context import BatchContext
+from keras_h5seq.prefetch.order import Grouping, Order
+from keras_h5seq.prefetch.prefetch import ENDLESS, ReadyBatch, RowPrefetch
+
+# A group of this size is still in the processor's cache when its batches are handed out.
+_GROUP_BYTES = 2**20
+# Over many files, one `stat` for each costs more than leaving that cache.
+_GROUP_BYTES_FOR_MANY_FILES = 2**22
+_MANY_FILES = 16
+# A batch is a view of its group, and so keeps the memory of this many batches alive.
+_MOST_BATCHES = 64
+# A group is the unit of the shuffle window, which must hold many.
+_LEAST_GROUPS_IN_BUDGET = 64
+
+
+def group_size(
+    arrays: LoaderArrays, order: Order, number: int, budget: int, *, has_workers: bool
+) -> int:
+    """How many batches to read at once, going by batch `number`. 1 if groups do not suit."""
+    files = {file for stored in arrays.labels for file in stored.files}
+    rows = order.rows_of(number)
+    requests = arrays.requests_for(rows)
+    readers = [stored.inputs[0] for stored in requests]
+    has_unknown_size = any(source.dtype.hasobject for source in [*arrays.sources, *readers])
+    is_being_written = any(file.writer for file in files)
+    if has_unknown_size or is_being_written or arrays.runs_user_code:
+        return 1
+    needs_decoding = any(reader.cost or reader.is_encoded for reader in readers)
+    if has_workers and (needs_decoding or arrays.copies_of_views):
+        return 1  # a group is read by one thread, and this work is worth sharing out
+
+    result_bytes = len(rows) * sum(source.row_bytes for source in arrays.sources)
+    stored_bytes = sum(
+        math.prod(selection.shape_from(stored.shape)) * stored.dtype.itemsize
+        for stored, selections in requests.items()
+        for selection in selections
+    )
+    group_bytes = _GROUP_BYTES_FOR_MANY_FILES if len(files) >= _MANY_FILES else _GROUP_BYTES
+    group_bytes = min(group_bytes, budget // _LEAST_GROUPS_IN_BUDGET)
+    size = group_bytes // max(1, result_bytes, stored_bytes)
+    return max(1, min(size, _MOST_BATCHES, order.per_epoch))
+
+
+class BatchGroups:
+    """A `Prefetch` that reads a group of batches when the loop comes to it, in the loop's thread.
+
+    Args:
+        rows: Brings the rows near for the order in which each group is one batch.
+        end: The batch before which the loop ends, as far as is known.
+    """
+
+    def __init__(
+        self, grouping: Grouping, arrays: LoaderArrays, rows: RowPrefetch, end: int
+    ) -> None:
+        self.order = grouping.batches
+        self._grouping = grouping
+        self._arrays = arrays
+        self._rows = rows
+        self._end = end
+        self._ready: dict[tuple[int, int], ReadyBatch] = {}
+        self._read_batches = range(0)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RowPrefetch, (self.order,)  # a worker process reads its batches one by one
+
+    @property
+    def is_outdated(self) -> bool:
+        return self._rows.is_outdated
+
+    def start(self) -> None:
+        self._rows.start()
+
+    def leads_to(self, number: int) -> bool:
+        next_unread = self._read_batches.stop if number in self._read_batches else number
+        return number < self._end and self._rows.leads_to(self._grouping.group_of(next_unread))
+
+    def advance(self, number: int, depth: int) -> int:
+        if not self._read_batches.start <= number <= self._read_batches.stop:
+            self._read_batches = range(number, number)
+        while self._read_batches.stop <= number + depth:
+            # The next epoch is read when it begins: its hooks may yet change the loader.
+            unread = self._read_batches.stop
+            if unread >= self.order.end_of_epoch(number) or self.is_outdated:
+                break
+            self._drop_batches_before(number)
+            self._read_batches = range(number, self._read_group_from(unread))
+        return ENDLESS
+
+    def close(self) -> None:
+        self._rows.close()
+        self._ready.clear()
+        self._read_batches = range(0)
+
+    def take_batch(self, epoch: int, index: int) -> ReadyBatch | None:
+        return self._ready.pop((epoch, index), None)
+
+    def context_for(self, epoch: int, index: int) -> BatchContext:
+        return self._rows.context_of(None)
+
+    def _drop_batches_before(self, number: int) -> None:
+        """Drop what the loop has passed without taking, as a subclass's `__getitem__` may."""
+        epoch, step = divmod(number, self.order.per_epoch)
+        present = (epoch, self.order.index_of(step))
+        for place in list(self._ready):
+            if place < present:
+                self._ready.pop(place, None)
+
+    def _read_group_from(self, number: int) -> int:
+        """Read the group that holds batch `number`. Returns the number of the batch after it."""
+        group = self._grouping.group_of(number)
+        epoch, step = divmod(number, self.order.per_epoch)
+        indices = self._grouping.indices_in(group)
+        steps_passed = step % self._grouping.size
+        end = number - steps_passed + len(indices)
+        self._rows.advance(group, 0)
+        context = self._rows.context_of(group)
+        if not context.prefetched:  # what a window holds answers only the whole group
+            indices = indices[steps_passed:]
+        rows_of = self.order.rows
+        batch_rows = [rows_of(epoch, index) for index in indices]
+        try:
+            values = self._arrays.read(np.concatenate(batch_rows), context)
+        except (OSError, ValueError):
+            return end  # these batches are read one by one, and the one at fault reports it
+        bounds = itertools.accumulate(map(len, batch_rows), initial=0)
+        cuts = [slice(start, stop) for start, stop in itertools.pairwise(bounds)]
+        columns = [[array[cut] for cut in cuts] for array in values]
+        batches = map(ReadyBatch, batch_rows, zip(*columns, strict=True))
+        self._ready.update(zip([(epoch, index) for index in indices], batches, strict=True))
+        return end

@@ -1,0 +1,130 @@
+"""What a loop does to have its rows ready. Each loop has one `Prefetch`, and closes it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+from keras_h5seq.prefetch.announcer import Announcer
+from keras_h5seq.prefetch.context import BatchContext
+from keras_h5seq.prefetch.order import Order
+from keras_h5seq.prefetch.preload import Preload
+from keras_h5seq.prefetch.slots import WindowMemory
+from keras_h5seq.prefetch.window import ShuffleWindow
+from keras_h5seq.readers.source import Source
+from keras_h5seq.rows import Array, Rows
+
+# A batch number that no loop reaches.
+ENDLESS = 2**62
+
+
+class ReadyBatch(NamedTuple):
+    """A batch that has been read: its row numbers, and its values in each of the lazy arrays."""
+
+    rows: Rows
+    values: tuple[Array, ...]
+
+
+class Prefetch(Protocol):
+    """The loop calls `start`, `advance` and `close`. Whoever makes a batch calls the other two."""
+
+    @property
+    def order(self) -> Order: ...
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether a loop that goes on should replace this prefetch with a new one."""
+
+    def start(self) -> None:
+        """Start the threads. Until now there are none, so that workers can be forked first."""
+
+    def leads_to(self, number: int) -> bool:
+        """Whether this prefetch can serve a loop that goes on from batch `number`."""
+
+    def advance(self, number: int, depth: int) -> int:
+        """Get batch `number` ready, for a loop whose workers ask up to `depth` batches ahead.
+
+        Returns the first batch that they should not begin yet.
+        """
+
+    def close(self) -> None:
+        """End the threads and free the memory."""
+
+    def take_batch(self, epoch: int, index: int) -> ReadyBatch | None:
+        """A batch that has been read whole. Each is handed out only once."""
+
+    def context_for(self, epoch: int, index: int) -> BatchContext:
+        """The context in which to read a batch. It never waits."""
+
+
+@dataclasses.dataclass(eq=False)
+class RowPrefetch:
+    """Brings the rows of stored arrays near. With none of its parts given, it does nothing.
+
+    A pickled copy, as a worker process gets, only serves from the window's memory.
+
+    Attributes:
+        announced: The arrays whose coming rows are announced in every case.
+        announced_while_loading: Those whose rows are announced until the preload is done.
+    """
+
+    order: Order
+    preload: Preload | None = None
+    announcer: Announcer | None = None
+    announced: Sequence[Source] = ()
+    announced_while_loading: Sequence[Source] = ()
+    window: ShuffleWindow | None = None
+    window_memory: WindowMemory | None = None
+    is_closed: bool = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RowPrefetch, (self.order,), {"window_memory": self.window_memory}
+
+    @property
+    def is_outdated(self) -> bool:
+        return self.is_closed or (self.window is not None and self.window.was_closed)
+
+    def start(self) -> None:
+        if self.preload:
+            self.preload.start()
+        if self.window:
+            self.window.start()
+
+    def leads_to(self, number: int) -> bool:
+        return not self.is_outdated and (self.window is None or self.window.leads_to(number))
+
+    def advance(self, number: int, depth: int) -> int:
+        arrays = self.announced
+        if self.preload:
+            self.preload.threads.raise_any_bug()
+            if self.announced_while_loading and self.preload.threads.are_running:
+                arrays = [*arrays, *self.announced_while_loading]
+        # Workers keep the disk busy between them.
+        if arrays and self.announcer and not depth:
+            self.announcer.announce(arrays, number)
+        if self.window is None:
+            return ENDLESS
+        self.window.advance(number)
+        return self.window.memory.end if self.window.is_filling else ENDLESS
+
+    def close(self) -> None:
+        self.is_closed = True
+        if self.preload:
+            self.preload.close()
+        if self.window:
+            self.window.close()
+        self.window = None
+        self.window_memory = None
+
+    def take_batch(self, epoch: int, index: int) -> None:
+        return None
+
+    def context_for(self, epoch: int, index: int) -> BatchContext:
+        return self.context_of(self.order.number_of(epoch, index))
+
+    def context_of(self, number: int | None) -> BatchContext:
+        memory = self.window_memory
+        if memory is None or number is None:
+            return BatchContext()
+        return BatchContext(memory.rows_for(number))

@@ -1,0 +1,100 @@
+"""Small batches are read several at a time, and are the same as when read one by one."""
+
+import os
+
+import h5py
+import numpy as np
+import pytest
+from helpers import assert_same, changes_open_files, numbered, write
+
+from keras_h5seq import H5Array, H5Sequence
+from keras_h5seq.io.local import LocalFile
+
+X = numbered(2000, 8)
+Y = np.arange(len(X))
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for number, rows in enumerate(np.split(Y, 20)):
+        write(tmp_path / f"{number}.h5", x=X[rows], y=rows)
+    return tmp_path
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_many_batches_share_one_check_of_each_file(folder, monkeypatch, workers):
+    checks = []
+    is_unchanged = LocalFile.is_unchanged
+
+    def counted(file):
+        checks.append(file)
+        return is_unchanged(file)
+
+    with H5Sequence(folder, "x", "y", batch_size=16, workers=workers) as loader:
+        monkeypatch.setattr(LocalFile, "is_unchanged", counted)
+        for batches in loader.epochs(1):
+            for index, (x, y) in enumerate(batches):
+                assert_same(y, loader.rows(index))
+                assert_same(x, X[y])
+    # Each of the 20 files: for `x` and `y` before the epoch, and for each of two groups.
+    assert len(checks) == 20 * 4
+
+
+@pytest.mark.parametrize("options", [{}, {"drop_remainder": True}, {"steps_per_epoch": 70}])
+def test_nests_text_and_changes_in_place(folder, options):
+    class Negated(H5Sequence):
+        def preprocess(self, batch, rng, training):
+            batch[0]["stored"] *= -1
+            return batch[0]["stored"], batch[0]["text"].astype(int), batch[1]
+
+    x = {"stored": "x", "text": Y.astype(str)}
+    loader = Negated(folder, x, "y", batch_size=7, **options)
+    for batches in loader.epochs(2):
+        for index, (stored, text, y) in enumerate(batches):
+            assert_same(y, loader.rows(index))
+            assert_same(text, y)
+            assert_same(stored, -X[y])
+            coming = (index + 1) % len(loader)
+            assert_same(loader[coming][0], -X[loader.rows(coming)])
+
+
+def test_arrays_in_memory_are_read_when_their_batch_is_taken(folder):
+    weights = np.zeros(len(X), "f4")
+    for index, (_, _, taken) in enumerate(H5Sequence(folder, "x", "y", weights, batch_size=16)):
+        assert (taken == index).all()
+        weights += 1
+
+
+def test_a_file_that_the_user_is_writing_is_read_batch_by_batch(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["x"] = np.zeros(80, "f4")
+        for index, (x,) in enumerate(H5Sequence(file, "x", batch_size=8)):
+            assert (x == index).all()
+            file["x"][:] = index + 1
+            file[f"grows the file {index}"] = X
+            file.flush()
+
+
+@changes_open_files
+def test_a_file_cut_short_gives_no_wrong_row_and_is_reported(folder):
+    def loop():
+        for index, (x, y) in enumerate(H5Sequence(folder, "x", "y", batch_size=16)):
+            assert_same(x, X[y])
+            if index == 10:
+                os.truncate(folder / "7.h5", 100)
+
+    with pytest.raises(OSError, match="7.h5 has changed .* truncated"):
+        loop()
+
+
+def test_a_damaged_row_is_reported_by_its_own_batch(tmp_path):
+    path = write(tmp_path / "a.h5", {"chunks": (1, 8), "fletcher32": True}, x=X[:200])
+    with h5py.File(path) as file:
+        offset = file["x"].id.get_chunk_info(95).byte_offset
+    with open(path, "r+b") as stream:
+        stream.seek(offset)
+        stream.write(b"\xff")
+    batches = iter(H5Sequence(x=H5Array(path), batch_size=10, shuffle=False))
+    assert_same(np.concatenate([next(batches)[0] for _ in range(9)]), X[:90])
+    with pytest.raises(OSError, match="Row 95 of 'x'"):
+        next(batches)

@@ -1,0 +1,195 @@
+"""No thread and no window outlives its loop, however that loop ends."""
+
+import errno
+import gc
+import itertools
+import logging
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+from helpers import assert_same, forks, numbered, write
+from models import classifier
+
+from keras_h5seq import H5Sequence, machine
+from keras_h5seq.readers.contiguous import Contiguous
+
+X = numbered(16_000, 64)
+Y = np.arange(len(X)) % 3
+
+pytestmark = pytest.mark.filterwarnings("ignore:Each shuffled row")
+
+
+@pytest.fixture(autouse=True)
+def _small_machine(monkeypatch, limit, caplog):
+    gc.collect()  # loops that other tests have left unfinished
+    monkeypatch.setenv(machine.BUDGET_VARIABLE, str(X.nbytes // 3))
+    limit(free_memory=100_000)
+    caplog.set_level(logging.INFO, "keras_h5seq")
+
+
+@pytest.fixture
+def path(tmp_path):
+    return write(tmp_path / "a.h5", x=X, y=Y)
+
+
+def is_background(thread):
+    return "window" in thread.name or "preload" in thread.name
+
+
+def threads():
+    return [thread.name for thread in threading.enumerate() if is_background(thread)]
+
+
+def window_kilobytes():
+    """The memory that this process's windows take; 0 where the system does not say."""
+    if sys.platform != "linux":
+        return 0
+    maps = Path("/proc/self/smaps").read_text().split("keras_h5seq-rows")[1:]
+    return sum(int(text.split("Rss:")[1].split()[0]) for text in maps)
+
+
+def assert_nothing_is_left(caplog, within_seconds=0):
+    assert "through the shuffle window" in caplog.text
+    deadline = time.monotonic() + within_seconds
+    while threads() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert not threads()
+    assert window_kilobytes() < 100
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize(
+    "workers",
+    [{}, {"workers": 2}, pytest.param({"workers": 2, "use_multiprocessing": True}, marks=forks)],
+)
+def test_the_end_of_a_pass(tmp_path, caplog, shuffle, workers):
+    path = write(tmp_path / "a.h5", {"chunks": (200, 64), "compression": 1}, x=X)
+    with H5Sequence(path, shuffle=shuffle, cache=False, **workers) as loader:
+        assert sum(len(x) for (x,) in loader) == len(X)
+        assert_nothing_is_left(caplog)
+
+
+def test_ctrl_c_in_a_loop_over_epochs(path, caplog):
+    loader = H5Sequence(path, "x")
+
+    def train():
+        for batches in loader.epochs(3):
+            for _ in itertools.islice(batches, 50):
+                assert threads()
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt) as kept_as_by_a_notebook:
+        train()
+    assert_nothing_is_left(caplog)
+    assert kept_as_by_a_notebook.tb
+
+
+@pytest.mark.keras
+@pytest.mark.parametrize("hook", [None, "on_train_batch_end", "on_test_begin", "on_epoch_end"])
+def test_fit_keeps_one_window_until_it_returns_or_is_interrupted(path, caplog, hook):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    loader = H5Sequence(path, "x", "y", batch_size=128)
+    options = {"epochs": 2, "validation_data": (X[:9], Y[:9]), "verbose": 0}
+    if hook is None:
+        classifier(64).fit(loader, **options)
+        assert_nothing_is_left(caplog)
+    else:
+        callback = type("Interrupt", (keras.callbacks.Callback,), {hook: interrupt})()
+        with pytest.raises(KeyboardInterrupt) as kept_as_by_a_notebook:
+            classifier(64).fit(loader, callbacks=[callback], **options)
+        assert_nothing_is_left(caplog, within_seconds=20)
+        assert kept_as_by_a_notebook.tb
+    assert caplog.text.count("Reading 'x'") == 1
+
+
+def test_indexing_from_eight_threads(path, caplog):
+    loader = H5Sequence(path, "x")
+    for index in range(5):
+        loader[index]
+    with ThreadPoolExecutor(8) as pool:
+        for index, (x,) in enumerate(pool.map(loader.__getitem__, range(5, len(loader))), 5):
+            assert_same(x, X[loader.rows(index)])
+    assert_nothing_is_left(caplog)
+
+
+@pytest.mark.parametrize("ending", ["close", "delete", "idle"])
+def test_indexing_that_stops_halfway(path, caplog, monkeypatch, ending):
+    loader = H5Sequence(path, "x")
+    for index in range(50):
+        loader[index]
+    assert threads()
+    if ending == "close":
+        loader.close()
+    elif ending == "delete":
+        del loader
+    else:
+        monkeypatch.setattr("keras_h5seq.prefetch.indexing.IDLE_SECONDS", 0)
+    assert_nothing_is_left(caplog, within_seconds=20 if ending == "idle" else 0)
+
+
+def test_a_loop_goes_on_after_close_with_a_window_of_its_own(path, caplog):
+    loader = H5Sequence(path, "x", workers=2)
+    for index, (x,) in enumerate(loader):
+        assert_same(x, X[loader.rows(index)])
+        if index == 100:
+            loader.close()
+            assert_nothing_is_left(caplog)
+    assert caplog.text.count("through the shuffle window") == 2
+
+
+def test_a_break_leaves_no_worker_waiting_for_the_window(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv(machine.BUDGET_VARIABLE, "80000")
+    path = write(tmp_path / "a.h5", {"chunks": (2000, 64), "compression": 1}, x=X[:2000])
+    inside = set()
+
+    class Watched(H5Sequence):
+        def __getitem__(self, index):
+            inside.add(index)
+            batch = super().__getitem__(index)
+            inside.remove(index)
+            return batch
+
+    monkeypatch.setattr(time, "sleep", lambda _: pytest.fail("A batch polls for the window."))
+    with Watched(path, cache=False, workers=2) as loader:
+        for batches in loader.epochs(3):
+            for index, (x,) in enumerate(itertools.islice(batches, 20)):
+                assert_same(x, X[loader.rows(index)])
+    assert not inside
+    assert_nothing_is_left(caplog)
+
+
+def fail_in_the_background(monkeypatch, error):
+    read = Contiguous.read
+
+    def failing(self, selection):
+        if is_background(threading.current_thread()):
+            raise error
+        return read(self, selection)
+
+    monkeypatch.setattr(Contiguous, "read", failing)
+
+
+def test_a_bug_in_the_windows_thread_is_raised(path, monkeypatch, caplog):
+    fail_in_the_background(monkeypatch, ZeroDivisionError("a bug"))
+    with pytest.raises(ZeroDivisionError, match="a bug"):
+        list(H5Sequence(path, "x"))
+    assert_nothing_is_left(caplog)
+
+
+def test_a_failed_read_in_the_windows_thread_leaves_the_batches_to_be_read_in_place(
+    path, monkeypatch, caplog
+):
+    fail_in_the_background(monkeypatch, OSError(errno.EIO, "a bad sector"))
+    loader = H5Sequence(path, "x")
+    for index, (x,) in enumerate(loader):
+        assert_same(x, X[loader.rows(index)])
+    assert caplog.text.count("a bad sector") == 1
+    assert_nothing_is_left(caplog)
