@@ -24,7 +24,7 @@ from helpers import (
 from benchmarks.server import Server
 from keras_h5seq import H5Array, H5Sequence, machine, write_h5
 from keras_h5seq.cli.main import main
-from keras_h5seq.io.remote import transport
+from keras_h5seq.io.remote import stores, transport
 from keras_h5seq.io.remote.urls import Url
 
 VALUES = np.random.default_rng(0).random((600, 1024), "f4")
@@ -159,7 +159,7 @@ def test_all_shards_share_one_allowance_and_keep_what_fits(
 @pytest.mark.parametrize("fault", ["reset", "short", "silence", 429, 500, 503])
 def test_passing_faults_are_retried_up_to_a_limit(server, monkeypatch, fault):
     array = H5Array(f"{server.url}/a.h5", "x", cache=False)
-    monkeypatch.setattr(transport, "SILENCE_SECONDS", 0.3 if fault == "silence" else 20)
+    monkeypatch.setattr(stores, "SILENCE_SECONDS", 0.3 if fault == "silence" else 20)
     server.faults += [fault] * 2
     assert_same(array[300], VALUES[300])
     server.faults += [fault] * 99
@@ -278,7 +278,7 @@ def test_the_commands(server, tmp_path, capsys):
 
 def test_without_the_extra_the_error_names_it(server, monkeypatch):
     monkeypatch.setitem(sys.modules, "fsspec", None)
-    monkeypatch.setattr(transport, "_systems", {})
+    monkeypatch.setattr(stores, "_systems", {})
     with pytest.raises(ImportError, match=r"keras_h5seq\[remote\]"):
         H5Array(f"{server.url}/a.h5")
 

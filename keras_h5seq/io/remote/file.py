@@ -32,9 +32,10 @@ from keras_h5seq.io.cache_paths import (
 from keras_h5seq.io.file import File, Located
 from keras_h5seq.io.file_object import open_as_hdf5
 from keras_h5seq.io.pages import CLAIM_SECONDS, PAGE
+from keras_h5seq.io.ranges import Span
 from keras_h5seq.io.remote import transport
+from keras_h5seq.io.remote.answers import ObjectChanged, RangesIgnored, Version
 from keras_h5seq.io.remote.file_object import RemoteFileObject
-from keras_h5seq.io.remote.transport import Span, Version
 from keras_h5seq.io.remote.urls import Url
 from keras_h5seq.rows import Rows, spanned
 
@@ -103,7 +104,7 @@ class RemoteFile(File):
         return time.monotonic() - self._checked_at < _JUST_NOW_SECONDS
 
     def change_error(self) -> OSError:
-        return transport.ObjectChanged.at(self.url)
+        return ObjectChanged.at(self.url)
 
     def is_settled(self) -> bool:
         return bool(self.version.tag)
@@ -210,9 +211,9 @@ class RemoteFile(File):
                 contents = transport.fetch(self.url, self.version, group)
                 counters.add(counters.BYTES_FETCHED, sum(map(len, contents)))
                 fetched |= self._keep([(s[0], c) for s, c in zip(group, contents, strict=True)])
-        except transport.RangesIgnored:
+        except RangesIgnored:
             self._download()
-        except transport.ObjectChanged:
+        except ObjectChanged:
             self._has_changed = True
             raise
         finally:

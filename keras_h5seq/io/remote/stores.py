@@ -1,0 +1,84 @@
+"""The fsspec file system that serves each URL."""
+
+from __future__ import annotations
+
+import pickle
+import threading
+from typing import Any
+
+from keras_h5seq import system
+from keras_h5seq.io.remote.urls import Url
+
+# The longest that a server may stay silent.
+SILENCE_SECONDS = 20
+SLOWEST_BYTES_A_SECOND = 50_000
+_MOST_CONNECTIONS = 64
+
+_systems: dict[Any, Any] = {}
+_making = threading.Lock()
+# A file system belongs to its process's event loop. A fork must neither use nor close its parent's.
+_inherited: list[Any] = []
+
+
+@system.after_fork
+def _leave_the_parents_systems() -> None:
+    global _making
+    _making = threading.Lock()
+    _inherited.extend(_systems.values())
+    _systems.clear()
+
+
+def system_for(url: Url) -> tuple[Any, str]:
+    """fsspec's file system and its name for the object."""
+    whole, options = url.revealed()
+    key = "/".join(whole.split("/")[:3]), _identity(options)
+    if key not in _systems:
+        with _making:
+            _systems[key] = _systems.get(key) or _new_system(url)
+    store = _systems[key]
+    return store, whole if url.is_http else store._strip_protocol(whole)
+
+
+def _identity(options: dict[str, Any]) -> Any:
+    try:
+        return pickle.dumps(options)
+    except Exception:
+        return repr(options)
+
+
+def _new_system(url: Url) -> Any:
+    whole, options = url.revealed()
+    try:
+        import fsspec
+
+        if whole.startswith(("s3://", "s3a://")):
+            # Retries are ours to count, and botocore's ten connections are too few.
+            tuning = {
+                "max_pool_connections": _MOST_CONNECTIONS,
+                "retries": {"total_max_attempts": 1},
+            }
+            options = {**options, "config_kwargs": {**tuning, **options.get("config_kwargs", {})}}
+        if url.is_http:  # a redirect often leads to a signed URL
+            client = {"requote_redirect_url": False, **(options.get("client_kwargs") or {})}
+            options = {**options, "client_kwargs": client}
+        store = fsspec.core.url_to_fs(whole, skip_instance_cache=True, **options)[0]
+        if whole.startswith(("s3://", "s3a://")):
+            store.retries = 1
+        return store
+    except ImportError as error:
+        kind, cause = ImportError, str(error)
+        remedy = (
+            'Install the extra for HTTP and S3 with pip install "keras_h5seq[remote]"; other '
+            "stores need their own fsspec package, such as gcsfs."
+        )
+    except Exception as error:
+        kind, cause, remedy = ValueError, str(error), "Check the URL and `storage_options`."  # type: ignore[assignment]
+    raise kind(f"{url} cannot be opened: {url.scrubbed(cause)}. {remedy}")
+
+
+def call(url: Url, method: str, *arguments: Any, size: int = 0, **options: Any) -> Any:
+    store = system_for(url)[0]
+    if store.async_impl:
+        waits = 6 if method == "glob" else 1
+        options["timeout"] = waits * SILENCE_SECONDS + size / SLOWEST_BYTES_A_SECOND
+    return getattr(store, method)(*arguments, **options)
