@@ -26,6 +26,8 @@ class Server(http.server.ThreadingHTTPServer):
         requests: The path of each request so far.
         sent: The bytes of all bodies so far.
         headers: From the number of a request and the headers of its answer to those to send.
+        intercept: From a request's path and headers to the status, headers and body of an answer
+            that takes the place of the file; or to None.
     """
 
     daemon_threads, request_queue_size = True, 512
@@ -38,6 +40,7 @@ class Server(http.server.ThreadingHTTPServer):
         self.requests: list[str] = []
         self.sent, self.has_ranges, self.token = 0, True, ""
         self.headers: Callable[[int, dict[str, str]], dict[str, str]] = lambda _, headers: headers
+        self.intercept: Callable[[str, Any], tuple[int, dict, bytes] | None] = lambda *_: None
         self._lock, self._free_at = threading.Lock(), 0.0
 
     def __enter__(self) -> Server:
@@ -71,6 +74,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def do_HEAD(self) -> None:
         self.do_GET()
 
+    def do_POST(self) -> None:
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.do_GET()
+
     def do_GET(self) -> None:
         server, fault = self.server, None
         server.requests.append(self.path)
@@ -83,6 +90,11 @@ class _Handler(http.server.BaseHTTPRequestHandler):
                 self.rfile.read(1)  # until the client gives up
             self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             self.close_connection = True
+        elif answer := server.intercept(self.path, self.headers):
+            status, headers, body = answer
+            self._begin(status, len(body), **headers)
+            if self.command != "HEAD":
+                self.wfile.write(body)
         elif isinstance(fault, int) or server.token not in f"{self.path} {self.headers}":
             self._begin(int(fault or 403), 0)
         elif path.is_dir():

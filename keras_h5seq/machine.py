@@ -30,6 +30,13 @@ _LOCAL = (
     *("apfs", "hfs", "ntfs", "ntfs3", "refs", "exfat", "vfat"),
 )
 
+# File systems whose bytes come over a network. So may those of any FUSE program but these few.
+_NETWORK = (
+    *("nfs", "nfs4", "cifs", "smb3", "smbfs", "afs", "afpfs", "webdav", "ceph"),
+    *("lustre", "gpfs", "beegfs", "panfs", "wekafs", "fuse", "macfuse", "osxfuse", "remote"),
+)
+_LOCAL_FUSE = ("fuse.fuse-overlayfs", "fuse.squashfuse", "fuse.squashfuse_ll", "fuse.fuse2fs")
+
 _assumed: dict[str, int] = {}
 
 
@@ -130,6 +137,12 @@ def may_be_shared(folder: str) -> bool:
     return _file_system_of(folder) not in _LOCAL
 
 
+def is_mounted(path: str) -> bool:
+    """Whether a file or a folder is on a network mount."""
+    kind = _file_system_of(path)
+    return kind in _NETWORK or (kind.startswith("fuse.") and kind not in _LOCAL_FUSE)
+
+
 @functools.lru_cache(maxsize=64)
 def _file_system_of(folder: str) -> str:
     """A name such as 'ext4'; empty where the system does not say."""
@@ -137,7 +150,8 @@ def _file_system_of(folder: str) -> str:
     for mount in psutil.disk_partitions(all=True):
         if place.startswith(os.path.join(mount.mountpoint, "")):
             # Windows gives a network drive the kind of the disk behind it.
-            kinds[mount.mountpoint] = "" if "remote" in mount.opts.split(",") else mount.fstype
+            is_network_drive = "remote" in mount.opts.split(",")
+            kinds[mount.mountpoint] = "remote" if is_network_drive else mount.fstype
     return kinds[max(kinds, key=len)].lower()
 
 

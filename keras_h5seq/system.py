@@ -11,6 +11,7 @@ import operator
 import os
 import sys
 import tempfile
+import threading
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -85,13 +86,16 @@ def umask() -> int:
 
 # Files
 
+_position_locks: dict[int, threading.Lock] = {}
+
 
 def read_at(descriptor: int, size: int, offset: int) -> bytes:
-    """As `os.pread`. On Windows it moves the file position, so share no descriptor."""
+    """As `os.pread`, which Windows lacks. Threads may share the descriptor."""
     if hasattr(os, "pread"):
         return os.pread(descriptor, size, offset)
-    os.lseek(descriptor, offset, os.SEEK_SET)
-    return os.read(descriptor, size)
+    with _position_locks.setdefault(descriptor, threading.Lock()):
+        os.lseek(descriptor, offset, os.SEEK_SET)
+        return os.read(descriptor, size)
 
 
 def read_into_page_cache(descriptor: int, start: int, stop: int) -> None:
@@ -103,14 +107,6 @@ def read_into_page_cache(descriptor: int, start: int, stop: int) -> None:
                 os.sendfile(nowhere.fileno(), descriptor, offset, size)
             else:
                 read_at(descriptor, size, offset)
-
-
-def is_in_page_cache(descriptor: int, offset: int) -> bool:
-    """Whether a byte is known to be readable without the disk. Only Linux can tell."""
-    try:
-        return bool(os.preadv(descriptor, [bytearray(1)], offset, os.RWF_NOWAIT))
-    except (OSError, AttributeError):
-        return False
 
 
 def make_sparse(descriptor: int) -> None:

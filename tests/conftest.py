@@ -18,6 +18,8 @@ os.environ.update(
     AWS_SECRET_ACCESS_KEY="dummy",
     AWS_CONFIG_FILE=os.devnull,
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    HF_ENDPOINT="http://127.0.0.1:9",
+    HF_HUB_DISABLE_TELEMETRY="1",
     NO_PROXY="127.0.0.1",
     no_proxy="127.0.0.1",
 )

@@ -19,7 +19,7 @@ X = numbered(400, 64)
 @pytest.fixture
 def like_macos(monkeypatch):
     monkeypatch.setattr(system, "_memfd_create", None)
-    for name in ("posix_fadvise", "posix_fallocate", "RWF_NOWAIT"):
+    for name in ("posix_fadvise", "posix_fallocate"):
         monkeypatch.delattr(os, name, raising=False)
 
 

@@ -15,7 +15,7 @@ from keras_h5seq.cache.config import CacheConfig
 from keras_h5seq.index.keys import key_of
 from keras_h5seq.index.paths import path_of
 from keras_h5seq.index.tree import Tree
-from keras_h5seq.io.local import file_at
+from keras_h5seq.io.by_path import file_at
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.composed import ArraySource
 from keras_h5seq.readers.selection import Selection
@@ -64,7 +64,7 @@ def lazy_from(source: Any, cache: Any = "auto", locking: bool | None = None) -> 
         )
     if isinstance(source, h5py.Dataset):
         path = path_of(source.file)
-        key = key_of(Tree(source.file, file_at(path, locking)), source.id)
+        key = key_of(Tree(source.file, file_at(path, locking, cache=False)), source.id)
         return open_stored([make_request(path, key, cache=cache, locking=locking)])[0]
     if type(source).__name__.lower() in ("astypeview", "astypewrapper"):
         # h5py offers no public way from the view to its dataset.

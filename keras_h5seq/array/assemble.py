@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import pickle
 import uuid
@@ -227,7 +228,8 @@ def _parts(
             with manifest.of(found.files[owner]) as file:
                 for number in run:
                     try:
-                        part = part_of(found.record(number), file, options, columns)
+                        read = functools.partial(part_of, found.record(number), file, options)
+                        part = file.file.retried(functools.partial(read, columns))
                     except HDF5_ERRORS as error:
                         cause = (
                             damaged(found.label(number), error)

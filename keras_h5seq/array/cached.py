@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from keras_h5seq import users
 from keras_h5seq.array.lazy import Lazy, View
 from keras_h5seq.cache.row_cache import RowCache
 from keras_h5seq.prefetch.context import BatchContext
@@ -29,6 +30,12 @@ class Cached(View):
 
     def translate(self, selection: Selection) -> Requests:
         return [(self.base, selection.limited(0))]
+
+    def close(self) -> None:
+        if users.is_in_use(self):
+            self.base.close()
+        else:
+            super().close()
 
     def _renew(self) -> None:
         self._files = self.present_files()

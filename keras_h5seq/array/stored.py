@@ -5,18 +5,19 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
-from keras_h5seq import system
+from keras_h5seq import system, users
 from keras_h5seq.array.assemble import Contents, assemble_all
 from keras_h5seq.array.lazy import Lazy
 from keras_h5seq.array.request import Request
 from keras_h5seq.io.changes import first_changed
 from keras_h5seq.io.file import File
 from keras_h5seq.io.local import LocalFile
+from keras_h5seq.io.mirrored import recheck_all
 from keras_h5seq.io.page_cache import ColdReadDetector
-from keras_h5seq.io.remote.file import RemoteFile, recheck_all
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.prefetch.preload import forget_loading
 from keras_h5seq.readers.selection import Selection
@@ -42,8 +43,14 @@ class Stored(Lazy):
         # Files that are each read on their own would wait for their servers one after another.
         is_scattered = len(self.files) > 1 and any(file.is_remote for file in self.files)
         self._detector = ColdReadDetector() if is_scattered else None
+        self._join_files()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_uses_files": False}
 
     def read(self, selection: Selection, context: BatchContext | None = None) -> Array:
+        if not self._uses_files:
+            self._join_files()
         values = None
         if context and self in context.prefetched:
             values = self._from_window(selection, context)
@@ -65,28 +72,50 @@ class Stored(Lazy):
         changes = self.contents.changes
         if context and (changes, selection) in context.checked:
             return
-        if changed := changes.changed(selection.starts, selection.lengths):
+        files = changes.files_under(selection.starts, selection.lengths)
+        is_in_loop = context is not None and context.is_in_loop
+        if changed := first_changed(files, may_be_late=is_in_loop):
             self._rescan(changed)
         elif context:
             context.checked.add((changes, selection))
 
     def refresh(self) -> None:
         """Check every file, and ask servers for their versions, as before an epoch."""
-        recheck_all([file for file in self.files if isinstance(file, RemoteFile)])
-        self._verify_all()
+        if not self._uses_files:
+            self._join_files()
+        recheck_all(self.files)
+        if changed := first_changed(self.files, may_be_late=True):
+            self._rescan(changed)
 
     def present_files(self) -> tuple[File, ...]:
         return self.files
 
     def close(self) -> None:
-        super().close()
-        forget_loading(self)
+        """Drop all handles. Remove the copies that no loader and no other array is using."""
+        if not users.is_in_use(self):
+            super().close()
+            forget_loading(self)
+            self._leave_files()
         for file in self.files:
-            file.close()
+            if users.is_in_use(file):
+                file.drop_handles()
+            else:
+                file.close()
+
+    def _join_files(self) -> None:
+        self._uses_files = True
+        for file in self.files:
+            if file.has_copy:
+                users.join(file, self)
+
+    def _leave_files(self) -> None:
+        self._uses_files = False
+        for file in self.files:
+            users.leave(file, self)
 
     def _from_window(self, selection: Selection, context: BatchContext) -> Array | None:
         """The window checks all files at each pass. Checking one a batch shows a change sooner."""
-        if not self.files[selection.starts.item(0) % len(self.files)].is_unchanged():
+        if not self.files[selection.starts.item(0) % len(self.files)].seems_unchanged():
             self._verify_all()
         if len(self.files) == 1:
             context.checked.add((self.contents.changes, selection))
@@ -121,10 +150,11 @@ class Stored(Lazy):
         ):
             raise changed.change_error()
         self.contents, self.inputs, self.files = after, (after.reader,), after.changes.files
+        self._join_files()
 
 
 def _is_users_own(file: LocalFile) -> bool:
-    file.close()
+    file.drop_handles()
     # A worker is left out: it might reach the file through a copy of its parent's handle.
     is_worker = system.is_worker() or file.writer not in (0, os.getpid())
     if is_worker or not file.is_same_inode():

@@ -19,8 +19,8 @@ from h5py import h5d, h5g, h5i
 from keras_h5seq.index import attributes, chunks, virtual
 from keras_h5seq.index.dataset import DESCRIPTOR, Dataset, Filter, VirtualSource, dtype_of, label_of
 from keras_h5seq.index.tree import Tree
+from keras_h5seq.io.by_path import file_at, file_of
 from keras_h5seq.io.file import File
-from keras_h5seq.io.local import file_at, file_of
 from keras_h5seq.io.opening import HDF5_ERRORS
 
 _VLEN_CLASSES = (h5py.h5t.VLEN, h5py.h5t.STRING)
@@ -50,7 +50,7 @@ class Describer:
         """Its form, its place, and what is equal for the same object by any name."""
         status, file = h5g.get_objinfo(identifier), self._tree.file
         if status.fileno != self._number:
-            file = file_of(identifier, file.locking)
+            file = file_of(identifier, file.locking, file.cache)
         identity, attrs = (file.path, status.objno), attributes.attrs_of(identifier)
         noted = json.dumps(attrs) if attrs else "{}"
         place: dict[str, Any] = {} if file is self._tree.file else {"file": plain_file(file)}
@@ -181,7 +181,7 @@ def record_of(origin: File, key: str, form: str, place: Any) -> Dataset | Group:
     offset, base = (None if place.get(n) is None else place[n] + start for n in ("offset", "base"))
 
     def file_from(plain: list[Any]) -> File:
-        return file_at(plain[0], origin.locking, tuple(plain[1]), plain[2])
+        return file_at(plain[0], origin.locking, tuple(plain[1]), plain[2], origin.cache)
 
     def source_from(
         mapping: int, file: Any, key: str, form: str, place: Any, rows: Any

@@ -23,7 +23,8 @@ from keras_h5seq.index.queries import Answers, MetadataQuery, answer, answer_all
 from keras_h5seq.index.tree import Tree
 from keras_h5seq.io.cache_paths import CacheSetting
 from keras_h5seq.io.file import File
-from keras_h5seq.io.remote.file import RemoteFile, background
+from keras_h5seq.io.mirrored import background
+from keras_h5seq.io.remote.file import RemoteFile
 from keras_h5seq.io.remote.file_object import without_holding_h5py
 from keras_h5seq.properties import cached_property
 
@@ -64,8 +65,12 @@ class Manifest:
             for file, answers in self.answers.items()
             if (unknown := [each for each in queries(file) if each.text not in answers])
         ]
-        remote = [(f, background().submit(_ask_remote, f, q)) for f, q in work if f.is_remote]
-        local = [each for each in work if not each[0].is_remote]
+        remote = [
+            (file, background().submit(_ask_remote, file, unknown))
+            for file, unknown in work
+            if isinstance(file, RemoteFile)
+        ]
+        local = [(file, unknown) for file, unknown in work if not isinstance(file, RemoteFile)]
         with (
             notify.progress("Scanning files", len(work)) as advance,
             contextlib.ExitStack() as stack,
@@ -101,7 +106,7 @@ class ScannedFile:
 
     def ask(self, query: MetadataQuery) -> Any:
         if query.text not in self._answers:
-            self._answers[query.text] = answer(self.tree, query)
+            self._answers[query.text] = self.file.retried(lambda: answer(self.tree, query))
         return self._answers[query.text]
 
     def records(self, keys: list[str]) -> list[Dataset | Group]:
@@ -126,8 +131,7 @@ class ScannedFile:
             tree.root.close()
 
 
-def _ask_remote(file: File, queries: list[MetadataQuery]) -> Answers:
-    assert isinstance(file, RemoteFile)
+def _ask_remote(file: RemoteFile, queries: list[MetadataQuery]) -> Answers:
     return without_holding_h5py(file, functools.partial(answer_all, file, queries))
 
 

@@ -12,11 +12,13 @@ import h5py
 
 from keras_h5seq.index.paths import MemberPath, hdf5_names, is_macos_litter
 from keras_h5seq.io.archives import CODECS, Entry
+from keras_h5seq.io.by_path import file_at, file_of, inodes_open_in_hdf5
 from keras_h5seq.io.cache_paths import CacheSetting
 from keras_h5seq.io.file import File
-from keras_h5seq.io.local import LocalFile, file_at, file_of, inodes_open_in_hdf5
+from keras_h5seq.io.local import LocalFile
 from keras_h5seq.io.members import Archive, archive_of
-from keras_h5seq.io.remote.file import RemoteFile, background, remote_file
+from keras_h5seq.io.mirrored import background
+from keras_h5seq.io.remote.file import RemoteFile, remote_file
 from keras_h5seq.io.remote.urls import Url
 from keras_h5seq.names import listing, natural_sorted
 
@@ -46,9 +48,9 @@ def try_files(
         for number, path in enumerate(paths):
             try:
                 for file in _opened(path, locking, cache, urls.get(number)):
-                    if written and isinstance(file, LocalFile) and file.fingerprint[0] in written:
+                    if written and _inode_of(file) in written:
                         with file.hdf5() as root:
-                            file = file_of(root.id, locking)
+                            file = file_of(root.id, locking, cache)
                     outcomes.append(_decompressed(file, path, cache))
             except OSError as error:
                 outcomes.append((str(path), error))
@@ -68,17 +70,25 @@ def _opened(
         ]
     if not isinstance(path, Url):
         try:
-            return [file_at(path, locking)]
+            return [file_at(path, locking, cache=cache)]
         except (FileNotFoundError, NotADirectoryError):
             raise FileNotFoundError(f"{path} does not exist. Check the path.") from None
     file = asked.result() if asked else remote_file(path, cache)
     return [_unpacked(file, "http", path, cache) if file.version.is_encoded else file]
 
 
+def _inode_of(file: File) -> int | None:
+    return os.stat(file.path).st_ino if isinstance(file, LocalFile) else None
+
+
+def _is_plain_hdf5(file: File) -> bool:
+    return isinstance(file, LocalFile) and file.retried(lambda: h5py.is_hdf5(file.path))
+
+
 def _decompressed(file: File, path: str, cache: CacheSetting) -> File:
     suffix = os.path.splitext(file.path.partition("::")[0])[1].lower()
     # Browsers, and servers with a Content-Encoding, decompress a file and leave its name.
-    if suffix not in CODECS or (isinstance(file, LocalFile) and h5py.is_hdf5(file.path)):
+    if suffix not in CODECS or _is_plain_hdf5(file):
         return file
     if getattr(getattr(file, "archive", None), "kind", "") == "http":
         return file

@@ -29,6 +29,7 @@ Work = list[tuple[File, list[MetadataQuery]]]
 _SECONDS_FOR_EACH_HELPER = 1.0
 _SECONDS_A_SHARE = 0.05
 _MOST_HELPERS = 15
+_HELPERS_FOR_A_MOUNT = 7
 _PROGRAM = (
     "import sys; sys.path[:] = sys.argv[1:]\n"
     "from keras_h5seq.index.parallel_scan import serve; serve()"
@@ -39,7 +40,7 @@ def scan(work: Work) -> Generator[tuple[File, Answers], None, None]:
     """Each file's answers, in any order."""
     todo, done = collections.deque(work), queue.SimpleQueue[tuple[File, Answers]]()
     began, count, scanners = time.monotonic(), 0, list[_Scanner]()
-    room = _room() if len(work) > 1 else 0
+    room = _room(work)
     try:
         while todo or any(scanner.is_busy for scanner in scanners) or not done.empty():
             while not done.empty():
@@ -62,9 +63,15 @@ def scan(work: Work) -> Generator[tuple[File, Answers], None, None]:
             scanner.stop()
 
 
-def _room() -> int:
+def _room(work: Work) -> int:
+    """The most helpers that are worth starting."""
     is_python = bool(sys.executable) and not getattr(sys, "frozen", False)
-    return min(machine.usable_cores() - 1, _MOST_HELPERS) * is_python
+    if not is_python or len(work) < 2:
+        return 0
+    spare_cores = machine.usable_cores() - 1
+    if work[0][0].is_remote:  # a scan of a mount mostly waits
+        spare_cores = max(spare_cores, _HELPERS_FOR_A_MOUNT)
+    return min(spare_cores, _MOST_HELPERS)
 
 
 class _Scanner:

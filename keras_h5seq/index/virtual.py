@@ -11,8 +11,8 @@ import numpy as np
 from h5py import h5s
 
 from keras_h5seq.index.tree import Tree
+from keras_h5seq.io.by_path import file_at, file_of
 from keras_h5seq.io.file import File
-from keras_h5seq.io.local import file_at, file_of
 from keras_h5seq.io.opening import open_hdf5
 
 
@@ -37,7 +37,7 @@ def sources_of(
                     f"{' and '.join(sorted(folders))}. Put them in one."
                 )
             with open_hdf5(path, file.locking) as root:
-                tree, rows = Tree(root, file_of(root.id, file.locking)), None
+                tree, rows = Tree(root, file_of(root.id, file.locking, file.cache)), None
                 source = tree.get(key)
                 if not isinstance(source, h5py.Dataset):
                     raise _missing(label, f"{key!r} in {path}")
@@ -65,7 +65,7 @@ def raw_files_of(dataset: h5py.Dataset, label: str, file: File) -> list[File]:
                 f"{label} keeps its data in the external file {path}, which is missing or cut "
                 "short. Restore it, or set HDF5_EXTFILE_PREFIX to its folder."
             )
-        files.append(file_at(path))
+        files.append(file_at(path, cache=file.cache))
         remaining -= size
     return files
 

@@ -110,7 +110,7 @@ def _zip_start(info: zipfile.ZipInfo, stream: FileObject) -> int | None:
 
 
 def _buffered(file: File) -> IO[bytes]:
-    return io.BufferedReader(FileObject(file), _PIECE)
+    return io.BufferedReader(FileObject(file.for_one_pass()), _PIECE)
 
 
 @contextlib.contextmanager

@@ -192,7 +192,9 @@ class BlockStore(ByteSource):
     def _create(self, path: CachePath, count: int, least: int) -> None:
         with _spending, path.draft() as (descriptor, draft), path.writing():
             if self._is_sparse:
-                path.require_room(count * _ENTRY.itemsize)
+                # `spend` seldom measures the disk, which matters where there are many mirrors.
+                if not path.spend(count * _ENTRY.itemsize):
+                    path.require_room(count * _ENTRY.itemsize)
                 system.make_sparse(descriptor)
             else:
                 path.require_room(self._file_size(least))

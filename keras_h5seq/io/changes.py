@@ -34,14 +34,14 @@ class FileChangeDetector:
         # A file's first check samples its content. With many files, that waits for a read.
         first_changed(self.files[:_FILES_CHECKED_AT_ONCE])
 
-    def changed(self, starts: Rows, lengths: Rows | int = 1) -> File | None:
-        """A file that is no longer as scanned, among those under so many rows from each start."""
+    def files_under(self, starts: Rows, lengths: Rows | int = 1) -> Iterable[File]:
+        """The files to check before reading so many rows from each start."""
         if len(self.files) <= _FEW_FILES:
-            return first_changed(self.files)
+            return self.files
         groups = self._stops.searchsorted(starts, side="right")
         if not isinstance(lengths, int) or lengths > 1:
             groups = spanned(groups, self._stops.searchsorted(starts + lengths) - groups + 1)
-        return first_changed({file for n in set(groups.tolist()) for file in self._files[n]})
+        return {file for group in set(groups.tolist()) for file in self._files[group]}
 
 
 def detector_for(groups: Iterable[RowGroup]) -> FileChangeDetector:
@@ -53,13 +53,16 @@ def detector_for(groups: Iterable[RowGroup]) -> FileChangeDetector:
     return _detectors.get(merged) or _detectors.setdefault(merged, FileChangeDetector(merged))
 
 
-def first_changed(files: Iterable[File]) -> File | None:
+def first_changed(files: Iterable[File], *, may_be_late: bool = False) -> File | None:
+    """With `may_be_late`, no mount is waited for. What its mirror holds is still of one version."""
     for file in files:
-        if not file.is_unchanged():
+        is_unchanged = file.seems_unchanged() if may_be_late else file.is_unchanged()
+        if not is_unchanged:
             return file
     return None
 
 
 def require_unchanged(files: Iterable[File]) -> None:
-    if changed := first_changed(files):
+    """For long jobs, such as a pass over all rows."""
+    if changed := first_changed(files, may_be_late=True):
         raise changed.change_error()

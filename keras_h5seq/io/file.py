@@ -8,7 +8,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 import h5py
 
@@ -82,6 +82,9 @@ class File(ByteSource):
         fingerprint: Plain data that tells this version from any other.
         writer: The id of the process that scanned the file, if that had it open for writing.
         is_confined: Whether links to other files are refused, as from a server or an archive.
+        cache: The user's setting, which the files that this one links to take over.
+        has_copy: Whether reading may make a temporary copy of the file, which `close` removes.
+        can_settle: Whether waiting a moment can make `is_settled` true.
     """
 
     path: str
@@ -90,6 +93,9 @@ class File(ByteSource):
     locking: bool | None = None
     writer = 0
     is_confined = False
+    cache: str | Literal[False] = "auto"
+    has_copy = False
+    can_settle = True
     # Rises when a remote file's mirror is lost, so that readers check again what is in mirrors.
     generation: ClassVar[int] = 0
 
@@ -99,6 +105,10 @@ class File(ByteSource):
     @abc.abstractmethod
     def is_unchanged(self) -> bool:
         """Whether the file is still this version. Quick enough to ask for every batch."""
+
+    def seems_unchanged(self) -> bool:
+        """As `is_unchanged`, but it never waits for a network, and so may be some seconds late."""
+        return self.is_unchanged()
 
     @abc.abstractmethod
     def change_error(self) -> OSError: ...
@@ -110,6 +120,18 @@ class File(ByteSource):
     @abc.abstractmethod
     def hdf5(self, *, despite_writers: bool = False) -> h5py.File:
         """A new, read-only h5py handle."""
+
+    def hdf5_for_rows(self) -> h5py.File:
+        """A handle for reading rows that lie in this very file. It need not follow links."""
+        return self.hdf5(despite_writers=True)
+
+    def for_one_pass(self) -> File:
+        """The same file for a reader that goes through it once, and so needs no mirror."""
+        return self
+
+    def retried(self, action: Callable[[], T]) -> T:
+        """Run `action`, which reads this file by its path, again after any passing fault."""
+        return action()
 
     def location(self) -> tuple[File, int]:
         """The file that holds this one's bytes, and where they start in it."""
@@ -146,6 +168,6 @@ def can_tell_changes(files: Sequence[File]) -> bool:
     """
     deadline = time.monotonic() + _LONGEST_TICK_SECONDS
     for file in files:
-        while not (file.is_remote or file.is_settled() or time.monotonic() > deadline):
+        while file.can_settle and not (file.is_settled() or time.monotonic() > deadline):
             time.sleep(0.005)
     return all(file.is_settled() for file in files)

@@ -1,8 +1,7 @@
-"""Files on a disk of this machine, or mounted on it."""
+"""Files on a disk of this machine."""
 
 from __future__ import annotations
 
-import contextlib
 import mmap
 import os
 import threading
@@ -17,8 +16,10 @@ import numpy as np
 
 from keras_h5seq import system
 from keras_h5seq.io import page_cache
+from keras_h5seq.io.cache_paths import CacheSetting
 from keras_h5seq.io.file import File, Located
 from keras_h5seq.io.opening import open_hdf5
+from keras_h5seq.io.ranges import Span
 from keras_h5seq.rows import Rows
 
 # For more ranges than this, mapping a file is quicker than reading each.
@@ -26,41 +27,73 @@ _FEW_RANGES = 8
 # A file's content is sampled in so many bytes for each step of its size, in at most so many places.
 _SAMPLE_BYTES, _SAMPLE_STEP, _MOST_SAMPLES = 2**16, 2**24, 16
 
-_known: weakref.WeakValueDictionary[tuple[str, bool | None], LocalFile]
+_known: weakref.WeakValueDictionary[tuple[str, bool | None, CacheSetting], LocalFile]
 _known = weakref.WeakValueDictionary()
 
 
 class LocalFile(File):
     """Get one from `file_at`, so that all readers share its handles."""
 
-    def __init__(self, path: str, locking: bool | None, fingerprint: tuple[int, ...]) -> None:
-        super().__init__()
-        self.path, self.key, self.locking = path, path, locking
-        self.fingerprint, self.size = fingerprint, fingerprint[1]
+    @classmethod
+    def shared(
+        cls,
+        path: str,
+        locking: bool | None,
+        fingerprint: tuple[int, ...],
+        writer: int,
+        cache: CacheSetting,
+    ) -> LocalFile:
+        file = _known.get((path, locking, cache))
+        if file is None or file.fingerprint != fingerprint or file.has_other_content:
+            if file is not None:
+                # HDF5 would answer a new open of this path from the old handle's cached metadata.
+                file.drop_handles()
+            file = _known[path, locking, cache] = cls(path, locking, fingerprint, cache)
+        file.writer = file.writer or writer
+        return file
+
+    def __init__(
+        self, path: str, locking: bool | None, fingerprint: tuple[int, ...], cache: CacheSetting
+    ) -> None:
+        File.__init__(self)
+        self.path = path
+        self.key = path
+        self.locking = locking
+        self.cache = cache
+        self.fingerprint = fingerprint
+        self.size = fingerprint[1]
+        self.has_other_content = False
         # The latest fingerprint that was found to be of this version, and a sample's checksum.
         self._accepted: tuple[int, ...] | None = None
         self._checksum: int | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = {} if self._checksum is None else {"_checksum": self._checksum}
-        return file_at, (self.path, self.locking, self.fingerprint, self.writer), state
+        arguments = (self.path, self.locking, self.fingerprint, self.writer, self.cache)
+        return type(self).shared, arguments, state
 
     def is_unchanged(self) -> bool:
         now = self._present_fingerprint()
         if now == self._accepted:
             return True
-        if now[:3] != self.fingerprint[:3]:
+        if not self._may_be_this_version(now):
             return False
         # `chmod`, `ln` and extended attributes move only the change time. So does a rewrite that
         # keeps the size and the modification time, as `cp -p` can, but that shows in the content.
         checksum = self._sampled_checksum()
-        if self._checksum not in (None, checksum):
+        self.has_other_content = self._checksum not in (None, checksum)
+        if self.has_other_content:
             return False
-        self._accepted, self._checksum = now, checksum
+        self._accepted = now
+        self._checksum = checksum
         return True
 
+    def has_our_inode(self, fingerprint: tuple[int, ...]) -> bool:
+        return bool(fingerprint[0] == self.fingerprint[0])
+
     def is_same_inode(self) -> bool:
-        return self._present_fingerprint()[:1] == self.fingerprint[:1]
+        now = self._present_fingerprint()
+        return bool(now) and self.has_our_inode(now)
 
     def is_settled(self) -> bool:
         # File systems keep time by a coarse clock, and some in steps of two seconds.
@@ -74,7 +107,7 @@ class LocalFile(File):
                 f"{self.path} was deleted or moved after it was opened. Put it back, then create "
                 "the H5Sequence or H5Array again."
             )
-        if now[0] != self.fingerprint[0]:
+        if not self.has_our_inode(now):
             how = "replaced"
         else:
             how = "truncated" if now[1] < self.size else "modified, or opened for writing"
@@ -90,18 +123,25 @@ class LocalFile(File):
         buffer = memoryview(b"".join(self.pieces(offsets.ravel(), sizes)))
         return buffer, (sizes.cumsum() - sizes).reshape(offsets.shape)
 
-    def pieces(self, offsets: Rows, sizes: Rows) -> Iterator[bytes]:
+    def pieces(self, offsets: Rows, sizes: Rows) -> Iterator[bytes | memoryview]:
         """Never from a map: a decoder is slow, and a file cut short under it would be SIGBUS."""
         with page_cache.opened(self) as descriptor:
             for offset, size in zip(offsets.tolist(), sizes.tolist(), strict=True):
-                piece = system.read_at(descriptor, size, offset)
-                while len(piece) < size:  # one call moves at most 2 GB
-                    if not (
-                        more := system.read_at(descriptor, size - len(piece), offset + len(piece))
-                    ):
-                        raise self.change_error()
-                    piece += more
-                yield piece
+                yield self.read_exactly(descriptor, size, offset)
+
+    def read_exactly(self, descriptor: int, size: int, offset: int) -> bytes:
+        piece = system.read_at(descriptor, size, offset)
+        while len(piece) < size:  # one call moves at most 2 GB
+            more = system.read_at(descriptor, size - len(piece), offset + len(piece))
+            if not more:
+                raise self.change_error()
+            piece += more
+        return piece
+
+    def read_sample(self, spans: list[Span]) -> list[bytes]:
+        """Some bytes of whatever file is at the path now."""
+        with page_cache.opened(self) as descriptor:
+            return [self.read_exactly(descriptor, stop - start, start) for start, stop in spans]
 
     def expect(self, offsets: Rows, sizes: Rows | int) -> None:
         if offsets.size > _FEW_RANGES and (buffer := self.mapped()):
@@ -123,7 +163,7 @@ class LocalFile(File):
             descriptor = os.open(self.path, os.O_RDONLY | system.BINARY)
         except FileNotFoundError:
             raise self.change_error() from None
-        if system.fingerprint_of(os.fstat(descriptor))[:3] != self.fingerprint[:3]:
+        if not self._may_be_this_version(system.fingerprint_of(os.fstat(descriptor))):
             os.close(descriptor)
             raise self.change_error()
         return descriptor
@@ -141,6 +181,10 @@ class LocalFile(File):
             system.advise(mapping, "MADV_RANDOM")
         return memoryview(mapping)
 
+    def _may_be_this_version(self, fingerprint: tuple[int, ...]) -> bool:
+        has_our_size_and_time = fingerprint[1:3] == self.fingerprint[1:3]
+        return has_our_size_and_time and self.has_our_inode(fingerprint)
+
     def _present_fingerprint(self) -> tuple[int, ...]:
         try:
             return system.fingerprint_of(os.stat(self.path))
@@ -151,43 +195,5 @@ class LocalFile(File):
         count = min(1 + self.size // _SAMPLE_STEP, _MOST_SAMPLES)
         size = min(self.size, _SAMPLE_BYTES)
         offsets = (2 * np.arange(count) + 1) * (self.size - size) // (2 * count)
-        return int(imagecodecs.deflate_crc32(b"".join(self.pieces(offsets, np.full(count, size)))))
-
-
-def file_at(
-    path: str,
-    locking: bool | None = None,
-    fingerprint: tuple[int, ...] | None = None,
-    writer: int = 0,
-) -> LocalFile:
-    """The shared `File` for `path`, as it is now or as `fingerprint` says it was."""
-    fingerprint = fingerprint or system.fingerprint_of(os.stat(path))
-    file = _known.get((path, locking))
-    if file is None or file.fingerprint != fingerprint:
-        if file is not None:
-            # HDF5 would answer a new open of this path from the old handle's cached metadata.
-            file.close()
-        file = _known[path, locking] = LocalFile(path, locking, fingerprint)
-    file.writer = file.writer or writer
-    return file
-
-
-def file_of(identifier: Any, locking: bool | None) -> LocalFile:
-    """The file that really holds an open object: a link may have led elsewhere."""
-    holder = h5py.h5i.get_file_id(identifier)
-    is_held = bool(holder.get_intent() & h5py.h5f.ACC_RDWR)
-    if is_held:
-        # The user has it open for writing, and the direct readers see only what is on disk.
-        h5py.h5f.flush(holder)
-    path = os.path.abspath(os.fsdecode(holder.name))
-    return file_at(path, locking, writer=os.getpid() if is_held else 0)
-
-
-def inodes_open_in_hdf5() -> set[int]:
-    """Of the files that this process has open through h5py, whose bytes on disk may lag behind."""
-    inodes = set()
-    for identifier in h5py.h5f.get_obj_ids(types=h5py.h5f.OBJ_FILE):
-        with contextlib.suppress(Exception):  # other drivers have no descriptor
-            if identifier.get_intent() & h5py.h5f.ACC_RDWR:
-                inodes.add(os.fstat(identifier.get_vfd_handle()).st_ino)
-    return inodes
+        sample = self.read_sample([(offset, offset + size) for offset in offsets.tolist()])
+        return int(imagecodecs.deflate_crc32(b"".join(sample)))

@@ -28,7 +28,7 @@ from keras_h5seq.io.cache_paths import (
 )
 from keras_h5seq.io.file import File, Located, can_tell_changes
 from keras_h5seq.io.file_object import FileObject, open_as_hdf5
-from keras_h5seq.io.local import file_at
+from keras_h5seq.io.local import LocalFile
 from keras_h5seq.io.opening import HDF5_ERRORS, explain
 from keras_h5seq.properties import cached_property
 from keras_h5seq.rows import Rows
@@ -120,6 +120,9 @@ class Member(File):
     def is_unchanged(self) -> bool:
         return self.archive.file.is_unchanged()
 
+    def seems_unchanged(self) -> bool:
+        return self.archive.file.seems_unchanged()
+
     def change_error(self) -> OSError:
         return self.archive.file.change_error()
 
@@ -162,6 +165,8 @@ class Member(File):
 class Unpacked(Member):
     """A member that is read from a copy in the cache, which is made again if it is lost."""
 
+    has_copy = True
+
     def __init__(self, archive: Archive, entry: Entry, name: str, copy: CachePath | None) -> None:
         super().__init__(archive, entry, name)
         self._local: File | None = None
@@ -172,9 +177,12 @@ class Unpacked(Member):
         self.copy = copy
 
     def is_unchanged(self) -> bool:
-        if (local := self._local) and not local.is_unchanged():
-            self._local, File.generation = None, File.generation + 1
+        self._forget_copy_if_lost()
         return super().is_unchanged()
+
+    def seems_unchanged(self) -> bool:
+        self._forget_copy_if_lost()
+        return super().seems_unchanged()
 
     def location(self) -> tuple[File, int]:
         return self, 0
@@ -200,7 +208,8 @@ class Unpacked(Member):
                 if _TRAILER.unpack(stream.read()) == (
                     status.st_mtime_ns,
                 ) and not self.copy.is_foreign(status):
-                    self._local = file_at(self.copy.path, False, system.fingerprint_of(status))
+                    fingerprint = system.fingerprint_of(status)
+                    self._local = LocalFile.shared(self.copy.path, False, fingerprint, 0, "auto")
                     self.size, mapped_by[self._local] = size, self.copy.path
         return self._local
 
@@ -234,6 +243,12 @@ class Unpacked(Member):
             copy.publish(draft)
         self.local()  # which finds its size
         notify.log.info("Unpacked %s into %s", self.path, copy.path)
+
+    def _forget_copy_if_lost(self) -> None:
+        local = self._local
+        if local and not local.is_unchanged():
+            self._local = None
+            File.generation += 1
 
     def _bytes(self) -> tuple[File, int]:
         if self._local is None:

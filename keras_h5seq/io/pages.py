@@ -42,12 +42,12 @@ def remember(owner: object, offset: int, content: bytes) -> dict[int, bytes]:
     return pages
 
 
-def claim(owner: object, pages: list[int]) -> list[int]:
+def claim(owner: object, pages: list[int], seconds: int) -> list[int]:
     """Those of `pages` that no other thread is fetching, which the caller now must."""
     now = time.monotonic()
     with _lock:
         free = [page for page in pages if _claims.get((owner, page), 0) < now]
-        _claims.update(((owner, page), now + CLAIM_SECONDS) for page in free)
+        _claims.update(((owner, page), now + seconds) for page in free)
     return free
 
 

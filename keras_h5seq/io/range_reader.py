@@ -12,8 +12,8 @@ import numpy as np
 
 from keras_h5seq.io import page_cache
 from keras_h5seq.io.file import ByteSource, File, Located
+from keras_h5seq.io.mirrored import background
 from keras_h5seq.io.mmap_pool import MmapPool, mmap_pool_of
-from keras_h5seq.io.remote.file import background
 from keras_h5seq.rows import Rows, grouped, spanned
 
 # A file, and the offsets and sizes of some ranges in it.

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+from collections.abc import Callable
 
 from keras_h5seq import machine, notify, system
 from keras_h5seq.io import pages
+from keras_h5seq.io.file import File
+from keras_h5seq.io.mirrored import room_for_mirrors
 from keras_h5seq.io.range_reader import FileRanges
-from keras_h5seq.io.remote.file import room_for_mirrors
 from keras_h5seq.prefetch import budget, policy
 from keras_h5seq.prefetch.announcer import Announcer
 from keras_h5seq.prefetch.arrays import LoaderArrays
@@ -118,10 +120,19 @@ def _built(arrays: LoaderArrays, survey: Survey) -> RowPrefetch:
         prefetch.announced_while_loading = [
             stored for stored in unloaded if choices[stored].workload.is_remote
         ]
+    for stored, choice in choices.items():
+        if choice.unkept:
+            prefetch.is_stale = _watch_for_rate_limit(stored.files[-1])
     if held := read_by(Way.WINDOW):
         prefetch.window = _window_over(held, arrays, survey)
         prefetch.window_memory = prefetch.window.memory
     return prefetch
+
+
+def _watch_for_rate_limit(file: File) -> Callable[[], bool]:
+    """A rate limit makes requests dearer, which matters where rows are fetched again and again."""
+    request_bytes = file.request_bytes
+    return lambda: file.request_bytes != request_bytes
 
 
 def _window_over(held: list[Source], arrays: LoaderArrays, survey: Survey) -> ShuffleWindow:

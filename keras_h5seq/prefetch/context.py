@@ -47,7 +47,9 @@ class BatchContext:
         prefetched: What the shuffle window holds for the batch, by stored array.
         checked: The selections whose files have been checked for changes, and by which detector.
             `x` and `y` mostly lie in the same files, which then need only one check.
+        is_in_loop: Whether a loop is under way, which does not wait for a mount at each batch.
     """
 
     prefetched: dict[Source, HeldRows] = dataclasses.field(default_factory=dict)
     checked: set[tuple[FileChangeDetector, Selection]] = dataclasses.field(default_factory=set)
+    is_in_loop: bool = False

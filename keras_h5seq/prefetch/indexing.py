@@ -62,7 +62,7 @@ class IndexingLoop:
             if self._loop_at is not None and 0 < number - self._loop_at <= _LONGEST_JUMP:
                 self._loop_at = number
                 prefetch.advance(number, 0)
-            context = prefetch.context_for(epoch, index)
+            context = BatchContext(prefetch.context_for(epoch, index).prefetched)
             if self._loop_at == number and index == self._order.per_epoch - 1:
                 self._finished_epoch = epoch
                 self.close()

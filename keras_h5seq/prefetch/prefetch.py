@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from keras_h5seq.prefetch.announcer import Announcer
@@ -67,6 +67,7 @@ class RowPrefetch:
     Attributes:
         announced: The arrays whose coming rows are announced in every case.
         announced_while_loading: Those whose rows are announced until the preload is done.
+        is_stale: Whether what the choice rested on has changed since.
     """
 
     order: Order
@@ -76,6 +77,7 @@ class RowPrefetch:
     announced_while_loading: Sequence[Source] = ()
     window: ShuffleWindow | None = None
     window_memory: WindowMemory | None = None
+    is_stale: Callable[[], bool] | None = None
     is_closed: bool = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -83,7 +85,9 @@ class RowPrefetch:
 
     @property
     def is_outdated(self) -> bool:
-        return self.is_closed or (self.window is not None and self.window.was_closed)
+        if self.is_closed or (self.window and self.window.was_closed):
+            return True
+        return self.is_stale is not None and self.is_stale()
 
     def start(self) -> None:
         if self.preload:
@@ -126,5 +130,5 @@ class RowPrefetch:
     def context_of(self, number: int | None) -> BatchContext:
         memory = self.window_memory
         if memory is None or number is None:
-            return BatchContext()
-        return BatchContext(memory.rows_for(number))
+            return BatchContext(is_in_loop=True)
+        return BatchContext(memory.rows_for(number), is_in_loop=True)

@@ -51,6 +51,10 @@ class Fallback(Source):
         self._dataset.origin.drop_handles()
 
     def read(self, selection: Selection) -> Array:
+        least_reliable = max(self.files, key=lambda file: file.is_remote)
+        return least_reliable.retried(lambda: self._read(selection))
+
+    def _read(self, selection: Selection) -> Array:
         if self.element is not None and selection.size:
             return selection.crop(self.read(selection.limited(0)), is_ragged=True)
         values = np.empty(selection.shape_from(self.shape), self.dtype)
@@ -98,6 +102,8 @@ class Fallback(Source):
         dataset = datasets.get(name)
         if dataset is None and needs_resolving(self._dataset):
             dataset = open_resolved(self._dataset, _despite_writers, self._reopen)
+        elif dataset is None and len(self.files) == 1:
+            dataset = origin.handle("hdf5 for rows", origin.hdf5_for_rows)[encoded(key)]
         elif dataset is None:
             dataset = origin.handle("hdf5", lambda: _despite_writers(origin))[encoded(key)]
         yield datasets.setdefault(name, dataset)

@@ -28,6 +28,7 @@ class Run:
         loops: float = math.inf,
         is_abandoned: Callable[[], bool] = lambda: False,
     ) -> None:
+        sources.join_arrays()
         self.is_closed = False
         self._arrays = sources.arrays
         self._registry = sources.registry

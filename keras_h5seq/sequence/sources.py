@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_h5seq import arguments
+from keras_h5seq import arguments, users
 from keras_h5seq.array.adapters import lazy_from
 from keras_h5seq.array.catalog import Catalog
 from keras_h5seq.array.h5array import H5Array, lazy_of
@@ -142,6 +142,7 @@ class Sources:
             self.runs_user_code,
         )
         self.registry = Registry()
+        self.join_arrays()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_narrowed": None}
@@ -221,8 +222,15 @@ class Sources:
             each.refresh()
         self.arrays.prepare_copies(order_of(plan))
 
+    def join_arrays(self) -> None:
+        """Until `close`, keep anyone else from removing the arrays' temporary copies."""
+        for array in descendants(self._lazies, self.arrays.labels):
+            users.join(array, self)
+
     def close(self) -> None:
         self.registry.close()
+        for array in descendants(self._lazies, self.arrays.labels):
+            users.leave(array, self)
         for each in self._lazies:
             each.close()
 
@@ -248,7 +256,10 @@ class Sources:
 
     def _indexing_loop(self, plan: Plan) -> IndexingLoop:
         loop = self.registry.indexed.get(plan.name)
-        return loop or self.registry.begin_indexing(self.arrays, order_of(plan))
+        if loop is None:
+            self.join_arrays()
+            loop = self.registry.begin_indexing(self.arrays, order_of(plan))
+        return loop
 
     def _narrowed_to(self, rows: Rows) -> Sources:
         narrow = copy.copy(self)

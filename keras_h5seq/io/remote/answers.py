@@ -33,4 +33,11 @@ class RangesIgnored(Exception):
 
 
 class Retry(Exception):
-    """Its arguments are the cause, and the pause that the server asked for."""
+    """A fault that may pass. Its argument is the cause."""
+
+
+class Refused(Exception):
+    """The server asks for a pause before the next request."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds

@@ -6,15 +6,13 @@ import contextlib
 import contextvars
 import struct
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from keras_h5seq.io.file_object import FileObject
+from keras_h5seq.io.mirrored import MirroredFile
 from keras_h5seq.rows import Rows
-
-if TYPE_CHECKING:
-    from keras_h5seq.io.remote.file import RemoteFile
 
 T = TypeVar("T")
 
@@ -32,7 +30,7 @@ _misses = contextvars.ContextVar("misses", default=None)
 class RemoteFileObject(FileObject):
     """Fetches ahead of HDF5's small reads."""
 
-    _file: RemoteFile
+    _file: MirroredFile
 
     def readinto(self, target: Any) -> int:
         file, target, at = self._file, memoryview(target).cast("B"), np.array([self._position])
@@ -63,14 +61,13 @@ class RemoteFileObject(FileObject):
             self._file.expect(np.array(inside, np.int64), len(node))
 
 
-def without_holding_h5py(file: RemoteFile, scan: Callable[[], T]) -> T:
+def without_holding_h5py(file: MirroredFile, scan: Callable[[], T]) -> T:
     """Run `scan` of `file`, perhaps repeatedly, so that other threads can use h5py while it waits.
 
     h5py has one lock, which is held during a read. So a read that would wait fails, and is tried
     again once its pages have come.
     """
-    if len(head := file.absent(file.pages_under(np.zeros(1, np.int64), _READ_AHEAD))):
-        file.fetch(head)
+    file.obtain(file.pages_under(np.zeros(1, np.int64), _READ_AHEAD))
     for _ in range(_MOST_RESTARTS):
         misses: list[Rows] = []
         token = _misses.set(misses)
@@ -83,5 +80,5 @@ def without_holding_h5py(file: RemoteFile, scan: Callable[[], T]) -> T:
                 raise
         finally:
             _misses.reset(token)
-        file.fetch(misses[0])
+        file.obtain(misses[0])
     return scan()

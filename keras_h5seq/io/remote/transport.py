@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import random
 import re
 import time
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from keras_h5seq.io.cache_paths import NoRoomError
 from keras_h5seq.io.ranges import Span
-from keras_h5seq.io.remote import stores, web
-from keras_h5seq.io.remote.answers import ObjectChanged, RangesIgnored, Retry, Version
+from keras_h5seq.io.remote import hugging_face, stores, web
+from keras_h5seq.io.remote.answers import ObjectChanged, RangesIgnored, Refused, Retry, Version
+from keras_h5seq.io.remote.rate_limits import rate_limit_of
 from keras_h5seq.io.remote.urls import Url, split_query
 
 T = TypeVar("T")
 
 ATTEMPTS = 6
 FIRST_PAUSE_SECONDS = 0.2
-_LONGEST_PAUSE_SECONDS = 10
 _VERSION_NAMES = ("ETag", "etag", "VersionId", "generation", "LastModified", "mtime", "created")
 
 
@@ -37,8 +38,8 @@ def exists(url: Url) -> bool:
 
 
 def _version(url: Url) -> Version:
-    if url.is_http:  # not HEAD, which a URL that was signed for GET refuses
-        version: Version = web.run(url, web.version_of(url))
+    if address := _web_address_of(url):  # not HEAD, which a URL that was signed for GET refuses
+        version: Version = web.run(address, web.version_of(address))
         return version
     store, path = stores.system_for(url)
     store.invalidate_cache(path)
@@ -48,51 +49,72 @@ def _version(url: Url) -> Version:
     return Version(info["size"], " ".join(str(info[n]) for n in _VERSION_NAMES if info.get(n)))
 
 
-def fetch(url: Url, version: Version, spans: Sequence[Span]) -> list[bytes]:
-    """The bytes of each (start, stop), all asked for at once, and all of that version."""
-    got: dict[Span, bytes] = {}
+def _web_address_of(url: Url) -> Url | None:
+    """None for a store that is not read by plain HTTP."""
+    if url.startswith("hf://"):
+        return hugging_face.web_address_of(url)
+    return url if url.is_http else None
 
-    def ask() -> list[bytes]:
-        wanted = [span for span in spans if span not in got]
-        if url.is_http:
-            results = web.run(
-                url, web.all_of([web.bytes_of(url, version, span) for span in wanted])
-            )
-        else:
-            starts, stops = map(list, zip(*wanted, strict=True))
-            limit = sum(stops) - sum(starts)
-            results = stores.call(
-                url,
-                "cat_ranges",
-                [stores.system_for(url)[1]] * len(wanted),
-                starts,
-                stops,
-                size=limit,
-            )
-            # fsspec does not say which version it read. If that is still ours, so were the bytes.
-            if _version(url) != version:
-                raise ObjectChanged.at(url)
+
+def fetch(url: Url, version: Version, spans: Sequence[Span]) -> dict[Span, bytes]:
+    """The bytes of each span, all asked for at once, and all of that version.
+
+    It does not sit out a pause that the server asks for, but returns what it has by then. The
+    caller then asks for the rest in larger spans.
+    """
+    contents: dict[Span, bytes] = {}
+
+    def ask() -> None:
+        wanted = [span for span in spans if span not in contents]
         faults = []
-        for span, result in zip(wanted, results, strict=True):
+        for (start, stop), result in zip(wanted, _results_for(url, version, wanted), strict=True):
             if isinstance(result, BaseException):
                 faults.append(result)
-            elif len(result) != span[1] - span[0]:
-                faults.append(Retry("the answer was not of the length asked for", 0))
+            elif len(result) != stop - start:
+                faults.append(Retry("the answer was not of the length asked for"))
             else:
-                got[span] = result
+                contents[start, stop] = result
+                rate_limit_of(url).note_answer()
         if faults:
-            raise min(
-                faults, key=lambda fault: not isinstance(fault, ObjectChanged | RangesIgnored)
-            )
-        return [got[span] for span in spans]
+            raise min(faults, key=_urgency_of)
 
-    return _retried(url, ask)
+    if not rate_limit_of(url).is_paused:
+        with contextlib.suppress(Refused):
+            _attempted(url, ask)
+    return contents
+
+
+def _results_for(url: Url, version: Version, spans: list[Span]) -> list[Any]:
+    """For each span, its bytes or an exception."""
+    if address := _web_address_of(url):
+        requests = [web.bytes_of(address, version, span) for span in spans]
+        return list(web.run(address, web.all_of(requests)))
+    store, path = stores.system_for(url)
+    starts, stops = map(list, zip(*spans, strict=True))
+    # A store with no requests for ranges opens a file, which by default reads megabytes ahead.
+    options = {} if store.async_impl else {"cache_type": "none"}
+    size = sum(stops) - sum(starts)
+    results = stores.call(
+        url, "cat_ranges", [path] * len(spans), starts, stops, size=size, **options
+    )
+    # fsspec does not say which version it read. If that is still ours, so were the bytes.
+    if _version(url) != version:
+        raise ObjectChanged.at(url)
+    return list(results)
+
+
+def _urgency_of(fault: BaseException) -> int:
+    """Of several faults, the one with the lowest number is acted on."""
+    if isinstance(fault, ObjectChanged | RangesIgnored):
+        return 0
+    return 1 if isinstance(fault, Refused) else 2
 
 
 def download(url: Url, version: Version, write: Callable[[int, bytes], None]) -> None:
     """Pass the whole object to `write(offset, piece)`, decoded if it has a Content-Encoding."""
 
-    _retried(url, lambda: web.run(url, web.download(url, version, write)))
+    address = _web_address_of(url) or url
+    _retried(url, lambda: web.run(address, web.download(address, version, write)))
 
 
 def matches(url: Url, pattern: str) -> list[Url]:
@@ -110,37 +132,52 @@ def matches(url: Url, pattern: str) -> list[Url]:
 
 
 def _retried(url: Url, ask: Callable[[], T]) -> T:
-    # Raised outside of `except`, so that no library's message, with its URL, is chained on.
+    """Try `ask` again after passing faults, and after each pause that the server asks for."""
+    rate_limit = rate_limit_of(url)
+    while True:
+        rate_limit.wait()
+        with contextlib.suppress(Refused):
+            result = _attempted(url, ask)
+            rate_limit.note_answer()
+            return result
+
+
+def _attempted(url: Url, ask: Callable[[], T]) -> T:
+    """Try `ask` again after passing faults. Raises `Refused` once a pause has begun."""
     for attempt in range(ATTEMPTS):
+        if attempt:
+            time.sleep(FIRST_PAUSE_SECONDS * 2 ** (attempt - 1) * random.Random().uniform(0.5, 1))
         try:
             return ask()
-        except (ObjectChanged, RangesIgnored, NoRoomError):
+        except ObjectChanged:
+            raise ObjectChanged.at(url) from None  # by the name that the user gave
+        except (RangesIgnored, NoRoomError):
+            raise
+        except Refused as refusal:
+            rate_limit_of(url).note_refusal(url, refusal.seconds)
             raise
         except Exception as error:
             kind = type(error)
-            cause = url.scrubbed(str(error.args[0] if isinstance(error, Retry) else error))
-            asked = error.args[1] if isinstance(error, Retry) else 0
+            cause = url.scrubbed(str(error)) or kind.__name__
             is_passing = _is_passing(error)
-        cause = f"{cause or kind.__name__:.200}"
-        if not is_passing or attempt == ATTEMPTS - 1:
+        if not is_passing:
             break
-        pause = max(asked, FIRST_PAUSE_SECONDS * 2**attempt * random.Random().uniform(0.5, 1))
-        time.sleep(min(pause, _LONGEST_PAUSE_SECONDS))
+    # Raised outside of `except`, so that no library's message, with its URL, is chained on.
+    raise _failure(url, kind, f"{cause:.200}", is_passing)
+
+
+def _failure(url: Url, kind: type[Exception], cause: str, was_retried: bool) -> OSError:
     if issubclass(kind, FileNotFoundError):
-        failure: OSError = FileNotFoundError(f"{url} does not exist ({cause}). Check the URL.")
-    elif issubclass(kind, IsADirectoryError):
-        failure = IsADirectoryError(f"{url} is a folder. End it with a slash, or pass a glob.")
-    elif issubclass(kind, PermissionError) or "Credential" in kind.__name__:
-        failure = PermissionError(
+        return FileNotFoundError(f"{url} does not exist ({cause}). Check the URL.")
+    if issubclass(kind, IsADirectoryError):
+        return IsADirectoryError(f"{url} is a folder. End it with a slash, or pass a glob.")
+    if issubclass(kind, PermissionError) or "Credential" in kind.__name__:
+        return PermissionError(
             f"{url} may not be read ({cause}). Check the credentials in `storage_options`, and "
             "that a signed URL has not expired."
         )
-    else:
-        tries = f" in {ATTEMPTS} attempts" * is_passing
-        failure = OSError(
-            f"{url} could not be read{tries}: {cause}. Check the server and the network."
-        )
-    raise failure
+    attempts = f" in {ATTEMPTS} attempts" if was_retried else ""
+    return OSError(f"{url} could not be read{attempts}: {cause}. Check the server and the network.")
 
 
 def _is_passing(error: Exception) -> bool:

@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 from keras_h5seq.io.ranges import Span
 from keras_h5seq.io.remote import stores
-from keras_h5seq.io.remote.answers import ObjectChanged, RangesIgnored, Retry, Version
+from keras_h5seq.io.remote.answers import ObjectChanged, RangesIgnored, Refused, Retry, Version
+from keras_h5seq.io.remote.rate_limits import pause_asked_in
 from keras_h5seq.io.remote.urls import Url, as_sent
+
+# Status 416 means that the object has shrunk, which its caller reports as a change.
+_WITH_DATA = (200, 206, 416)
+
+# By the key of a URL: where its latest redirect led.
+_redirects: dict[str, Any] = {}
 
 
 def run(url: Url, work: Any) -> Any:
@@ -20,43 +28,86 @@ async def all_of(works: list[Any]) -> list[Any]:
     return await asyncio.gather(*works, return_exceptions=True)
 
 
-async def _get(url: Url, span: Span | None) -> Any:
+async def _get(url: Url, span: Span | None, *, may_skip_redirect: bool = True) -> Any:
+    """An answer with data. A redirect's target is asked directly, for as long as it answers."""
+    whole, _ = url.revealed()
+    target = _redirects.get(url.key) if may_skip_redirect else None
+    if target is not None:
+        with contextlib.suppress(OSError):  # the target's server may be gone
+            response = await _request(url, target, span)
+            if response.status in _WITH_DATA:
+                return response
+            response.close()
+        _redirects.pop(url.key, None)
+    response = await _request(url, _address_of(whole), span)
+    if response.status not in _WITH_DATA:
+        response.close()
+        raise _error_for(response)
+    if response.history and await _may_go_straight(url):
+        _redirects[url.key] = response.url
+    else:
+        _redirects.pop(url.key, None)
+    return response
+
+
+async def _request(url: Url, address: Any, span: Span | None) -> Any:
     """fsspec's own calls hide the status and the headers, so this uses its session directly."""
     import aiohttp
-    import yarl
 
     store, whole = stores.system_for(url)
-    options = {name: value for name, value in store.kwargs.items() if name != "headers"}
-    headers = {**store.kwargs.get("headers", {}), "Accept-Encoding": "identity"}
+    options = dict(store.kwargs)
+    headers = {**options.pop("headers", {}), "Accept-Encoding": "identity"}
+    own_address = _address_of(whole)
+    if address != own_address:
+        options.pop("params", None)  # the target has its own query
+    if address.origin() != own_address.origin():
+        # As in following a redirect, another server gets no credentials.
+        headers = {name: text for name, text in headers.items() if not _is_credential(name)}
+        options.pop("auth", None)
+        options.pop("cookies", None)
+    elif own_address.user and not address.user:
+        address = address.with_user(own_address.user).with_password(own_address.password)
+    silence = stores.SILENCE_SECONDS
+    total = None
     if span:
-        headers["Range"] = f"bytes={span[0]}-{span[1] - 1}"
+        start, stop = span
+        headers["Range"] = f"bytes={start}-{stop - 1}"
         options["auto_decompress"] = False  # a range of an encoded body cannot be decoded
-    total = (
-        span and 3 * stores.SILENCE_SECONDS + (span[1] - span[0]) / stores.SLOWEST_BYTES_A_SECOND
-    )
-    limits = aiohttp.ClientTimeout(
-        total, sock_connect=stores.SILENCE_SECONDS, sock_read=stores.SILENCE_SECONDS
+        total = 3 * silence + (stop - start) / stores.SLOWEST_BYTES_A_SECOND
+    options.setdefault(
+        "timeout", aiohttp.ClientTimeout(total, sock_connect=silence, sock_read=silence)
     )
     session = await store.set_session()
-    response = await session.get(
-        yarl.URL(as_sent(whole), encoded=whole.split("/")[2].isascii()),
-        headers=headers,
-        **{"timeout": limits, **options},
-    )
+    return await session.get(address, headers=headers, **options)
+
+
+def _address_of(whole: str) -> Any:
+    import yarl
+
+    return yarl.URL(as_sent(whole), encoded=whole.split("/")[2].isascii())
+
+
+def _is_credential(header: str) -> bool:
+    return header.lower() in ("authorization", "cookie", "proxy-authorization")
+
+
+async def _may_go_straight(url: Url) -> bool:
+    """False if the session itself holds credentials, which it would send to any server."""
+    session = await stores.system_for(url)[0].set_session()
+    return session.auth is None and not any(map(_is_credential, session.headers))
+
+
+def _error_for(response: Any) -> Exception:
     status = response.status
-    if status in (200, 206, 416):
-        return response
-    response.close()
+    if status in (429, 503) and (seconds := pause_asked_in(response.headers)):
+        return Refused(seconds)
     if status in (408, 429) or status >= 500:
-        pause = response.headers.get("Retry-After", "")
-        raise Retry(f"status {status}", int(pause) if pause.isdigit() else 0)
-    kinds = {
-        401: PermissionError,
-        403: PermissionError,
-        404: FileNotFoundError,
-        410: FileNotFoundError,
-    }
-    raise kinds.get(status, ValueError)(f"status {status}")
+        return Retry(f"status {status}")
+    if status in (401, 403):
+        return PermissionError(f"status {status}")
+    if status in (404, 410):
+        return FileNotFoundError(f"status {status}")
+    return ValueError(f"status {status}")
 
 
 def _version_in(response: Any) -> Version:
@@ -80,7 +131,8 @@ def _require_same(url: Url, version: Version, response: Any) -> None:
 
 
 async def version_of(url: Url) -> Version:
-    async with await _get(url, (0, 1)) as response:
+    # A redirect's target may stay as it is, while the URL comes to lead elsewhere.
+    async with await _get(url, (0, 1), may_skip_redirect=False) as response:
         version = _version_in(response)
         if response.status == 206 and not version.is_encoded:
             await response.read()  # so that the connection can be used again
@@ -96,7 +148,7 @@ async def bytes_of(url: Url, version: Version, span: Span) -> bytes:
             raise RangesIgnored
         given = response.headers.get("Content-Range", "")
         if response.status == 206 and not given.startswith(f"bytes {span[0]}-{span[1] - 1}/"):
-            raise Retry("the answer was not of the range asked for", 0)
+            raise Retry("the answer was not of the range asked for")
         body: bytes = await response.content.readexactly(span[1] - span[0])
         return body
 
@@ -111,4 +163,4 @@ async def download(url: Url, version: Version, write: Callable[[int, bytes], Non
             write(offset, piece)
             offset += len(piece)
         if offset != version.size and not version.is_encoded:
-            raise Retry("the answer was cut short", 0)
+            raise Retry("the answer was cut short")
