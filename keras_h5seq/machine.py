@@ -23,6 +23,8 @@ _CGROUP_MEMORY = (
     ("memory.high", "memory.current", ""),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 )
+# Version 1 gives a number above this for a group that has no limit.
+_NO_LIMIT = 2**62
 _IN_MEMORY = ("tmpfs", "ramfs")
 _LOCAL = (
     *_IN_MEMORY,
@@ -159,7 +161,8 @@ def _cgroup_memory() -> Iterator[tuple[int, int]]:
     """Each control group's limit, and what it uses that is not page cache."""
     for folder in _cgroups("memory"):
         for limit_name, used_name, prefix in _CGROUP_MEMORY:
-            if (limit := _text(folder / limit_name)).isdigit():
+            limit = _text(folder / limit_name)
+            if limit.isdigit() and int(limit) < _NO_LIMIT:
                 stats = dict(map(str.split, _text(folder / "memory.stat").splitlines()))
                 cached = (stats.get(f"{prefix}{age}_file", 0) for age in ("active", "inactive"))
                 yield int(limit), int(_text(folder / used_name) or 0) - sum(map(int, cached))

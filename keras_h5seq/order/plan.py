@@ -147,12 +147,7 @@ class Plan:
         """The rows of batch `index`, which is in `range(len(self))`. They must not be changed."""
         if self._is_plain_shuffle:
             start = index * self.batch_size
-            order = self.permutations.permutation(
-                self.num_samples, self.block_size, self.seed, epoch
-            )
-            return take(
-                self.members, order(slice(start, min(start + self.batch_size, self.num_samples)))
-            )
+            return self._shuffled_rows(epoch, start, start + self.batch_size)
         if self.buckets and self.draw is None:
             count, seed = self.buckets.count(self._cut), self.seed if self.shuffle else None
             place = divmod(epoch * self.steps + index, count) if self.steps else (epoch, index)
@@ -182,6 +177,14 @@ class Plan:
         else:
             positions = self._in_chain(origin + self._unsharded(positions, origin))
         return take(self.members, positions)
+
+    def rows_of_each(self, epoch: int, indices: range) -> list[Rows]:
+        """`rows` for several batches. In a plain shuffle, they are cut from one slice."""
+        if not (self._is_plain_shuffle and indices.step == 1):
+            return [self.rows(epoch, index) for index in indices]
+        size = self.batch_size
+        rows = self._shuffled_rows(epoch, indices.start * size, indices.stop * size)
+        return [rows[start : start + size] for start in range(0, len(rows), size)]
 
     @property
     def chain_steps(self) -> int | None:
@@ -259,6 +262,11 @@ class Plan:
             if steps or is_served or number * self.batch_size < self.rows_left(self.recut.position):
                 return self.recut.position, number
         return 0, epoch * steps + index
+
+    def _shuffled_rows(self, epoch: int, start: int, stop: int) -> Rows:
+        """A slice of the order of a plain shuffle."""
+        order = self.permutations.permutation(self.num_samples, self.block_size, self.seed, epoch)
+        return take(self.members, order(slice(start, min(stop, self.num_samples))))
 
     def _in_chain(self, positions: Rows) -> Rows:
         size = len(self.members)

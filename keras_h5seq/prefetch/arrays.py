@@ -87,6 +87,8 @@ class LoaderArrays:
 
     def prepare_copies(self, order: Order) -> None:
         """Make the copies that a pass in this order needs, so that no worker has to."""
+        if not any(isinstance(part, Copy) for part in descendants(self.sources)):
+            return
         memory_left = machine.memory_budget()
         for stored, (requests, *_) in self.sample_requests(order, 0).items():
             rows_in_a_pass = sum(map(len, requests)) * order.per_pass

@@ -24,13 +24,13 @@ _open_windows: weakref.WeakSet[Window] = weakref.WeakSet()
 system.after_fork(_open_windows.clear)
 
 
-def total_bytes(processes: int) -> int:
+def total_bytes(processes: int, free_memory: float) -> int:
     """The budget of this process, which is one of so many that divide each epoch among them."""
     given = machine.given_budget()
     if given is not None:
         return given
     quarter = machine.memory_limit() / 4
-    free = machine.free_memory() + sum(window.nbytes for window in list(_open_windows))
+    free = free_memory + sum(window.nbytes for window in list(_open_windows))
     # The other half of what is free is left to the program and the page cache.
     grown = min(quarter, free / 2)
     return int(max(machine.memory_budget(), grown) / processes)

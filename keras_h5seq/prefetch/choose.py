@@ -59,18 +59,15 @@ def prefetch_for(
 
 def _chosen(arrays: LoaderArrays, course: Course, may_group: bool, may_fork: bool) -> Prefetch:
     order = course.order
-    total_budget = budget.total_bytes(order.processes)
     size = 1
     if may_group:
-        has_workers = course.depth > 0
-        first = course.batches.start
-        size = group_size(arrays, order, first, total_budget, has_workers=has_workers)
+        size = group_size(arrays, order, course.batches.start, has_workers=course.depth > 0)
     if size > 1:
         grouping = Grouping(order, size)
-        survey = _survey(arrays, _course_of_groups(course, grouping), total_budget)
+        survey = _survey(arrays, _course_of_groups(course, grouping))
         if not (may_fork and survey.decision.capacity):
             return BatchGroups(grouping, arrays, _built(arrays, survey), course.batches.stop)
-    return _built(arrays, _survey(arrays, course, total_budget))
+    return _built(arrays, _survey(arrays, course))
 
 
 def _course_of_groups(course: Course, grouping: Grouping) -> Course:
@@ -79,7 +76,7 @@ def _course_of_groups(course: Course, grouping: Grouping) -> Course:
     return Course(grouping.as_order(), range(first, last + 1), 0, course.is_abandoned)
 
 
-def _survey(arrays: LoaderArrays, course: Course, total_budget: int) -> Survey:
+def _survey(arrays: LoaderArrays, course: Course) -> Survey:
     ranges = {}
     workloads = []
     for stored, samples in arrays.sample_requests(course.order, course.batches.start).items():
@@ -87,9 +84,11 @@ def _survey(arrays: LoaderArrays, course: Course, total_budget: int) -> Survey:
         workloads.append(workload_of(stored, course.order, samples, ranges[stored]))
     remote_bytes = sum(workload.touched_bytes for workload in workloads if workload.is_remote)
     in_memory = [copy for copy in arrays.decoded_copies if copy.refusal and not copy.cost]
+    free_memory = machine.free_memory()
+    total_budget = budget.total_bytes(course.order.processes, free_memory)
     total_budget = max(0, total_budget - sum(copy.nbytes for copy in in_memory))
     room = policy.Room(
-        free_memory=machine.free_memory(),
+        free_memory=free_memory,
         disk=room_for_mirrors([file for stored in ranges for file in stored.files], remote_bytes),
         window=budget.bytes_for_new_window(total_budget, is_in_order=False),
         ordered_window=budget.bytes_for_new_window(total_budget, is_in_order=True),

@@ -12,13 +12,14 @@ from typing import Any
 
 import numpy as np
 
+from keras_h5seq import machine
 from keras_h5seq.prefetch.arrays import LoaderArrays
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.prefetch.order import Grouping, Order
 from keras_h5seq.prefetch.prefetch import ENDLESS, ReadyBatch, RowPrefetch
 
-# A group of this size is still in the processor's cache when its batches are handed out.
-_GROUP_BYTES = 2**20
+# Of 1, 2, 4 and 8 MB, this was the quickest. Larger groups leave the processor's cache.
+_GROUP_BYTES = 2**21
 # Over many files, one `stat` for each costs more than leaving that cache.
 _GROUP_BYTES_FOR_MANY_FILES = 2**22
 _MANY_FILES = 16
@@ -28,9 +29,7 @@ _MOST_BATCHES = 64
 _LEAST_GROUPS_IN_BUDGET = 64
 
 
-def group_size(
-    arrays: LoaderArrays, order: Order, number: int, budget: int, *, has_workers: bool
-) -> int:
+def group_size(arrays: LoaderArrays, order: Order, number: int, *, has_workers: bool) -> int:
     """How many batches to read at once, going by batch `number`. 1 if groups do not suit."""
     files = {file for stored in arrays.labels for file in stored.files}
     rows = order.rows_of(number)
@@ -51,7 +50,7 @@ def group_size(
         for selection in selections
     )
     group_bytes = _GROUP_BYTES_FOR_MANY_FILES if len(files) >= _MANY_FILES else _GROUP_BYTES
-    group_bytes = min(group_bytes, budget // _LEAST_GROUPS_IN_BUDGET)
+    group_bytes = min(group_bytes, machine.memory_budget() // _LEAST_GROUPS_IN_BUDGET)
     size = group_bytes // max(1, result_bytes, stored_bytes)
     return max(1, min(size, _MOST_BATCHES, order.per_epoch))
 
@@ -72,7 +71,7 @@ class BatchGroups:
         self._arrays = arrays
         self._rows = rows
         self._end = end
-        self._ready: dict[tuple[int, int], ReadyBatch] = {}
+        self._ready: dict[int, ReadyBatch] = {}
         self._read_batches = range(0)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -106,40 +105,33 @@ class BatchGroups:
         self._ready.clear()
         self._read_batches = range(0)
 
-    def take_batch(self, epoch: int, index: int) -> ReadyBatch | None:
-        return self._ready.pop((epoch, index), None)
+    def take_batch(self, number: int) -> ReadyBatch | None:
+        return self._ready.pop(number, None)
 
-    def context_for(self, epoch: int, index: int) -> BatchContext:
-        return self._rows.context_of(None)
+    def context_for(self, number: int) -> BatchContext:
+        return BatchContext(is_in_loop=True)
 
     def _drop_batches_before(self, number: int) -> None:
         """Drop what the loop has passed without taking, as a subclass's `__getitem__` may."""
-        epoch, step = divmod(number, self.order.per_epoch)
-        present = (epoch, self.order.index_of(step))
-        for place in list(self._ready):
-            if place < present:
-                self._ready.pop(place, None)
+        for passed in [ready for ready in list(self._ready) if ready < number]:
+            self._ready.pop(passed, None)
 
     def _read_group_from(self, number: int) -> int:
         """Read the group that holds batch `number`. Returns the number of the batch after it."""
         group = self._grouping.group_of(number)
-        epoch, step = divmod(number, self.order.per_epoch)
-        indices = self._grouping.indices_in(group)
-        steps_passed = step % self._grouping.size
-        end = number - steps_passed + len(indices)
+        numbers = self._grouping.batches_in(group)
         self._rows.advance(group, 0)
-        context = self._rows.context_of(group)
+        context = self._rows.context_for(group)
         if not context.prefetched:  # what a window holds answers only the whole group
-            indices = indices[steps_passed:]
-        rows_of = self.order.rows
-        batch_rows = [rows_of(epoch, index) for index in indices]
+            numbers = range(number, numbers.stop)
+        batch_rows = self.order.rows_of_each(numbers)
         try:
             values = self._arrays.read(np.concatenate(batch_rows), context)
         except (OSError, ValueError):
-            return end  # these batches are read one by one, and the one at fault reports it
+            return numbers.stop  # these batches are read one by one, and the one at fault raises
         bounds = itertools.accumulate(map(len, batch_rows), initial=0)
-        cuts = [slice(start, stop) for start, stop in itertools.pairwise(bounds)]
-        columns = [[array[cut] for cut in cuts] for array in values]
-        batches = map(ReadyBatch, batch_rows, zip(*columns, strict=True))
-        self._ready.update(zip([(epoch, index) for index in indices], batches, strict=True))
-        return end
+        cuts = list(itertools.starmap(slice, itertools.pairwise(bounds)))
+        columns = [map(array.__getitem__, cuts) for array in values]
+        batches = zip(batch_rows, zip(*columns, strict=True), strict=True)
+        self._ready.update(zip(numbers, batches, strict=True))
+        return numbers.stop

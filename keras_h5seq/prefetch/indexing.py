@@ -62,7 +62,7 @@ class IndexingLoop:
             if self._loop_at is not None and 0 < number - self._loop_at <= _LONGEST_JUMP:
                 self._loop_at = number
                 prefetch.advance(number, 0)
-            context = BatchContext(prefetch.context_for(epoch, index).prefetched)
+            context = BatchContext(prefetch.context_for(number).prefetched)
             if self._loop_at == number and index == self._order.per_epoch - 1:
                 self._finished_epoch = epoch
                 self.close()

@@ -19,7 +19,7 @@ class Order:
 
     Attributes:
         name: Equal for the same order, in any process.
-        rows: The rows of batch `index` in `epoch`.
+        rows: From an epoch and the indices of some of its batches to the rows of each.
         per_epoch: The batches that this process takes in an epoch.
         per_pass: The batches that it takes to go through the loader's rows once.
         is_random: Whether each epoch has an order of its own.
@@ -30,7 +30,7 @@ class Order:
     """
 
     name: Hashable
-    rows: Callable[[int, int], Rows]
+    rows: Callable[[int, range], list[Rows]]
     per_epoch: int
     per_pass: int
     is_random: bool
@@ -46,13 +46,15 @@ class Order:
             return None
         return epoch * self.per_epoch + step
 
-    def index_of(self, step: int) -> int:
-        """The index of the batch that this process takes at that step of an epoch."""
-        return self.first_index + step * self.index_step
-
     def rows_of(self, number: int) -> Rows:
-        epoch, step = divmod(number, self.per_epoch)
-        return self.rows(epoch, self.index_of(step))
+        return self.rows_of_each(range(number, number + 1))[0]
+
+    def rows_of_each(self, numbers: range) -> list[Rows]:
+        """The rows of consecutive batches of one epoch."""
+        epoch, step = divmod(numbers.start, self.per_epoch)
+        first = self.first_index + step * self.index_step
+        indices = range(first, first + len(numbers) * self.index_step, self.index_step)
+        return self.rows(epoch, indices)
 
     def end_of_epoch(self, number: int) -> int:
         """The number of the first batch of the epoch after that of batch `number`."""
@@ -86,16 +88,14 @@ class Grouping:
         epoch, step = divmod(number, self.batches.per_epoch)
         return epoch * self.per_epoch + step // self.size
 
-    def indices_in(self, group: int) -> range:
-        """The indices of a group's batches, in their epoch."""
-        first_step = group % self.per_epoch * self.size
-        end_step = min(first_step + self.size, self.batches.per_epoch)
-        order = self.batches
-        return range(order.index_of(first_step), order.index_of(end_step), order.index_step)
+    def batches_in(self, group: int) -> range:
+        epoch, groups_before = divmod(group, self.per_epoch)
+        first = epoch * self.batches.per_epoch + groups_before * self.size
+        return range(first, min(first + self.size, self.batches.end_of_epoch(first)))
 
-    def _rows(self, epoch: int, group: int) -> Rows:
-        rows_of = self.batches.rows
-        return np.concatenate([rows_of(epoch, index) for index in self.indices_in(group)])
+    def _rows(self, epoch: int, indices: range) -> list[Rows]:
+        groups = (self.batches_in(epoch * self.per_epoch + index) for index in indices)
+        return [np.concatenate(self.batches.rows_of_each(numbers)) for numbers in groups]
 
 
 def requests_to(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from keras_h5seq.prefetch.announcer import Announcer
 from keras_h5seq.prefetch.context import BatchContext
@@ -19,11 +19,8 @@ from keras_h5seq.rows import Array, Rows
 ENDLESS = 2**62
 
 
-class ReadyBatch(NamedTuple):
-    """A batch that has been read: its row numbers, and its values in each of the lazy arrays."""
-
-    rows: Rows
-    values: tuple[Array, ...]
+# A batch that has been read: its row numbers, and its values in each of the lazy arrays.
+ReadyBatch = tuple[Rows, tuple[Array, ...]]
 
 
 class Prefetch(Protocol):
@@ -51,10 +48,10 @@ class Prefetch(Protocol):
     def close(self) -> None:
         """End the threads and free the memory."""
 
-    def take_batch(self, epoch: int, index: int) -> ReadyBatch | None:
+    def take_batch(self, number: int) -> ReadyBatch | None:
         """A batch that has been read whole. Each is handed out only once."""
 
-    def context_for(self, epoch: int, index: int) -> BatchContext:
+    def context_for(self, number: int) -> BatchContext:
         """The context in which to read a batch. It never waits."""
 
 
@@ -121,14 +118,11 @@ class RowPrefetch:
         self.window = None
         self.window_memory = None
 
-    def take_batch(self, epoch: int, index: int) -> None:
+    def take_batch(self, number: int) -> None:
         return None
 
-    def context_for(self, epoch: int, index: int) -> BatchContext:
-        return self.context_of(self.order.number_of(epoch, index))
-
-    def context_of(self, number: int | None) -> BatchContext:
+    def context_for(self, number: int) -> BatchContext:
         memory = self.window_memory
-        if memory is None or number is None:
+        if memory is None:
             return BatchContext(is_in_loop=True)
         return BatchContext(memory.rows_for(number), is_in_loop=True)

@@ -77,7 +77,8 @@ def workload_of(
     if is_read_whole:  # any boxes beside the whole rows are read in place, whatever is chosen
         samples = [requests for requests in whole_rows if requests]
     batches = [np.sort(np.concatenate([asked.rows for asked in requests])) for requests in samples]
-    bands = np.unique(batches[0] // reader.band)
+    band_steps = np.diff(batches[0] // reader.band)
+    band_count = 1 + np.count_nonzero(band_steps)
     lowest = min(rows[0] for rows in batches)
     highest = max(rows[-1] for rows in batches)
     is_ascending = all(rows[-1] <= later[0] for rows, later in itertools.pairwise(batches))
@@ -88,9 +89,9 @@ def workload_of(
         stored_bytes=sum(sizes.sum().item() for _, _, sizes in ranges),
         request_bytes=max(file.request_bytes for file in stored.files),
         batch_rows=_width([len(rows) for rows in batches]),
-        batch_requests=1 + int(np.count_nonzero(np.diff(bands) > 1)),
+        batch_requests=1 + int(np.count_nonzero(band_steps > 1)),
         batches=order.per_pass,
-        batch_decoding=len(bands) * reader.cost if is_costly(reader) else 0,
+        batch_decoding=int(band_count) * reader.cost if is_costly(reader) else 0,
         spread=(highest - lowest + 1) / stored.shape[0],
         is_remote=any(file.is_remote for file, _, _ in ranges),
         is_in_order=is_ascending and not order.is_random,

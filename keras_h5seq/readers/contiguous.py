@@ -12,6 +12,7 @@ import numpy as np
 from keras_h5seq import counters, machine
 from keras_h5seq.io.file import ByteSource, File
 from keras_h5seq.io.range_reader import RangeReader, Ranges
+from keras_h5seq.io.ranges import gather
 from keras_h5seq.properties import cached_property
 from keras_h5seq.readers.execute import Layout
 from keras_h5seq.readers.plans import CopyPlan, Plan, SpanPlan, dense_strides
@@ -100,20 +101,30 @@ class Contiguous(Layout):
         )
 
     def read(self, selection: Selection) -> Array:
-        """Whole rows of one warm, dense dataset are the commonest read, and need no plan."""
-        reader, rows = self.range_reader, selection.starts
-        if self._is_table and selection.is_rows and not reader.detector.cold:
+        """Whole rows of warm, dense data are the commonest read, and need no plan."""
+        detector = self.range_reader.detector
+        if self._is_dense and selection.is_rows and not detector.cold:
             began = time.perf_counter()
-            if located := reader.mapped(None, rows, not _is_in_order(rows)):
-                # As bytes, since `take` would first copy a whole dataset that is not aligned.
-                table: Array = np.ndarray(
-                    (self.shape[0], self._step), "u1", located[0], self._origin
-                )
-                raw = table.take(rows, 0)
-                reader.detector.update(began)
-                counters.add(counters.BYTES_READ, raw.size)
+            rows = selection.starts
+            raw = self._from_table(rows) if self._is_table else self._from_extents(rows)
+            if raw is not None:
+                detector.update(began)
+                counters.add(counters.BYTES_READ, raw.nbytes)
                 return np.ndarray((len(rows), *self.shape[1:]), self.dtype, raw)
         return super().read(selection)
+
+    def _from_table(self, rows: Rows) -> Array | None:
+        """The bytes of rows that all lie in one extent; None if that cannot be mapped."""
+        located = self.range_reader.mapped(None, rows, not _is_in_order(rows))
+        if located is None:
+            return None
+        # As bytes, since `take` would first copy a whole dataset that is not aligned.
+        table: Array = np.ndarray((self.shape[0], self._step), "u1", located[0], self._origin)
+        return table.take(rows, 0)
+
+    def _from_extents(self, rows: Rows) -> Array | None:
+        located = self.range_reader.mapped(*self._places(rows), not _is_in_order(rows))
+        return None if located is None else gather(*located, self._step)
 
     def ranges(self, selection: Selection | None = None) -> Ranges:
         """Nothing where a small part of each row is in use, and so only the plan's own runs pay."""

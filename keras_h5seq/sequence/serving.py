@@ -136,13 +136,21 @@ class Loop:
             self._run.close()
             raise
         self._depth = self._setting.depth if self._ahead.has_workers else 0
+        is_alone = not self._ahead.has_workers
+        self._needs_no_loader = is_alone and core.sources.is_numeric and not steps.runs_user_code()
         if is_new:
             prefetch.start()
 
     def take(self, step: int) -> Any:
         if step == self._first_step_ahead or self._prefetch.is_outdated:
             self._renew_prefetch(step)
-        end = self._prefetch.advance(self._first + step, self._depth)
+        number = self._first + step
+        end = self._prefetch.advance(number, self._depth)
+        # All that `loader[index]` would do with such a batch is to cast it. Going round the loader
+        # makes a loop over batches of 25 KB half as fast again.
+        if self._needs_no_loader and (ready := self._prefetch.take_batch(number)):
+            rows, lazy_values = ready
+            return batches.cast(self._sources.as_parts(lazy_values, rows), keras.config.floatx())
         return self._ahead.take(step, end - self._first)
 
     def close(self) -> None:
@@ -152,9 +160,9 @@ class Loop:
 
     def _new_prefetch(self, step: int) -> Prefetch:
         span = self._steps.span
-        batches = range(self._first + step, self._first + span.length)
+        numbers = range(self._first + step, self._first + span.length)
         is_bucketed = span.plan.bucketing is not None
-        return self._run.new_prefetch(self._order, batches, self._setting, is_bucketed=is_bucketed)
+        return self._run.new_prefetch(self._order, numbers, self._setting, is_bucketed=is_bucketed)
 
     def _renew_prefetch(self, step: int) -> None:
         if self._is_closed:

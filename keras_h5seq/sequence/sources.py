@@ -56,7 +56,7 @@ def order_of(plan: Plan, span: Span | None = None) -> Order:
     shards = math.prod(count for _, count in plan.shards)
     return Order(
         name=plan.name,
-        rows=plan.rows,
+        rows=plan.rows_of_each,
         per_epoch=per_epoch,
         per_pass=math.ceil(len(plan.members) / plan.batch_size) if plan.is_random else len(plan),
         is_random=plan.is_random,
@@ -157,19 +157,33 @@ class Sources:
 
     def batch(self, plan: Plan, epoch: int, index: int) -> tuple[Any, Rows]:
         """All parts of a batch, and its row numbers."""
-        loop_prefetch = None
+        context = None
         for prefetch in self.registry.running:
-            if prefetch.order.name == plan.name:
-                if ready := prefetch.take_batch(epoch, index):
-                    return self._as_parts(ready.values, ready.rows), ready.rows
-                loop_prefetch = loop_prefetch or prefetch
-        if loop_prefetch:
-            context = loop_prefetch.context_for(epoch, index)
-        else:
-            context = self._indexing_loop(plan).context_for(epoch, index)
+            order = prefetch.order
+            number = order.number_of(epoch, index) if order.name == plan.name else None
+            if number is None:
+                continue
+            if ready := prefetch.take_batch(number):
+                rows, lazy_values = ready
+                return self.as_parts(lazy_values, rows), rows
+            if not (context and context.prefetched):
+                context = prefetch.context_for(number)
+        context = context or self._indexing_loop(plan).context_for(epoch, index)
         rows = plan.rows(epoch, index)
         sources = self if plan.bucketing is None else self.in_buckets(plan)[plan.bucket_of(rows[0])]
-        return sources._as_parts(_read_all(sources._lazies, rows, context), rows), rows
+        return sources.as_parts(_read_all(sources._lazies, rows, context), rows), rows
+
+    def as_parts(self, lazy_values: Sequence[Array], rows: Rows) -> Any:
+        """A batch, from its values in each lazy array and its rows in those that are in memory."""
+        if self._is_flat:
+            return tuple(lazy_values)
+        remaining = iter(lazy_values)
+
+        def values_of(source: Source) -> Array:
+            values = next(remaining) if isinstance(source, Lazy) else source[rows]
+            return _with_text_as_objects(values)
+
+        return nests.mapped(values_of, self.parts)
 
     def read(self, rows: Rows, part: int | None = None) -> Any:
         """New arrays of `rows`, of all parts or of one. Strings come as objects."""
@@ -241,18 +255,6 @@ class Sources:
         self.is_numeric = all(source.dtype.kind in "biufc" for _, source in self.named)
         self._is_flat = self.is_numeric and all(isinstance(part, Lazy) for part in parts)
         self._narrowed = None
-
-    def _as_parts(self, lazy_values: Sequence[Array], rows: Rows) -> Any:
-        """A batch, from its values in each lazy array and its rows in those that are in memory."""
-        if self._is_flat:
-            return tuple(lazy_values)
-        remaining = iter(lazy_values)
-
-        def values_of(source: Source) -> Array:
-            values = next(remaining) if isinstance(source, Lazy) else source[rows]
-            return _with_text_as_objects(values)
-
-        return nests.mapped(values_of, self.parts)
 
     def _indexing_loop(self, plan: Plan) -> IndexingLoop:
         loop = self.registry.indexed.get(plan.name)

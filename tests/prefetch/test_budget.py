@@ -15,13 +15,13 @@ GB = 10**9
     [(22 * GB, 1, 6 * GB), (8 * GB, 1, 4 * GB), (2 * GB, 1, 3 * GB), (22 * GB, 8, 0.75 * GB)],
 )
 def test_it_grows_to_a_quarter_and_is_divided_among_processes(limit, free, processes, expected):
-    limit(memory=24 * GB, free_memory=free)
-    assert budget.total_bytes(processes) == expected
+    limit(memory=24 * GB)
+    assert budget.total_bytes(processes, free) == expected
 
 
 def test_the_variable_sets_it(monkeypatch):
     monkeypatch.setenv(machine.BUDGET_VARIABLE, "1234")
-    assert budget.total_bytes(8) == 1234
+    assert budget.total_bytes(8, 22 * GB) == 1234
 
 
 @dataclasses.dataclass(eq=False)
