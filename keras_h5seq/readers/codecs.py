@@ -22,7 +22,9 @@ Options = tuple[int, ...]
 _BLOSC_SNAPPY = 3
 # In the header of a Blosc chunk: a flag, two codes for its codec, and the first filter of a plugin.
 _STORED_PLAIN, _SNAPPY_FORMAT, _PLUGIN_FORMAT, _FIRST_PLUGIN = 2, 2, 6, 32
-_LZ4_HEADER = struct.Struct(">QI")
+_BLOSC_SIZES = struct.Struct("<4xI4xI")
+# In a Blosc2 frame: the length of its header, and the stored size of its chunks.
+_FRAME_SIZES = struct.Struct(">11xI24xQ")
 _BLOSC_HEADER, _FRAME_MARK = 16, b"\x9e\xa8b2frame\x00"
 # The top byte of an offset in a Blosc2 frame, where it stands for a chunk of zeros.
 _ALL_ZEROS = 0x81
@@ -45,22 +47,15 @@ def zstd(data: Any, out: Any, options: Options) -> int:
 
 
 def lz4(data: Any, out: Any, options: Options) -> int:
-    """A header, then blocks that each lie behind their length, and are plain if that is shorter."""
-    (size, step), at, data = _LZ4_HEADER.unpack_from(data), _LZ4_HEADER.size, memoryview(data)
-    _require_fit(size, out)
-    for start in range(0, size, step or size == 0):
-        (length,), target = struct.unpack_from(">I", data, at), out[start : min(start + step, size)]
-        block, at = data[at + 4 : at + 4 + length], at + 4 + length
-        if length == len(target):
-            target[:] = np.frombuffer(block, np.uint8, length)
-        elif len(imagecodecs.lz4_decode(block, out=target)) != len(target):
-            raise ValueError("a block is cut short")
-    return int(size)
+    return len(imagecodecs.lz4h5_decode(data, out=out))
 
 
 def blosc(data: Any, out: Any, options: Options) -> int:
-    _require_fit(_blosc_sizes(data)[0], out)
-    if data[2] >> 5 == _SNAPPY_FORMAT and not data[2] & _STORED_PLAIN:
+    size, _ = _blosc_sizes(data)
+    flags = data[2]
+    if size > len(out):
+        raise ValueError("it is too large")
+    if flags >> 5 == _SNAPPY_FORMAT and not flags & _STORED_PLAIN:
         raise Unfamiliar
     return len(imagecodecs.blosc_decode(data, numthreads=1, out=out))
 
@@ -69,7 +64,7 @@ def blosc2(data: Any, out: Any, options: Options) -> int:
     """The filter stores a frame of one chunk, whose blocks are boxes if it has several axes."""
     if bytes(data[: len(_FRAME_MARK)]) != _FRAME_MARK:
         raise ValueError("it is no Blosc2 frame")
-    (start,), (stored,) = struct.unpack_from(">I", data, 11), struct.unpack_from(">Q", data, 39)
+    start, stored = _FRAME_SIZES.unpack_from(data)
     chunk: Any = memoryview(data)[start:]
     boxes = _blosc2_boxes(bytes(data[:start]))
     size, used = _blosc_sizes(chunk)
@@ -82,7 +77,8 @@ def blosc2(data: Any, out: Any, options: Options) -> int:
     if used != stored or chunk[2] >> 5 >= _PLUGIN_FORMAT or max(chunk[16:22]) >= _FIRST_PLUGIN:
         raise Unfamiliar
     if boxes is None:
-        _require_fit(size, out)
+        if size > len(out):
+            raise ValueError("it is too large")
         return len(imagecodecs.blosc2_decode(chunk[:used], numthreads=1, out=out))
     shape, block = boxes
     grid = [-(-length // step) for length, step in zip(shape, block, strict=True)]
@@ -117,14 +113,9 @@ def is_familiar(number: int, options: Options) -> bool:
     return decoder is not None and not (decoder is blosc and options[6:7] == (_BLOSC_SNAPPY,))
 
 
-def _require_fit(size: int, out: Array) -> None:
-    if size > len(out):
-        raise ValueError("it is too large")
-
-
 def _blosc_sizes(data: Any) -> tuple[int, int]:
     """Decoded and stored. Blosc itself would trust the second, and read past the end."""
-    size, _, used = struct.unpack_from("<III", data, 4)
+    size, used = _BLOSC_SIZES.unpack_from(data)
     if not _BLOSC_HEADER <= used <= len(data):
         raise ValueError("it is cut short")
     return size, used

@@ -6,12 +6,14 @@ import contextlib
 import math
 import threading
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from keras_h5seq import counters, system
 from keras_h5seq.io import page_cache
+from keras_h5seq.io.file import ByteSource
 from keras_h5seq.io.range_reader import RangeReader, Ranges
 from keras_h5seq.io.ranges import gather
 from keras_h5seq.readers import filters
@@ -114,50 +116,78 @@ def _copy_strided(plan: CopyPlan, buffer: memoryview, offsets: Array, is_cold: o
 
 
 def _decode(plan: ChunkPlan, reader: RangeReader) -> Array:
-    dataset, (file,), (_, offsets, sizes) = plan.dataset, reader.files, plan.ranges()
+    dataset = plan.dataset
     assert dataset.index is not None
-    steps, values = dataset.filters, np.empty(plan.shape, dataset.dtype)
+    values = np.empty(plan.shape, dataset.dtype)
     for _, target in plan.unwritten:
-        extra = dataset.shape[dataset.rank :]
-        values[target] = np.frombuffer(dataset.index.fill, values.dtype, math.prod(extra)).reshape(
-            extra
-        )
+        extra_axes = dataset.shape[dataset.rank :]
+        fill = np.frombuffer(dataset.index.fill, values.dtype, math.prod(extra_axes))
+        values[target] = fill.reshape(extra_axes)
+    (file,) = reader.files
+    _, offsets, sizes = plan.ranges()
     if not len(offsets):
         return values
-    is_cold = reader.detector.cold and not file.is_remote
-    if is_cold and len(offsets) > 1:
+    if reader.detector.cold and not file.is_remote and len(offsets) > 1:
         file.expect(offsets, sizes)
-    if steps:
-        pieces = file.pieces(offsets, sizes)
-        counters.add(counters.BYTES_READ, int(sizes.sum()))
-        counters.add(counters.CHUNKS_DECODED, len(offsets))
-    else:  # only the parts wanted are touched
+    if not dataset.filters:  # only the parts wanted are touched
         buffer, starts = reader.mapped(None, offsets) or file.view(offsets, sizes)
         counters.add(counters.BYTES_READ, values.nbytes)
-        pieces = (buffer[start:] for start in starts.tolist())
-    stored, done = zip(pieces, dataset.index.masks[plan.places].tolist(), strict=True), 0
+        _copy_parts(plan, (buffer[start:] for start in starts.tolist()), values)
+        return values
+    counters.add(counters.BYTES_READ, int(sizes.sum()))
+    counters.add(counters.CHUNKS_DECODED, len(offsets))
+    masks = dataset.index.masks[plan.places]
     with _quick_decoding if filters.is_quick(dataset) else contextlib.nullcontext():
-        try:
-            if plan.parts is None:
-                rows = np.ndarray((len(offsets), dataset.chunk_bytes), np.uint8, values)
-                for row, (data, mask) in zip(rows, stored, strict=True):
-                    filters.decode(data, steps, mask, row)
-                    done += 1
-                return values
-            scratch = np.empty(dataset.chunk_bytes if steps else 0, np.uint8)
-            for parts, (data, mask) in zip(plan.parts, stored, strict=True):
-                if steps:
-                    filters.decode(data, steps, mask, scratch)
-                shape, strides = plan.chunk
-                chunk: Array = np.ndarray(
-                    shape, values.dtype, scratch if steps else data, 0, strides
-                )
-                for inside, target in parts:
-                    values[target] = chunk[inside]
-                done += 1
-        except ValueError as error:
-            raise DamagedChunk(done, error) from None
+        if plan.parts is None:
+            _decode_rows(plan, file, masks, values)
+        else:
+            _copy_parts(plan, _decoded_chunks(plan, file, masks), values)
     return values
+
+
+def _decode_rows(plan: ChunkPlan, file: ByteSource, masks: Array, values: Array) -> None:
+    """Each chunk is one whole row of `values`."""
+    dataset = plan.dataset
+    _, offsets, sizes = plan.ranges()
+    rows: Array = np.ndarray((len(offsets), dataset.chunk_bytes), np.uint8, values)
+    # HDF5 stores a chunk as it is if no filter can shrink it. Such chunks need no second copy.
+    is_plain = (masks == 2 ** len(dataset.filters) - 1) & (sizes == dataset.chunk_bytes)
+    (plain,) = is_plain.nonzero()
+    if len(plain):
+        file.read_into(offsets[plain], [rows[number] for number in plain.tolist()])
+    (encoded,) = (~is_plain).nonzero()
+    if not len(encoded):
+        return
+    decode = filters.decoder_for(dataset.filters)
+    pieces = file.pieces(offsets[encoded], sizes[encoded])
+    for number, data, mask in zip(encoded.tolist(), pieces, masks[encoded].tolist(), strict=True):
+        try:
+            decode(data, mask, rows[number])
+        except ValueError as error:
+            raise DamagedChunk(number, error) from None
+
+
+def _decoded_chunks(plan: ChunkPlan, file: ByteSource, masks: Array) -> Iterator[Array]:
+    """The bytes of each chunk in turn, in one buffer that the next writes over."""
+    _, offsets, sizes = plan.ranges()
+    decode = filters.decoder_for(plan.dataset.filters)
+    scratch = np.empty(plan.dataset.chunk_bytes, np.uint8)
+    stored = zip(file.pieces(offsets, sizes), masks.tolist(), strict=True)
+    for number, (data, mask) in enumerate(stored):
+        try:
+            decode(data, mask, scratch)
+        except ValueError as error:
+            raise DamagedChunk(number, error) from None
+        yield scratch
+
+
+def _copy_parts(plan: ChunkPlan, chunks: Iterator[Any], values: Array) -> None:
+    assert plan.parts is not None
+    shape, strides = plan.chunk
+    for parts, buffer in zip(plan.parts, chunks, strict=True):
+        chunk: Array = np.ndarray(shape, values.dtype, buffer, 0, strides)
+        for inside, target in parts:
+            values[target] = chunk[inside]
 
 
 @system.after_fork

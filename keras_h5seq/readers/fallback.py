@@ -45,6 +45,9 @@ class Fallback(Source):
             self.chunk = axis_first(dataset.chunk, axis)
         elif not self.dtype.hasobject:
             self.chunk = (max(1, _CALL_BYTES // max(1, self.row_bytes)), *self.shape[1:])
+        is_plain = axis == 0 and dataset.rank > 0 and not self.dtype.hasobject
+        # Rows that share no chunk are read with one plain index each, h5py's quickest way.
+        self._reads_row_by_row = is_plain and self.band == 1 and self.row_bytes <= BLOCK_BYTES
 
     def __del__(self) -> None:
         # The file may live on for other readers, and an h5py handle stops it being rewritten.
@@ -63,6 +66,10 @@ class Fallback(Source):
         first = int(selection.starts[0])
         try:
             with self._opened() as dataset:
+                if self._reads_row_by_row and not selection.size:
+                    for place, first in enumerate(selection.rows.tolist()):
+                        values[place] = dataset[first]
+                    return values
                 for place, rows, box in selection.by_box(self.shape):
                     tiles = self._tiles(box)
                     for span, target, inside in self._spans(rows, place):

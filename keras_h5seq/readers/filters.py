@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import imagecodecs
@@ -15,6 +15,7 @@ from keras_h5seq.readers import codecs
 from keras_h5seq.rows import Array
 
 _CHECKSUM_BYTES, _QUICK_BYTES = 4, 2**17
+_DECODER_ERRORS = (RuntimeError, ValueError, IndexError, struct.error)
 _PLAIN = (h5z.FILTER_SHUFFLE, h5z.FILTER_FLETCHER32)
 
 
@@ -39,6 +40,28 @@ def is_quick(dataset: Dataset) -> bool:
     )
 
 
+def decoder_for(filters: Sequence[Filter]) -> Callable[[Any, int, Array], None]:
+    """`decode` for these filters. With one compressor alone, as is usual, it takes a short way."""
+
+    def decode_in_steps(data: Any, skipped: int, out: Array) -> None:
+        decode(data, filters, skipped, out)
+
+    if len(filters) != 1 or filters[0].number not in codecs.DECODERS:
+        return decode_in_steps
+    decompress = codecs.DECODERS[filters[0].number]
+    options = filters[0].options
+
+    def decompress_alone(data: Any, skipped: int, out: Array) -> None:
+        try:
+            if not skipped and decompress(data, out, options) == len(out):
+                return
+        except _DECODER_ERRORS:
+            pass
+        decode_in_steps(data, skipped, out)  # which says what is wrong with a damaged chunk
+
+    return decompress_alone
+
+
 def decode(data: Any, filters: Sequence[Filter], skipped: int, out: Array) -> None:
     """Fill `out`, the bytes of one chunk. Raises `ValueError` with the cause if it is damaged."""
     steps = (
@@ -58,7 +81,7 @@ def decode(data: Any, filters: Sequence[Filter], skipped: int, out: Array) -> No
             target = np.empty(size + _CHECKSUM_BYTES * extra, np.uint8) if place else out
             try:
                 count = codecs.DECODERS[number](data, target, options)
-            except (RuntimeError, ValueError, IndexError, struct.error):
+            except _DECODER_ERRORS:
                 kind = "gzip" if number == h5z.FILTER_DEFLATE else codecs.DECODERS[number].__name__
                 raise ValueError(
                     f"a {kind} chunk is damaged, or inflates past its declared size of {size:,} "

@@ -1,6 +1,7 @@
 """Compressed and variable-length rows, decoded without h5py and checked against it."""
 
 import struct
+import zipfile
 
 import h5py
 import hdf5plugin
@@ -10,7 +11,7 @@ from helpers import assert_same, is_read_directly, numbered, shuffled, write
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from keras_h5seq import H5Array
+from keras_h5seq import H5Array, system
 
 CODECS = {
     "gzip": {"compression": "gzip"},
@@ -119,3 +120,22 @@ def test_a_blosc2_chunk_with_a_plugin_goes_to_h5py(tmp_path):
     bytedelta = {"compression": 32026, "compression_opts": (0, 0, 0, 0, 5, 35, 1)}
     path = write(tmp_path / "a.h5", {"chunks": (1, 2000), **bytedelta}, x=values)
     assert_same(H5Array(path)[[2, 0]], read_by_h5py(path)[[2, 0]])
+
+
+@pytest.mark.parametrize("has_preadv", [True, False])
+@pytest.mark.parametrize("codec", [{"compression": "lzf"}, dict(hdf5plugin.Blosc())])
+def test_rows_that_the_codec_could_not_shrink(tmp_path, monkeypatch, codec, has_preadv):
+    if not has_preadv:
+        monkeypatch.setattr(system, "read_at", system._seek_and_read)
+        monkeypatch.setattr(system, "read_into", system._read_and_copy)
+    values = np.random.default_rng(0).integers(256, size=(6, 3000), dtype="u1")
+    values[::2] = 7
+    path = write(tmp_path / "a.h5", {"chunks": (1, 3000), **codec}, x=values)
+    with h5py.File(path) as file:
+        assert [file["x"].id.get_chunk_info(row).filter_mask for row in (0, 1)] == [0, 1]
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.write(path, "a.h5")
+    for source in (path, f"zip://a.h5::{tmp_path / 'a.zip'}"):
+        array = H5Array(source, cache=False)
+        for rows in (shuffled(6), [1, 3], [4]):
+            assert_same(array[rows], values[rows])
