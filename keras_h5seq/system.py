@@ -89,23 +89,19 @@ def umask() -> int:
 _position_locks: dict[int, threading.Lock] = {}
 
 
-def _seek_and_read(descriptor: int, size: int, offset: int) -> bytes:
+def read_at(descriptor: int, size: int, offset: int) -> bytes:
+    """As `os.pread`, which Windows lacks. Threads may share the descriptor."""
+    if hasattr(os, "pread"):
+        return os.pread(descriptor, size, offset)
     with _position_locks.setdefault(descriptor, threading.Lock()):
         os.lseek(descriptor, offset, os.SEEK_SET)
         return os.read(descriptor, size)
 
 
-def _read_and_copy(descriptor: int, targets: list[Any], offset: int) -> int:
-    (target,) = targets
-    content = read_at(descriptor, len(target), offset)
-    target[: len(content)] = memoryview(content)
-    return len(content)
-
-
-# As `os.pread`, and `os.preadv` into one array of bytes, which Windows lacks. Threads may share
-# the descriptor.
-read_at: Callable[[int, int, int], bytes] = getattr(os, "pread", _seek_and_read)
-read_into: Callable[[int, list[Any], int], int] = getattr(os, "preadv", _read_and_copy)
+def advise_file(descriptor: int, advice: str, offset: int = 0, size: int = 0) -> None:
+    """`posix_fadvise` by name, such as "POSIX_FADV_RANDOM"; nothing where the system lacks it."""
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(descriptor, offset, size, getattr(os, advice))
 
 
 def read_into_page_cache(descriptor: int, start: int, stop: int) -> None:

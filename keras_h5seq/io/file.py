@@ -11,10 +11,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Literal, TypeVar
 
 import h5py
-import numpy as np
 
 from keras_h5seq import machine
-from keras_h5seq.rows import Array, Rows
+from keras_h5seq.rows import Rows
 
 T = TypeVar("T")
 # A buffer that holds some byte ranges, and where each of them starts in it.
@@ -69,12 +68,6 @@ class ByteSource(abc.ABC):
         """Each range in turn, for a decoder."""
         buffer, starts = self.view(offsets, sizes)
         return map(buffer.__getitem__, map(slice, starts.tolist(), (starts + sizes).tolist()))
-
-    def read_into(self, offsets: Rows, targets: list[Array]) -> None:
-        """Fill each array of bytes from its offset."""
-        sizes = np.array([len(target) for target in targets])
-        for target, piece in zip(targets, self.pieces(offsets, sizes), strict=True):
-            target[:] = memoryview(piece)
 
 
 class File(ByteSource):

@@ -20,7 +20,7 @@ from keras_h5seq.io.cache_paths import CacheSetting
 from keras_h5seq.io.file import File, Located
 from keras_h5seq.io.opening import open_hdf5
 from keras_h5seq.io.ranges import Span
-from keras_h5seq.rows import Array, Rows
+from keras_h5seq.rows import Rows
 
 # For more ranges than this, mapping a file is quicker than reading each.
 _FEW_RANGES = 8
@@ -127,14 +127,7 @@ class LocalFile(File):
         """Never from a map: a decoder is slow, and a file cut short under it would be SIGBUS."""
         with page_cache.opened(self) as descriptor:
             for offset, size in zip(offsets.tolist(), sizes.tolist(), strict=True):
-                piece = system.read_at(descriptor, size, offset)
-                yield piece if len(piece) == size else self.read_exactly(descriptor, size, offset)
-
-    def read_into(self, offsets: Rows, targets: list[Array]) -> None:
-        with page_cache.opened(self) as descriptor:
-            for offset, target in zip(offsets.tolist(), targets, strict=True):
-                if system.read_into(descriptor, [target], offset) != len(target):
-                    target[:] = memoryview(self.read_exactly(descriptor, len(target), offset))
+                yield self.read_exactly(descriptor, size, offset)
 
     def read_exactly(self, descriptor: int, size: int, offset: int) -> bytes:
         piece = system.read_at(descriptor, size, offset)

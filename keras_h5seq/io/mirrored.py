@@ -25,7 +25,7 @@ from keras_h5seq.io.cache_paths import CachePath, NoRoomError
 from keras_h5seq.io.file import ByteSource, File, Located
 from keras_h5seq.io.pages import PAGE
 from keras_h5seq.io.ranges import Span
-from keras_h5seq.rows import Array, Rows, spanned
+from keras_h5seq.rows import Rows, spanned
 
 _THREADS = 48
 _REQUESTS_AT_ONCE = 64
@@ -128,9 +128,6 @@ class MirroredFile(File):
 
     def pieces(self, offsets: Rows, sizes: Rows) -> Iterator[bytes | memoryview]:
         return ByteSource.pieces(self, offsets, sizes)
-
-    def read_into(self, offsets: Rows, targets: list[Array]) -> None:
-        ByteSource.read_into(self, offsets, targets)
 
     def obtain(self, wanted: Rows) -> tuple[BlockStore | None, dict[int, bytes | memoryview]]:
         """Wait for these pages. Returns the mirror, and those of them that it does not hold."""

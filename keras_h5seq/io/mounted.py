@@ -35,6 +35,8 @@ ANY_INODE = -1
 ATTEMPTS = 6
 FIRST_PAUSE_SECONDS = 0.2
 _THREADS = 32
+# The kernel cuts a read into requests of about this size, and each takes a round trip.
+_KERNEL_REQUEST = 2**17
 _PASSING_ERRORS = {
     errno.EIO,
     errno.ESTALE,
@@ -61,6 +63,8 @@ class _Descriptor:
     def __init__(self, number: int) -> None:
         self.number = number
         weakref.finalize(self, os.close, number)
+        # Threads read at unrelated places, which misleads the kernel's own reading ahead.
+        system.advise_file(number, "POSIX_FADV_RANDOM")
 
 
 class MountedFile(MirroredFile, LocalFile):
@@ -78,8 +82,11 @@ class MountedFile(MirroredFile, LocalFile):
 
     @property
     def longest_request(self) -> int:
-        # The kernel cuts a read into requests of 128 KB or so, and sends few of them at once.
-        return 2**20
+        return 8 * _KERNEL_REQUEST
+
+    @property
+    def widest_gap(self) -> int:
+        return _KERNEL_REQUEST
 
     def is_unchanged(self) -> bool:
         self._has_changed = self.ask_if_changed()
@@ -138,9 +145,17 @@ class MountedFile(MirroredFile, LocalFile):
         return list(_readers().map(self._read_span, spans))
 
     def _read_span(self, span: Span) -> bytes:
+        start, stop = span
+        size = stop - start
+
         def read() -> bytes:
             descriptor = self._descriptor()
-            return self.read_exactly(descriptor.number, span[1] - span[0], span[0])
+            content = self.read_exactly(descriptor.number, size, start)
+            if self.cache_path:
+                # The mirror keeps these bytes. Stray pages in the kernel's cache would also cut a
+                # later, larger read into many small requests.
+                system.advise_file(descriptor.number, "POSIX_FADV_DONTNEED", start, size)
+            return content
 
         return self.retried(read)
 

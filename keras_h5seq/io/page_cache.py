@@ -65,9 +65,8 @@ def announce_mapped(view: memoryview, offsets: Rows, sizes: Rows | int) -> None:
 
 
 def announce(descriptor: int, offsets: Rows, sizes: Rows | int) -> None:
-    if hasattr(os, "posix_fadvise"):
-        for start, length in announcements(offsets, offsets + sizes):
-            os.posix_fadvise(descriptor, start, length, os.POSIX_FADV_WILLNEED)
+    for start, length in announcements(offsets, offsets + sizes):
+        system.advise_file(descriptor, "POSIX_FADV_WILLNEED", start, length)
 
 
 def announcements(starts: Rows, stops: Rows) -> Iterator[tuple[int, int]]:

@@ -149,20 +149,24 @@ def _decode_rows(plan: ChunkPlan, file: ByteSource, masks: Array, values: Array)
     """Each chunk is one whole row of `values`."""
     dataset = plan.dataset
     _, offsets, sizes = plan.ranges()
-    rows: Array = np.ndarray((len(offsets), dataset.chunk_bytes), np.uint8, values)
-    # HDF5 stores a chunk as it is if no filter can shrink it. Such chunks need no second copy.
-    is_plain = (masks == 2 ** len(dataset.filters) - 1) & (sizes == dataset.chunk_bytes)
-    (plain,) = is_plain.nonzero()
-    if len(plain):
-        file.read_into(offsets[plain], [rows[number] for number in plain.tolist()])
-    (encoded,) = (~is_plain).nonzero()
-    if not len(encoded):
-        return
+    row_bytes = dataset.chunk_bytes
+    rows: Array = np.ndarray((len(offsets), row_bytes), np.uint8, values)
+    buffer, starts = file.view(offsets, sizes)
+    stored = map(buffer.__getitem__, map(slice, starts.tolist(), (starts + sizes).tolist()))
+    # HDF5 stores a chunk as it is if no filter can shrink it, and marks all filters as skipped.
+    all_skipped = 2 ** len(dataset.filters) - 1
+    # All bytes leave the map before any is decoded. Decoding is slow, and reading a mapped file
+    # that was cut short meanwhile would end the process. A `pread` of each took 6 us longer.
+    encoded = []
+    for number, (data, mask) in enumerate(zip(stored, masks.tolist(), strict=True)):
+        if mask == all_skipped and len(data) == row_bytes:
+            rows[number].data[:] = data
+        else:
+            encoded.append((number, data.tobytes(), mask))
     decode = filters.decoder_for(dataset.filters)
-    pieces = file.pieces(offsets[encoded], sizes[encoded])
-    for number, data, mask in zip(encoded.tolist(), pieces, masks[encoded].tolist(), strict=True):
+    for number, content, mask in encoded:
         try:
-            decode(data, mask, rows[number])
+            decode(content, mask, rows[number])
         except ValueError as error:
             raise DamagedChunk(number, error) from None
 

@@ -243,15 +243,18 @@ def test_new_rights_are_no_change_but_a_rewrite_that_keeps_the_time_is(tmp_path,
 
 
 @pytest.mark.skipif(os.name == "nt", reason="Windows refuses to cut a file that is mapped")
-def test_a_file_cut_short_under_the_decoder_is_an_error_and_no_crash(tmp_path):
-    write(tmp_path / "a.h5", LAYOUTS["gzip"], x=numbered(2000, 64))
+@pytest.mark.parametrize("rows_in_a_chunk", [1, 2])
+def test_a_file_cut_short_under_the_decoder_is_an_error_and_no_crash(tmp_path, rows_in_a_chunk):
+    options = {"chunks": (rows_in_a_chunk, 64), "compression": "gzip"}
+    write(tmp_path / "a.h5", options, x=numbered(2000, 64))
     code = """
         import os, imagecodecs
         from keras_h5seq import H5Array
         array, decode = H5Array("a.h5", cache=False), imagecodecs.deflate_decode
-        array[::-1]
+        values = array[::-1][::-1]
         imagecodecs.deflate_decode = lambda *a, **k: os.truncate("a.h5", 9000) or decode(*a, **k)
         try:
+            assert (array[:] == values).all()  # if all its bytes were read before the cut
             array[:]
         except OSError as error:
             print(error)

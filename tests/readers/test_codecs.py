@@ -11,7 +11,7 @@ from helpers import assert_same, is_read_directly, numbered, shuffled, write
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from keras_h5seq import H5Array, system
+from keras_h5seq import H5Array
 
 CODECS = {
     "gzip": {"compression": "gzip"},
@@ -122,12 +122,8 @@ def test_a_blosc2_chunk_with_a_plugin_goes_to_h5py(tmp_path):
     assert_same(H5Array(path)[[2, 0]], read_by_h5py(path)[[2, 0]])
 
 
-@pytest.mark.parametrize("has_preadv", [True, False])
 @pytest.mark.parametrize("codec", [{"compression": "lzf"}, dict(hdf5plugin.Blosc())])
-def test_rows_that_the_codec_could_not_shrink(tmp_path, monkeypatch, codec, has_preadv):
-    if not has_preadv:
-        monkeypatch.setattr(system, "read_at", system._seek_and_read)
-        monkeypatch.setattr(system, "read_into", system._read_and_copy)
+def test_rows_that_the_codec_could_not_shrink(tmp_path, codec):
     values = np.random.default_rng(0).integers(256, size=(6, 3000), dtype="u1")
     values[::2] = 7
     path = write(tmp_path / "a.h5", {"chunks": (1, 3000), **codec}, x=values)
