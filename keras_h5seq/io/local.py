@@ -70,7 +70,7 @@ class LocalFile(File):
     def __reduce__(self) -> tuple[Any, ...]:
         state = {} if self._checksum is None else {"_checksum": self._checksum}
         arguments = (self.path, self.locking, self.fingerprint, self.writer, self.cache)
-        return type(self).shared, arguments, state
+        return _unpickled, (type(self), *arguments), state
 
     def is_unchanged(self) -> bool:
         now = self._present_fingerprint()
@@ -197,3 +197,8 @@ class LocalFile(File):
         offsets = (2 * np.arange(count) + 1) * (self.size - size) // (2 * count)
         sample = self.read_sample([(offset, offset + size) for offset in offsets.tolist()])
         return int(imagecodecs.deflate_crc32(b"".join(sample)))
+
+
+def _unpickled(kind: type[LocalFile], *arguments: Any) -> LocalFile:
+    """cloudpickle would copy the class method `shared` by value, with every file that is known."""
+    return kind.shared(*arguments)

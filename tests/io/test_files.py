@@ -6,6 +6,7 @@ import shutil
 import sys
 import time
 
+import cloudpickle
 import h5py
 import numpy as np
 import pytest
@@ -260,3 +261,10 @@ def test_a_file_cut_short_under_the_decoder_is_an_error_and_no_crash(tmp_path, r
             print(error)
     """
     assert "it was truncated" in run_python(tmp_path, code)
+
+
+def test_a_pickle_for_a_worker_names_no_file_but_its_own(tmp_path):
+    arrays = [H5Array(write(tmp_path / name, x=np.arange(9))) for name in ("ours.h5", "other.h5")]
+    pickled = cloudpickle.dumps(arrays[0])
+    assert b"other.h5" not in pickled
+    assert_same(cloudpickle.loads(pickled)[:], np.arange(9))
