@@ -17,6 +17,8 @@ Box = tuple[slice, ...]
 # How much a pass over many rows takes into memory at a time.
 BLOCK_BYTES = 16 * 2**20
 
+_MOST_CELLS_FOR_A_RUN = 4
+
 
 def as_rows(rows: range | Rows) -> Rows:
     if isinstance(rows, range):
@@ -33,6 +35,37 @@ def run_of(bounds: Rows, rows: Any) -> Rows:
     """The number of the run that holds each row."""
     numbers: Rows = bounds.searchsorted(rows, side="right") - 1
     return numbers
+
+
+class RunFinder:
+    """Does what `run_of` does for rows in range, in a fifth of the time if the runs are alike.
+
+    Attributes:
+        stops: The row after the last of each run.
+    """
+
+    def __init__(self, counts: Any) -> None:
+        counts = np.asarray(counts, np.int64)
+        self.stops = np.cumsum(counts)
+        num_rows = int(counts.sum())
+        # In a cell of this many rows, at most one run ends before the last row of all.
+        self._cell_rows = int(counts[:-1].min(initial=num_rows))
+        has_equal_runs = bool((counts[:-1] == self._cell_rows).all())
+        self._is_regular = has_equal_runs and 0 < num_rows <= self._cell_rows * len(counts)
+        self._first_runs: Rows | None = None
+        most_rows = self._cell_rows * _MOST_CELLS_FOR_A_RUN * len(counts)
+        if not self._is_regular and 0 < num_rows <= most_rows:
+            cell_starts = np.arange(0, num_rows, self._cell_rows)
+            self._first_runs = self.stops.searchsorted(cell_starts, side="right")
+
+    def run_of(self, rows: Rows) -> Rows:
+        if self._is_regular:
+            return rows // self._cell_rows
+        if self._first_runs is None:
+            return self.stops.searchsorted(rows, side="right")
+        runs: Rows = self._first_runs[rows // self._cell_rows]
+        runs += rows >= self.stops[runs]
+        return runs
 
 
 def spanned(starts: Rows, lengths: Rows) -> Rows:

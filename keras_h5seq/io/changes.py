@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from keras_h5seq.io.file import File
-from keras_h5seq.rows import Rows, spanned
+from keras_h5seq.rows import Rows, RunFinder, spanned
 
 # A number of consecutive rows, and the files that they depend on.
 RowGroup = tuple[int, tuple[File, ...]]
@@ -29,7 +29,7 @@ class FileChangeDetector:
 
     def __init__(self, groups: tuple[RowGroup, ...]) -> None:
         self._files = [files for _, files in groups]
-        self._stops = np.cumsum([count for count, _ in groups])
+        self._group_finder = RunFinder([count for count, _ in groups])
         self.files = tuple(dict.fromkeys(itertools.chain.from_iterable(self._files)))
         # A file's first check samples its content. With many files, that waits for a read.
         first_changed(self.files[:_FILES_CHECKED_AT_ONCE])
@@ -38,9 +38,12 @@ class FileChangeDetector:
         """The files to check before reading so many rows from each start."""
         if len(self.files) <= _FEW_FILES:
             return self.files
-        groups = self._stops.searchsorted(starts, side="right")
+        groups = self._group_finder.run_of(starts)
         if not isinstance(lengths, int) or lengths > 1:
-            groups = spanned(groups, self._stops.searchsorted(starts + lengths) - groups + 1)
+            last_groups = self._group_finder.run_of(starts + lengths - 1)
+            groups = spanned(groups, last_groups - groups + 1)
+        if len(groups) > len(self._files):  # a set of so many numbers is slow to make
+            groups = np.flatnonzero(np.bincount(groups))
         return {file for group in set(groups.tolist()) for file in self._files[group]}
 
 

@@ -18,13 +18,13 @@ from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.prefetch.order import Grouping, Order
 from keras_h5seq.prefetch.prefetch import ENDLESS, ReadyBatch, RowPrefetch
 
-# Of 1, 2, 4 and 8 MB, this was the quickest. Larger groups leave the processor's cache.
-_GROUP_BYTES = 2**21
-# Over many files, one `stat` for each costs more than leaving that cache.
-_GROUP_BYTES_FOR_MANY_FILES = 2**22
-_MANY_FILES = 16
+# Smaller groups spend longer in Python, and larger ones leave the processor's cache.
+_GROUP_BYTES = 2**22
 # A batch is a view of its group, and so keeps the memory of this many batches alive.
 _MOST_BATCHES = 64
+# Over this many local files, one `stat` for each takes longer than copying a group's rows.
+_MANY_FILES = 512
+_GROWTH_FOR_MANY_FILES = 4
 # A group is the unit of the shuffle window, which must hold many.
 _LEAST_GROUPS_IN_BUDGET = 64
 
@@ -49,10 +49,11 @@ def group_size(arrays: LoaderArrays, order: Order, number: int, *, has_workers: 
         for stored, selections in requests.items()
         for selection in selections
     )
-    group_bytes = _GROUP_BYTES_FOR_MANY_FILES if len(files) >= _MANY_FILES else _GROUP_BYTES
-    group_bytes = min(group_bytes, machine.memory_budget() // _LEAST_GROUPS_IN_BUDGET)
+    has_many_local_files = sum(not file.is_remote for file in files) >= _MANY_FILES
+    growth = _GROWTH_FOR_MANY_FILES if has_many_local_files else 1
+    group_bytes = min(growth * _GROUP_BYTES, machine.memory_budget() // _LEAST_GROUPS_IN_BUDGET)
     size = group_bytes // max(1, result_bytes, stored_bytes)
-    return max(1, min(size, _MOST_BATCHES, order.per_epoch))
+    return max(1, min(size, growth * _MOST_BATCHES, order.per_epoch))
 
 
 class BatchGroups:

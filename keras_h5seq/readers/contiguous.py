@@ -18,7 +18,7 @@ from keras_h5seq.readers.execute import Layout
 from keras_h5seq.readers.plans import CopyPlan, Plan, SpanPlan, dense_strides
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Source
-from keras_h5seq.rows import Array, Rows, spanned
+from keras_h5seq.rows import Array, Rows, RunFinder, spanned
 
 
 class Contiguous(Layout):
@@ -162,8 +162,12 @@ class Contiguous(Layout):
         return RangeReader(self._byte_sources, owners, offsets + self._row_start, sizes)
 
     @cached_property
+    def _extent_finder(self) -> RunFinder:
+        return RunFinder(self.extents[2])
+
+    @cached_property
     def _stops(self) -> Rows:
-        return np.cumsum(self.extents[2])
+        return self._extent_finder.stops
 
     @cached_property
     def _origins(self) -> Rows:
@@ -175,15 +179,8 @@ class Contiguous(Layout):
     def _origin(self) -> int:
         return int(self._origins[0])
 
-    @cached_property
-    def _rows_an_extent(self) -> int:
-        """0 unless all extents but the last are alike."""
-        counts = self.extents[2]
-        return int(counts[0]) if (counts[:-1] == counts[0]).all() and counts[-1] <= counts[0] else 0
-
     def _extent_of(self, rows: Rows) -> Rows:
-        every = self._rows_an_extent
-        return rows // every if every else self._stops.searchsorted(rows, side="right")
+        return self._extent_finder.run_of(rows)
 
     def _places(self, rows: Rows) -> tuple[Rows | None, Rows]:
         """The file and the offset of each row."""
