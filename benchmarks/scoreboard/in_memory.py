@@ -12,6 +12,8 @@ from benchmarks.timing import drain, race
 
 # The release that decoded straight from a memory map, which was quick but not safe.
 DECODING_RECORD = "e5f3818"
+# Targets here are as close as 5%, which the median of the usual seven turns cannot tell.
+ROUNDS = 15
 
 
 @contextlib.contextmanager
@@ -37,7 +39,9 @@ def dense_rows(folder, scale, packages):
     ]:
         path = write(folder / f"{batch_size}.h5", x, y, chunks=chunks)
         with warm_loaders(packages, path, batch_size=batch_size) as loaders:
-            rates = race({**loops_over(loaders), "NumPy": with_numpy(loaders[NOW], x, y)})
+            rates = race(
+                {**loops_over(loaders), "NumPy": with_numpy(loaders[NOW], x, y)}, rounds=ROUNDS
+            )
         ratios = ratios_to(rates["NumPy"], rates, packages)
         yield Score(f"{case}, speed over NumPy's", ratios, target=0.7, is_speed=True)
 
@@ -51,7 +55,7 @@ def each_codec(folder, scale, packages):
             h5py.File(path) as file,
         ):
             plain_loop = with_h5py(loaders[NOW], [file], "xy", row_by_row)
-            rates = race({**loops_over(loaders), "h5py": plain_loop})
+            rates = race({**loops_over(loaders), "h5py": plain_loop}, rounds=ROUNDS)
         ratios = ratios_to(rates["h5py"], rates, packages)
         case = f"{codec} with `cache=False`, speed over"
         yield Score(f"{case} a plain h5py loop's", ratios, target=1, is_speed=True)
