@@ -99,8 +99,10 @@ class RowPrefetch:
         arrays = self.announced
         if self.preload:
             self.preload.threads.raise_any_bug()
-            if self.announced_while_loading and self.preload.threads.are_running:
-                arrays = [*arrays, *self.announced_while_loading]
+        if self.preload and self.preload.threads.are_running:
+            arrays = [*arrays, *self.announced_while_loading]
+            if self.order.is_random:
+                self.preload.throttle.wait_to_read(len(self.order.rows_of(number)))
         # Workers keep the disk busy between them.
         if arrays and self.announcer and not depth:
             self.announcer.announce(arrays, number)

@@ -13,15 +13,16 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from keras_h5seq import machine, notify
+from keras_h5seq import machine, notify, system
 from keras_h5seq.io.file import DISK_REQUEST_BYTES, ByteSource
 from keras_h5seq.io.range_reader import FileRanges
 from keras_h5seq.io.ranges import merged
 from keras_h5seq.prefetch.threads import BackgroundThreads
+from keras_h5seq.prefetch.throttle import Throttle
 from keras_h5seq.readers.source import Source
 from keras_h5seq.rows import Rows, grouped, spanned
 
-_LOCAL_THREADS = 1
+_LOCAL_THREADS = 4
 _REMOTE_THREADS = 8
 _SMALLEST_STEP = 2**18
 _LARGEST_STEP = 2**22
@@ -46,6 +47,7 @@ class Preload:
     def __init__(self, ranges: dict[Source, list[FileRanges]]) -> None:
         self.arrays = list(ranges)
         self.threads = BackgroundThreads("preload")
+        self.throttle = Throttle()
         self._ranges = [part for parts in ranges.values() for part in parts]
         self._is_remote = any(file.is_remote for file, _, _ in self._ranges)
         self._thread_count = _REMOTE_THREADS if self._is_remote else _LOCAL_THREADS
@@ -77,13 +79,17 @@ class Preload:
                 file, offsets, sizes = step
                 if self._is_remote:
                     self._show_progress(int(sizes.sum()))
+            disk_reads = system.disk_reads()
             file.load(offsets, sizes, self.threads.stop)
+            was_on_disk = not file.is_remote and system.disk_reads() > disk_reads
+            self.throttle.note_step(int(sizes.sum()), was_on_disk=was_on_disk)
 
     def _note_end_of_thread(self) -> None:
         with self._lock:
             self._threads_left -= 1
             if self._threads_left:
                 return
+        self.throttle.note_end()
         self._progress_bar.close()
         if not self.threads.stop.is_set():
             _loaded_at.update(dict.fromkeys(self.arrays, time.monotonic()))

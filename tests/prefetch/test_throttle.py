@@ -1,0 +1,63 @@
+import itertools
+import threading
+
+import numpy as np
+import pytest
+
+from keras_h5seq import H5Sequence, system, write_h5
+from keras_h5seq.prefetch import throttle
+from keras_h5seq.prefetch.throttle import Throttle
+
+MIB = 2**20
+
+
+@pytest.fixture(autouse=True)
+def waits_do_not_time_out(monkeypatch):
+    monkeypatch.setattr(throttle, "_LONGEST_WAIT_SECONDS", 600)
+
+
+def reader_of(gate, row_count):
+    reader = threading.Thread(target=gate.wait_to_read, args=(row_count,), daemon=True)
+    reader.start()
+    return reader
+
+
+def has_ended(reader, seconds=30):
+    reader.join(seconds)
+    return not reader.is_alive()
+
+
+def overdrawn_by(row_count):
+    gate = Throttle()
+    gate.note_step(0, was_on_disk=True)
+    assert has_ended(reader_of(gate, 1024 + row_count))
+    return gate
+
+
+def test_a_loop_waits_until_a_mib_is_loaded_for_each_row_it_has_read():
+    gate = overdrawn_by(10)
+    reader = reader_of(gate, 1)
+    gate.note_step(10 * MIB, was_on_disk=True)
+    assert not has_ended(reader, seconds=0.1)
+    gate.note_step(MIB, was_on_disk=True)
+    assert has_ended(reader)
+
+
+def test_data_that_is_in_memory_holds_no_loop_back():
+    gate = overdrawn_by(10)
+    gate.note_step(1, was_on_disk=False)
+    assert has_ended(reader_of(gate, 1))
+
+
+def test_a_stalled_disk_holds_a_batch_back_only_for_a_while(monkeypatch):
+    monkeypatch.setattr(throttle, "_LONGEST_WAIT_SECONDS", 0.01)
+    assert has_ended(reader_of(overdrawn_by(10), 1))
+
+
+def test_a_loop_that_outruns_a_cold_disk_goes_on_when_the_preload_ends(tmp_path, monkeypatch):
+    monkeypatch.setattr(system, "disk_reads", itertools.count().__next__)
+    x = np.arange(40_000 * 100, dtype="f4").reshape(40_000, 100)
+    write_h5(tmp_path / "cold.h5", {"x": x})
+    with H5Sequence(tmp_path / "cold.h5", "x", batch_size=64) as loader:
+        rows = np.concatenate([batch for (batch,) in loader])
+    np.testing.assert_array_equal(rows[rows[:, 0].argsort()], x)
