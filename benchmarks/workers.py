@@ -92,8 +92,8 @@ class Clock(keras.callbacks.Callback):
         self.times.append(time.perf_counter() - self.began)
 
 
-def rates_of(contenders, job, rounds, epochs):
-    """Median rows per second, leaving out the first epoch of each `fit`."""
+def trainer_for(job):
+    """A function that fits a model that does almost nothing, and returns each epoch's seconds."""
     corner = keras.layers.Lambda(lambda images: images[:, 0, 0])
     layers = [keras.Input(job.x.shape[1:]), corner, keras.layers.Dense(10, "softmax")]
     model = keras.Sequential(layers)
@@ -103,13 +103,23 @@ def rates_of(contenders, job, rounds, epochs):
         time.sleep(job.step_seconds)
 
     waits = [keras.callbacks.LambdaCallback(on_train_batch_end=wait)] if job.step_seconds else []
+
+    def train(*data, **options):
+        clock = Clock()
+        model.fit(*data, batch_size=BATCH, callbacks=[clock, *waits], verbose=0, **options)
+        return clock.times
+
+    return train
+
+
+def rates_of(contenders, job, rounds, epochs):
+    """Median rows per second, leaving out the first epoch of each `fit`."""
+    train = trainer_for(job)
     times = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, data in contenders.items():
             multiprocessing.set_start_method("spawn" if "spawned" in name else "fork", force=True)
-            clock = Clock()
-            model.fit(*data, batch_size=BATCH, epochs=epochs, callbacks=[clock, *waits], verbose=0)
-            times[name] += clock.times[1:]
+            times[name] += train(*data, epochs=epochs)[1:]
     return {name: len(job.x) / statistics.median(taken) for name, taken in times.items()}
 
 

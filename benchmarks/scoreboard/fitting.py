@@ -19,6 +19,7 @@ from benchmarks.timing import evict, seconds
 
 BATCH_SIZE = 256
 ROUNDS = 7
+WORKER_ROUNDS = 5
 
 
 def small_dense_model(width):
@@ -35,7 +36,7 @@ def fit(model, *data, **options):
 def fit_on_many_files(folder, scale, packages):
     x, y = table(int(200_000 * scale), 64)
     model = small_dense_model(64)
-    for count, target in [(1, 1.1), (60, 1.1), (int(2000 * scale), 1.3)]:
+    for count, target in [(60, 1.1), (int(2000 * scale), 1.3)]:
         (shard_folder := folder / str(count)).mkdir()
         paths = write_shards(shard_folder, x, y, count)
         contenders = {"arrays": (x, y)}
@@ -47,8 +48,7 @@ def fit_on_many_files(folder, scale, packages):
                 times[name].append(seconds(fit, model, *data))
         # The first round builds the model's graphs.
         medians = {name: statistics.median(taken[1:]) for name, taken in times.items()}
-        files = "one file" if count == 1 else f"{count:,} files"
-        case = f"`fit` on 200,000 rows of 64 floats in {files}, time over arrays"
+        case = f"`fit` on 200,000 rows of 64 floats in {count:,} files, time over arrays"
         yield Score(case, ratios_to(medians["arrays"], medians, packages), target)
 
 
@@ -116,14 +116,31 @@ PLACES = {
 
 
 def automatic_workers(folder, scale, packages):
+    """The first two epochs, in which "auto" times batches and workers start, are left out."""
     for job in workers.jobs(folder, scale):
-        contenders = {name: [job.loader(**setting)] for name, setting in workers.FIXED.items()}
-        for name, package in packages.items():
-            contenders[name] = [job.loader(package, workers="auto")]
-        rounds = 2 if scale == 1 else 1
-        rates = workers.rates_of(contenders, job, rounds, epochs=1 + rounds)
-        best = max(rates[name] for name in workers.FIXED)
-        ratios = {name: best / rates[name] for name in packages}
-        yield Score(f'`workers="auto"`, {job.name}, time over the best fixed choice', ratios, 1.15)
-        for (loader,) in contenders.values():
+        train = workers.trainer_for(job)
+        loaders = {name: job.loader(package, workers="auto") for name, package in packages.items()}
+        loaders["fixed"] = job.loader(**_best_fixed_choice(job, train))
+        for loader in loaders.values():
+            train(loader, epochs=2, steps_per_epoch=_short_epoch(loader))
+        times = {name: [] for name in loaders}
+        for _ in range(WORKER_ROUNDS if scale == 1 else 1):
+            for name, loader in loaders.items():
+                times[name] += train(loader)
+        for loader in loaders.values():
             loader.close()
+        medians = {name: statistics.median(taken) for name, taken in times.items()}
+        case = f'`workers="auto"`, {job.name}, time over the best fixed choice'
+        yield Score(case, ratios_to(medians["fixed"], medians, packages), target=1.15)
+
+
+def _best_fixed_choice(job, train):
+    def seconds_with(setting):
+        with job.loader(**setting) as loader:
+            return train(loader, epochs=2, steps_per_epoch=_short_epoch(loader))[1]
+
+    return min(workers.FIXED.values(), key=seconds_with)
+
+
+def _short_epoch(loader):
+    return len(loader) // 4

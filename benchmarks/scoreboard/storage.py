@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks.mount import CannotMount, SlowMount
 from benchmarks.reading import table, write, write_shards
-from benchmarks.scoreboard.scores import Score, Unfinished
+from benchmarks.scoreboard.scores import NOW, Score, Unfinished
 from benchmarks.timing import evict, read_in_order, seconds
 
 BATCH_SIZE = 256
@@ -36,11 +36,17 @@ def cold_disk(folder, scale, packages):
         evict(path)
         reading_seconds = seconds(read_in_order, [path])
         for name, package in packages.items():
+            if name != NOW and _was_always_stopped(rounds[name]):
+                continue
             evict(path)
             rounds[name].append(first_epoch_over(reading_seconds, package, path, most=4))
     ratios = {name: statistics.median_low(ratios) for name, ratios in rounds.items()}
     case = "first epoch of a cold 3 GB file of 2.5 KB rows, time over a read in order"
     yield Score(case, ratios, target=1.5)
+
+
+def _was_always_stopped(ratios):
+    return len(ratios) >= 2 and all(isinstance(ratio, Unfinished) for ratio in ratios)
 
 
 def mounts(folder, scale, packages):
