@@ -6,6 +6,7 @@ fetched as those of remote files are. In all else they are local files.
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import functools
 import os
@@ -62,9 +63,15 @@ class _Descriptor:
 
     def __init__(self, number: int) -> None:
         self.number = number
-        weakref.finalize(self, os.close, number)
+        weakref.finalize(self, _close, number)
         # Threads read at unrelated places, which misleads the kernel's own reading ahead.
         system.advise_file(number, "POSIX_FADV_RANDOM")
+
+
+def _close(descriptor: int) -> None:
+    # Closing reports an error once the mount has gone, but frees the descriptor all the same.
+    with contextlib.suppress(OSError):
+        os.close(descriptor)
 
 
 class MountedFile(MirroredFile, LocalFile):

@@ -1,9 +1,11 @@
 """Files on a network mount, imitated with FUSE."""
 
 import contextlib
+import gc
 import gzip
 import os
 import pickle
+import sys
 import time
 from pathlib import Path
 
@@ -162,3 +164,14 @@ def test_the_users_own_handle(mount):
         file["more"] = np.zeros(9999)
         file.flush()
         assert_same(array[ROWS], values[ROWS])
+
+
+def test_an_array_that_outlives_its_mount_is_dropped_quietly(mount, monkeypatch):
+    ignored_errors = []
+    monkeypatch.setattr(sys, "unraisablehook", ignored_errors.append)
+    with SlowMount(mount.source, latency=0) as brief_mount:
+        array = H5Array(on(brief_mount, x=VALUES))
+        assert_same(array[ROWS], VALUES[ROWS])
+    del array
+    gc.collect()
+    assert ignored_errors == []
