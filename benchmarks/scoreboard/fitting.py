@@ -122,7 +122,7 @@ def automatic_workers(folder, scale, packages):
         loaders = {name: job.loader(package, workers="auto") for name, package in packages.items()}
         loaders["fixed"] = job.loader(**_best_fixed_choice(job, train))
         for loader in loaders.values():
-            train(loader, epochs=2, steps_per_epoch=_short_epoch(loader))
+            train(loader, epochs=2)
         times = {name: [] for name in loaders}
         for _ in range(WORKER_ROUNDS if scale == 1 else 1):
             for name, loader in loaders.items():
@@ -137,10 +137,6 @@ def automatic_workers(folder, scale, packages):
 def _best_fixed_choice(job, train):
     def seconds_with(setting):
         with job.loader(**setting) as loader:
-            return train(loader, epochs=2, steps_per_epoch=_short_epoch(loader))[1]
+            return train(loader, epochs=2)[1]
 
     return min(workers.FIXED.values(), key=seconds_with)
-
-
-def _short_epoch(loader):
-    return len(loader) // 4
