@@ -21,16 +21,18 @@ BATCH = 128
 class InMemory(keras.utils.PyDataset):
     """The least that a PyDataset with a full shuffle can do."""
 
-    def __init__(self, x, y):
+    def __init__(self, x, y, batch_size=BATCH):
         super().__init__()
+        self.batch_size = batch_size
         self.x, self.y = x, y
         self.on_epoch_end()
 
     def __len__(self):
-        return -(-len(self.x) // BATCH)
+        return -(-len(self.x) // self.batch_size)
 
     def __getitem__(self, index):
-        rows = self.order[index * BATCH : (index + 1) * BATCH]
+        start = index * self.batch_size
+        rows = self.order[start : start + self.batch_size]
         return self.x[rows], self.y[rows]
 
     def on_epoch_end(self):

@@ -16,6 +16,7 @@ from benchmarks.reading import table, write, write_shards
 from benchmarks.remote import serving
 from benchmarks.scoreboard.scores import NOW, Score, ratios_to
 from benchmarks.timing import evict, seconds
+from benchmarks.training import InMemory
 
 BATCH_SIZE = 256
 ROUNDS = 7
@@ -39,7 +40,7 @@ def fit_on_many_files(folder, scale, packages):
     for count, target in [(60, 1.1), (int(2000 * scale), 1.3)]:
         (shard_folder := folder / str(count)).mkdir()
         paths = write_shards(shard_folder, x, y, count)
-        contenders = {"arrays": (x, y)}
+        contenders = {"arrays": (x, y), "PyDataset": (InMemory(x, y, BATCH_SIZE),)}
         for name, package in packages.items():
             contenders[name] = (package.H5Sequence(paths, "x", "y", batch_size=BATCH_SIZE),)
         times = {name: [] for name in contenders}
@@ -50,6 +51,8 @@ def fit_on_many_files(folder, scale, packages):
         medians = {name: statistics.median(taken[1:]) for name, taken in times.items()}
         case = f"`fit` on 200,000 rows of 64 floats in {count:,} files, time over arrays"
         yield Score(case, ratios_to(medians["arrays"], medians, packages), target)
+        case = "the same from a bare `PyDataset` over the arrays, for comparison"
+        yield Score(case, {NOW: medians["PyDataset"] / medians["arrays"]})
 
 
 def fit_in_each_place(folder, scale, packages):
