@@ -36,23 +36,31 @@ def fit(model, *data, **options):
 
 def fit_on_many_files(folder, scale, packages):
     x, y = table(int(200_000 * scale), 64)
-    model = small_dense_model(64)
-    for count, target in [(60, 1.1), (int(2000 * scale), 1.3)]:
+    targets = {60: 1.1, int(2000 * scale): 1.3}
+    contenders = {"arrays": (x, y), "PyDataset": (InMemory(x, y, BATCH_SIZE),)}
+    for count in targets:
         (shard_folder := folder / str(count)).mkdir()
         paths = write_shards(shard_folder, x, y, count)
-        contenders = {"arrays": (x, y), "PyDataset": (InMemory(x, y, BATCH_SIZE),)}
         for name, package in packages.items():
-            contenders[name] = (package.H5Sequence(paths, "x", "y", batch_size=BATCH_SIZE),)
-        times = {name: [] for name in contenders}
-        for _ in range(1 + ROUNDS if scale == 1 else 2):
-            for name, data in contenders.items():
-                times[name].append(seconds(fit, model, *data))
-        # The first round builds the model's graphs.
-        medians = {name: statistics.median(taken[1:]) for name, taken in times.items()}
+            contenders[count, name] = (package.H5Sequence(paths, "x", "y", batch_size=BATCH_SIZE),)
+
+    medians = _median_seconds_of_fit(contenders, rounds=ROUNDS if scale == 1 else 1)
+    for count, target in targets.items():
+        ratios = {name: medians[count, name] / medians["arrays"] for name in packages}
         case = f"`fit` on 200,000 rows of 64 floats in {count:,} files, time over arrays"
-        yield Score(case, ratios_to(medians["arrays"], medians, packages), target)
-        case = "the same from a bare `PyDataset` over the arrays, for comparison"
-        yield Score(case, {NOW: medians["PyDataset"] / medians["arrays"]})
+        yield Score(case, ratios, target)
+    case = "the same from a bare `PyDataset` over the arrays, for comparison"
+    yield Score(case, {NOW: medians["PyDataset"] / medians["arrays"]})
+
+
+def _median_seconds_of_fit(contenders, rounds):
+    model = small_dense_model(64)
+    fit(model, *contenders["arrays"])  # builds the model's graphs
+    times = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, data in contenders.items():
+            times[name].append(seconds(fit, model, *data))
+    return {name: statistics.median(taken) for name, taken in times.items()}
 
 
 def fit_in_each_place(folder, scale, packages):
@@ -120,10 +128,11 @@ PLACES = {
 
 def automatic_workers(folder, scale, packages):
     """The first two epochs, in which "auto" times batches and workers start, are left out."""
-    for job in workers.jobs(folder, scale):
+    for job in workers.jobs(folder, scale / 2):
         train = workers.trainer_for(job)
         loaders = {name: job.loader(package, workers="auto") for name, package in packages.items()}
-        loaders["fixed"] = job.loader(**_best_fixed_choice(job, train))
+        for name, setting in workers.FIXED.items():
+            loaders[name] = job.loader(**setting)
         for loader in loaders.values():
             train(loader, epochs=2)
         times = {name: [] for name in loaders}
@@ -133,13 +142,6 @@ def automatic_workers(folder, scale, packages):
         for loader in loaders.values():
             loader.close()
         medians = {name: statistics.median(taken) for name, taken in times.items()}
+        best_fixed = min(medians[name] for name in workers.FIXED)
         case = f'`workers="auto"`, {job.name}, time over the best fixed choice'
-        yield Score(case, ratios_to(medians["fixed"], medians, packages), target=1.15)
-
-
-def _best_fixed_choice(job, train):
-    def seconds_with(setting):
-        with job.loader(**setting) as loader:
-            return train(loader, epochs=2)[1]
-
-    return min(workers.FIXED.values(), key=seconds_with)
+        yield Score(case, ratios_to(best_fixed, medians, packages), target=1.15)

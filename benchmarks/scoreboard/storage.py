@@ -15,6 +15,8 @@ from benchmarks.timing import evict, read_in_order, seconds
 BATCH_SIZE = 256
 FLOATS_IN_A_ROW = 625
 COLD_ROUNDS = 5
+# A slow release takes several times as long for each round.
+COLD_ROUNDS_OF_A_RELEASE = 3
 
 
 def first_epoch_over(reading_seconds, package, files, most):
@@ -36,17 +38,13 @@ def cold_disk(folder, scale, packages):
         evict(path)
         reading_seconds = seconds(read_in_order, [path])
         for name, package in packages.items():
-            if name != NOW and _was_always_stopped(rounds[name]):
+            if name != NOW and len(rounds[name]) == COLD_ROUNDS_OF_A_RELEASE:
                 continue
             evict(path)
             rounds[name].append(first_epoch_over(reading_seconds, package, path, most=4))
     ratios = {name: statistics.median_low(ratios) for name, ratios in rounds.items()}
     case = "first epoch of a cold 3 GB file of 2.5 KB rows, time over a read in order"
     yield Score(case, ratios, target=1.5)
-
-
-def _was_always_stopped(ratios):
-    return len(ratios) >= 2 and all(isinstance(ratio, Unfinished) for ratio in ratios)
 
 
 def mounts(folder, scale, packages):
