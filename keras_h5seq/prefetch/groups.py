@@ -99,6 +99,9 @@ class BatchGroups:
                 break
             self._drop_batches_before(number)
             self._read_batches = range(number, self._read_group_from(unread))
+        if self._rows.window:
+            # A loop that was paced by whole groups would race through each, and then wait long.
+            self._rows.window.advance(self._grouping.position_of(number))
         return ENDLESS
 
     def close(self) -> None:

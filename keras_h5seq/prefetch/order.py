@@ -88,6 +88,11 @@ class Grouping:
         epoch, step = divmod(number, self.batches.per_epoch)
         return epoch * self.per_epoch + step // self.size
 
+    def position_of(self, number: int) -> float:
+        """The group of a batch, plus the fraction of a group that comes before the batch."""
+        step = number % self.batches.per_epoch
+        return self.group_of(number) + step % self.size / self.size
+
     def batches_in(self, group: int) -> range:
         epoch, groups_before = divmod(group, self.per_epoch)
         first = epoch * self.batches.per_epoch + groups_before * self.size

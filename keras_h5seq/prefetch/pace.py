@@ -15,6 +15,8 @@ class Pace:
     The filling thread waits for the loop to free slots. The loop waits for the pass to get on: one
     that raced through all that is held would then stand still for most of a pass.
 
+    A position is a batch's number, with a fraction if the loop takes the batch in parts.
+
     Args:
         first: The batch at which the loop starts.
         is_abandoned: Whether the loop has ended without closing its window.
@@ -22,26 +24,26 @@ class Pace:
 
     def __init__(self, first: int, stop: threading.Event, is_abandoned: Callable[[], bool]) -> None:
         self.loop_at = first
-        self._allowed_before = first
+        self._allowed_before: float = first
         self._awaited_by_filler: int | None = None
         self._stop = stop
         self._is_abandoned = is_abandoned
         self._condition = threading.Condition()
 
-    def arrive(self, number: int) -> None:
-        """Note that the loop has had all batches before `number`, and wait until it may go on."""
+    def arrive(self, position: float) -> None:
+        """Note that the loop has had everything before `position`, and wait until it may go on."""
         with self._condition:
-            self.loop_at = max(self.loop_at, number)
-            if self._awaited_by_filler is not None and number >= self._awaited_by_filler:
+            self.loop_at = max(self.loop_at, int(position))
+            if self._awaited_by_filler is not None and position >= self._awaited_by_filler:
                 self._condition.notify_all()
-            while number >= self._allowed_before and not self._stop.is_set():
+            while position >= self._allowed_before and not self._stop.is_set():
                 self._condition.wait()
 
-    def allow_before(self, number: int) -> None:
-        """Let the loop take the batches before `number`."""
+    def allow_before(self, position: float) -> None:
+        """Let the loop take everything before `position`."""
         with self._condition:
-            if number > self._allowed_before:
-                self._allowed_before = number
+            if position > self._allowed_before:
+                self._allowed_before = position
                 self._condition.notify_all()
 
     def wait_for_loop(self, number: int) -> bool:

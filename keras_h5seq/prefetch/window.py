@@ -86,10 +86,10 @@ class ShuffleWindow:
         reach = min(self._course.batches.stop, self.memory.end + self.memory.capacity)
         return self.is_filling and self._pace.loop_at <= number < reach
 
-    def advance(self, number: int) -> None:
-        """Free the slots of the batches before `number`, and wait until that batch is due."""
+    def advance(self, position: float) -> None:
+        """Free the slots of the batches before `position`, and wait until that position is due."""
         if self.threads.are_ours:
-            self._pace.arrive(number)
+            self._pace.arrive(position)
             self.threads.raise_any_bug()
 
     def close(self) -> None:
@@ -126,7 +126,7 @@ class ShuffleWindow:
         """Read the rows of `batches` into the slots that the loop frees. False if it has ended."""
 
         def let_loop_reach(share: float) -> None:
-            self._pace.allow_before(being_served.start + int(share * len(being_served)))
+            self._pace.allow_before(being_served.start + share * len(being_served))
 
         stretch = Stretch(self.memory, self._course.order, self._sources, batches)
         for done, number in enumerate(batches):
