@@ -83,7 +83,8 @@ def as_a_policy(seconds):
 )
 def test_one_pause_and_one_warning_and_then_few_requests(server, monkeypatch, headers_for, cache):
     monkeypatch.setattr("keras_h5seq.io.remote.transport.FIRST_PAUSE_SECONDS", 0.001)
-    server.intercept = limit = Limit(30 if cache else 6, headers_for)
+    # With no limit, the file takes about twenty requests, or eight without a cache.
+    server.intercept = limit = Limit(8 if cache else 5, headers_for)
     loader = H5Sequence(f"{server.url}/a.h5", "x", "y", batch_size=64, cache=cache)
     with loader, pytest.warns(UserWarning, match="a.h5 limits the rate of requests") as said:
         epochs = [list(batches) for batches in loader.epochs(2)]
