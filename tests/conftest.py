@@ -1,5 +1,5 @@
 import contextlib
-import multiprocessing
+import multiprocessing.util
 import os
 import tempfile
 from pathlib import Path
@@ -27,6 +27,8 @@ os.environ.update(
 # Where workers come from a fork server, it imports Keras once for all of them.
 if hasattr(os, "fork"):
     multiprocessing.set_forkserver_preload(["keras_h5seq.sequence.h5sequence"])
+# The fork server's socket lies in this folder. Made later, it could lie in one that a test removes.
+multiprocessing.util.get_temp_dir()
 
 hypothesis.settings.register_profile(
     "seeded",

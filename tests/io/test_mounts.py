@@ -71,6 +71,7 @@ def test_a_lasting_fault_in_the_scan_is_not_called_damage(mount):
         H5Array(path)
 
 
+@pytest.mark.forks
 @pytest.mark.parametrize(
     "workers", [{}, {"workers": 2}, {"workers": 2, "use_multiprocessing": True}]
 )
