@@ -6,16 +6,18 @@ from pathlib import Path
 from benchmarks.scoreboard import fitting, in_memory, storage
 from benchmarks.scoreboard.scores import packages_for, table_head
 
+# The cases that call `fit` come last. Given a `PyDataset`, TensorFlow sets the allocator to return
+# each large array to the system, which slows some later loops in the process and not others.
 CASES = {
     case.__name__: case
     for case in (
+        in_memory.dense_rows,
+        in_memory.each_codec,
+        storage.cold_disk,
+        storage.mounts,
         fitting.fit_in_each_place,
         fitting.fit_on_many_files,
         fitting.automatic_workers,
-        storage.cold_disk,
-        storage.mounts,
-        in_memory.dense_rows,
-        in_memory.each_codec,
     )
 }
 

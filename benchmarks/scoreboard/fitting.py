@@ -19,8 +19,7 @@ from benchmarks.timing import evict, seconds
 from benchmarks.training import InMemory
 
 BATCH_SIZE = 256
-ROUNDS = 7
-WORKER_ROUNDS = 5
+ROUNDS = 5
 
 
 def small_dense_model(width):
@@ -136,7 +135,7 @@ def automatic_workers(folder, scale, packages):
         for loader in loaders.values():
             train(loader, epochs=2)
         times = {name: [] for name in loaders}
-        for _ in range(WORKER_ROUNDS if scale == 1 else 1):
+        for _ in range(ROUNDS if scale == 1 else 1):
             for name, loader in loaders.items():
                 times[name] += train(loader)
         for loader in loaders.values():

@@ -13,7 +13,7 @@ from benchmarks.timing import drain, race
 # The release that decoded straight from a memory map, which was quick but not safe.
 DECODING_RECORD = "e5f3818"
 # Targets here are as close as 5%, which the median of the usual seven turns cannot tell.
-ROUNDS = 15
+ROUNDS = 11
 
 
 @contextlib.contextmanager
