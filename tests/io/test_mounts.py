@@ -75,7 +75,9 @@ def test_a_lasting_fault_in_the_scan_is_not_called_damage(mount):
 @pytest.mark.parametrize(
     "workers", [{}, {"workers": 2}, {"workers": 2, "use_multiprocessing": True}]
 )
-def test_each_byte_is_read_about_once_and_nothing_is_mapped(mount, counts, workers):
+def test_each_byte_is_read_about_once_and_nothing_is_mapped(mount, counts, monkeypatch, workers):
+    # A read that bridges a gap repeats what others have claimed there, by an amount left to chance.
+    monkeypatch.setattr("keras_h5seq.io.mounted.MountedFile.widest_gap", 0)
     for number, rows in enumerate(np.split(np.arange(600), 3)):
         on(mount, f"{number}.h5", x=VALUES[rows], y=rows)
     with H5Sequence(mount.folder, "x", "y", **workers) as loader:
