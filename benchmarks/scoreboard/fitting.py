@@ -15,7 +15,7 @@ from benchmarks.mount import CannotMount, SlowMount
 from benchmarks.reading import table, write, write_shards
 from benchmarks.remote import serving
 from benchmarks.scoreboard.scores import NOW, Score, ratios_to
-from benchmarks.timing import evict, seconds
+from benchmarks.timing import evict, relay
 from benchmarks.training import InMemory
 
 BATCH_SIZE = 256
@@ -43,23 +43,16 @@ def fit_on_many_files(folder, scale, packages):
         for name, package in packages.items():
             contenders[count, name] = (package.H5Sequence(paths, "x", "y", batch_size=BATCH_SIZE),)
 
-    medians = _median_seconds_of_fit(contenders, rounds=ROUNDS if scale == 1 else 1)
+    model = small_dense_model(64)
+    fit(model, x, y)  # builds the model's graphs
+    fits = {name: functools.partial(fit, model, *data) for name, data in contenders.items()}
+    rates = relay(len(x), fits, rounds=ROUNDS if scale == 1 else 1)
     for count, target in targets.items():
-        ratios = {name: medians[count, name] / medians["arrays"] for name in packages}
+        ratios = {name: rates["arrays"] / rates[count, name] for name in packages}
         case = f"`fit` on 200,000 rows of 64 floats in {count:,} files, time over arrays"
         yield Score(case, ratios, target)
     case = "the same from a bare `PyDataset` over the arrays, for comparison"
-    yield Score(case, {NOW: medians["PyDataset"] / medians["arrays"]})
-
-
-def _median_seconds_of_fit(contenders, rounds):
-    model = small_dense_model(64)
-    fit(model, *contenders["arrays"])  # builds the model's graphs
-    times = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, data in contenders.items():
-            times[name].append(seconds(fit, model, *data))
-    return {name: statistics.median(taken) for name, taken in times.items()}
+    yield Score(case, {NOW: rates["arrays"] / rates["PyDataset"]})
 
 
 def fit_in_each_place(folder, scale, packages):
