@@ -77,8 +77,8 @@ class ShuffleWindow:
         return not self.threads.stop.is_set()
 
     def start(self) -> None:
-        if self.memory.first > self._course.batches.start:
-            self._pace.allow_before(self._course.batches.start + 1)
+        first = self._course.batches.start
+        self._pace.allow_before(first + _HEAD_START * (self.memory.first - first))
         self.threads.start(self._fill, self._free)
 
     def leads_to(self, number: int) -> bool:

@@ -12,6 +12,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from keras_h5seq import H5Array, H5Sequence, concatenate, machine
+from keras_h5seq.prefetch import window
+from keras_h5seq.prefetch.stretch import Block
 
 X = numbered(16_000, 64, dtype=">f4")
 Y = np.arange(len(X))
@@ -121,6 +123,18 @@ def test_the_first_batches_wait_for_no_pass_after_set_state_either(path, caplog,
     monkeypatch.setattr("threading.Thread.start", lambda _: None)  # so that no pass ever ends
     assert_same(next(next(loader.epochs(1)))[0], X[loader.rows(200)])
     assert uses_the_window(caplog)
+
+
+def test_the_first_batches_are_spread_over_the_first_pass(path, caplog, monkeypatch):
+    """A loop that raced through its first group of 40 batches would then wait for a whole pass."""
+    blocks_read = []
+    read = Block.read
+    monkeypatch.setattr(Block, "read", lambda *arguments: blocks_read.append(read(*arguments)))
+    monkeypatch.setattr(window, "BLOCK_BYTES", X.nbytes // 100)
+    progress = [len(blocks_read) for _ in itertools.islice(H5Sequence(path, "x", batch_size=2), 40)]
+    assert uses_the_window(caplog)
+    assert progress[20] >= 25
+    assert progress[35] >= 75
 
 
 def test_indexing_in_turn_is_a_loop_too(path, caplog):
