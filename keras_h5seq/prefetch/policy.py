@@ -23,7 +23,8 @@ _LEAST_SHARE = 1 / 4
 # The window must be this many times cheaper, to pay for its memory and for sorting.
 _LEAST_GAIN = 1.5
 # The batches that are read in place during the window's first pass may cost this part of a pass.
-_LEAD_SHARE = 1 / 2
+# They share the disk with it: at a half, the first pass over 30 GB took about 10 s longer.
+_LEAD_SHARE = 1 / 8
 
 
 class Way(enum.Enum):

@@ -59,7 +59,7 @@ class Block:
         target = self.table.slots
         distinct: Array = np.ndarray(len(values), target.dtype, np.ascontiguousarray(values))
         if len(distinct) == len(slots):
-            target[slots] = distinct
+            target.put(slots, distinct)
             return
         # A little at a time, since one row may have been drawn very often.
         picks = is_new.cumsum() - 1
