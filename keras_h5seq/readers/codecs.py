@@ -22,10 +22,15 @@ Options = tuple[int, ...]
 _BLOSC_SNAPPY = 3
 # In the header of a Blosc chunk: a flag, two codes for its codec, and the first filter of a plugin.
 _STORED_PLAIN, _SNAPPY_FORMAT, _PLUGIN_FORMAT, _FIRST_PLUGIN = 2, 2, 6, 32
-_BLOSC_SIZES = struct.Struct("<4xI4xI")
-# In a Blosc2 frame: the length of its header, and the stored size of its chunks.
-_FRAME_SIZES = struct.Struct(">11xI24xQ")
-_BLOSC_HEADER, _FRAME_MARK = 16, b"\x9e\xa8b2frame\x00"
+# The start of a Blosc chunk: its flags, its decoded size and its stored size.
+_BLOSC_HEADER = struct.Struct("<2xBxI4xI")
+# Blosc2 goes on with the numbers of six filters.
+_BLOSC2_FILTERS = slice(16, 22)
+# The start of a Blosc2 frame: a mark, the length of its header, and the stored size of its chunks.
+_FRAME_HEADER = struct.Struct(">10sxI24xQ")
+_FRAME_MARK = b"\x9e\xa8b2frame\x00"
+# Where the frame's header goes on to its metalayers, which are the same for all chunks.
+_METALAYERS_START = 87
 # The top byte of an offset in a Blosc2 frame, where it stands for a chunk of zeros.
 _ALL_ZEROS = 0x81
 
@@ -51,10 +56,10 @@ def lz4(data: Any, out: Any, options: Options) -> int:
 
 
 def blosc(data: Any, out: Any, options: Options) -> int:
-    size, _ = _blosc_sizes(data)
-    flags = data[2]
-    if size > len(out):
-        raise ValueError("it is too large")
+    flags, size, used = _BLOSC_HEADER.unpack_from(data)
+    # Blosc itself would trust both sizes, and go past the end of a buffer.
+    if not _BLOSC_HEADER.size <= used <= len(data) or size > len(out):
+        raise ValueError("its sizes are wrong")
     if flags >> 5 == _SNAPPY_FORMAT and not flags & _STORED_PLAIN:
         raise Unfamiliar
     return len(imagecodecs.blosc_decode(data, numthreads=1, out=out))
@@ -62,31 +67,35 @@ def blosc(data: Any, out: Any, options: Options) -> int:
 
 def blosc2(data: Any, out: Any, options: Options) -> int:
     """The filter stores a frame of one chunk, whose blocks are boxes if it has several axes."""
-    if bytes(data[: len(_FRAME_MARK)]) != _FRAME_MARK:
+    mark, start, stored = _FRAME_HEADER.unpack_from(data)
+    if mark != _FRAME_MARK:
         raise ValueError("it is no Blosc2 frame")
-    start, stored = _FRAME_SIZES.unpack_from(data)
-    chunk: Any = memoryview(data)[start:]
-    boxes = _blosc2_boxes(bytes(data[:start]))
-    size, used = _blosc_sizes(chunk)
+    frame = memoryview(data)
+    boxes = _blosc2_boxes(frame[_METALAYERS_START:start].tobytes())
+    flags, size, used = _BLOSC_HEADER.unpack_from(frame, start)
+    if not _BLOSC_HEADER.size <= used <= len(frame) - start:
+        raise ValueError("it is cut short")
+    chunk: Any = frame[start : start + used]
     if stored == 0:  # only the list of offsets follows
-        if size != 8 or imagecodecs.blosc2_decode(chunk[:used], numthreads=1)[-1] != _ALL_ZEROS:
+        if size != 8 or imagecodecs.blosc2_decode(chunk, numthreads=1)[-1] != _ALL_ZEROS:
             raise Unfamiliar
         out[:] = 0
         return len(out)
     # Plugins, such as bytedelta, are registered with HDF5's filter, but not with our decoder.
-    if used != stored or chunk[2] >> 5 >= _PLUGIN_FORMAT or max(chunk[16:22]) >= _FIRST_PLUGIN:
+    needs_plugin = flags >> 5 >= _PLUGIN_FORMAT or max(chunk[_BLOSC2_FILTERS]) >= _FIRST_PLUGIN
+    if needs_plugin or used != stored:
         raise Unfamiliar
     if boxes is None:
         if size > len(out):
             raise ValueError("it is too large")
-        return len(imagecodecs.blosc2_decode(chunk[:used], numthreads=1, out=out))
+        return len(imagecodecs.blosc2_decode(chunk, numthreads=1, out=out))
     shape, block = boxes
     grid = [-(-length // step) for length, step in zip(shape, block, strict=True)]
     width, rank = len(out) // math.prod(shape), len(shape)
     if width * math.prod(shape) != len(out) or size != width * math.prod((*grid, *block)):
         raise ValueError("its shape is not the dataset's")
     raw: Any = np.empty(size, np.uint8)
-    imagecodecs.blosc2_decode(chunk[:used], numthreads=1, out=raw)
+    imagecodecs.blosc2_decode(chunk, numthreads=1, out=raw)
     if block[1:] == shape[1:]:  # the blocks simply follow one another
         out[:] = raw[: len(out)]
         return len(out)
@@ -113,26 +122,18 @@ def is_familiar(number: int, options: Options) -> bool:
     return decoder is not None and not (decoder is blosc and options[6:7] == (_BLOSC_SNAPPY,))
 
 
-def _blosc_sizes(data: Any) -> tuple[int, int]:
-    """Decoded and stored. Blosc itself would trust the second, and read past the end."""
-    size, used = _BLOSC_SIZES.unpack_from(data)
-    if not _BLOSC_HEADER <= used <= len(data):
-        raise ValueError("it is cut short")
-    return size, used
-
-
-def _blosc2_boxes(header: bytes) -> tuple[list[int], list[int]] | None:
-    """The shape of the chunk and of its blocks, from the frame's header; None for one flat run."""
-    at = header.find(b"\xa4b2nd\xd2")
-    if at < 0:
-        return None
-    at = struct.unpack_from(">I", header, at + 6)[0] + 7  # past the wrapping and the version
-    return _boxes_in(header[at:])
-
-
 @functools.lru_cache(maxsize=64)
-def _boxes_in(header: bytes) -> tuple[list[int], list[int]] | None:
-    rank, lists, at = header[0], [], 1
+def _blosc2_boxes(metalayers: bytes) -> tuple[list[int], list[int]] | None:
+    """The shape of the chunk and of its blocks; None for one flat run."""
+    name = b"\xa4b2nd\xd2"
+    name_start = metalayers.find(name)
+    if name_start < 0:
+        return None
+    (offset_in_frame,) = struct.unpack_from(">I", metalayers, name_start + len(name))
+    header = metalayers[offset_in_frame - _METALAYERS_START + 7 :]  # past the wrapping and version
+    rank = header[0]
+    lists = []
+    at = 1
     for code in "qii":
         lists.append(list(struct.unpack_from(">x" + f"x{code}" * rank, header, at)))
         at += 1 + rank * (1 + struct.calcsize(f">{code}"))
