@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import glob
@@ -23,7 +24,8 @@ from keras_h5seq.io import scratch
 CacheSetting = str | Literal[False]
 
 PREFIX = "keras_h5seq-"
-# With more private files than this, their folder is not searched again for each.
+_DIGEST_LENGTH = 24
+# With more cache files than this, their folder is not searched again for each.
 _FEW_PATHS = 32
 _MEASURED_SECONDS = 1
 
@@ -148,15 +150,18 @@ class CachePath:
                 scratch.remove_abandoned(self.folder, PREFIX)
             return
         # Files of earlier versions of the same source, and the drafts of jobs that were killed.
-        stale = glob.glob(f"{glob.escape(self.path.rpartition('-')[0])}-*")
-        scratch.remove(*(path for path in stale if not path.startswith(self.path)))
-        if any(".part-" in path for path in stale):
+        relatives = _kept_files_in(self.folder)[_source_of(self.path)]
+        scratch.remove(*(path for path in relatives if not path.startswith(self.path)))
+        if any(".part-" in path for path in relatives):
             scratch.remove_abandoned(self.folder, f"{os.path.basename(self.path)}.part-")
+        relatives.append(self.path)
 
 
 _private: weakref.WeakValueDictionary[str, CachePath] = weakref.WeakValueDictionary()
 # The folders that were searched for the files of dead processes.
 _searched: set[str] = set()
+# By folder and then by source: the files that were found there, and those that we have added.
+_kept_files: dict[str, collections.defaultdict[str, list[str]]] = {}
 _in_use: weakref.WeakValueDictionary[int, CachePath] = weakref.WeakValueDictionary()
 # By folder: the bytes that may be written before the disk is measured again, and until when.
 _credits: dict[str, tuple[float, float]] = {}
@@ -175,6 +180,22 @@ def private_path(path: str | None = None) -> CachePath:
             # A negative priority puts it after the end of the workers, which could write again.
             multiprocessing.util.Finalize(known, _remove_all, (path,), exitpriority=-1)
     return known
+
+
+def _kept_files_in(folder: str) -> collections.defaultdict[str, list[str]]:
+    """The paths in a folder, by the source of which each is a cache file."""
+    is_small = len(_kept_files.get(folder, ())) < _FEW_PATHS
+    if is_small or len(_in_use) < _FEW_PATHS:
+        by_source = collections.defaultdict(list)
+        for name in os.listdir(folder):
+            by_source[_source_of(name)].append(os.path.join(folder, name))
+        _kept_files[folder] = by_source
+    return _kept_files[folder]
+
+
+def _source_of(path: str) -> str:
+    """The start of a kept file's name, which all versions of one source share."""
+    return os.path.basename(path)[: len(f"{PREFIX}-") + _DIGEST_LENGTH]
 
 
 def _remove_all(path: str) -> None:
@@ -204,4 +225,4 @@ def cache_path_for(
 
 
 def digest_of(plain: object) -> str:
-    return hashlib.sha256(ascii(plain).encode()).hexdigest()[:24]
+    return hashlib.sha256(ascii(plain).encode()).hexdigest()[:_DIGEST_LENGTH]
