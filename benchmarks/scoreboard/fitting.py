@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import itertools
 import statistics
 import time
 import urllib.request
@@ -15,11 +16,12 @@ from benchmarks.mount import CannotMount, SlowMount
 from benchmarks.reading import table, write, write_shards
 from benchmarks.remote import serving
 from benchmarks.scoreboard.scores import NOW, Score, ratios_to
-from benchmarks.timing import evict, relay
+from benchmarks.timing import evict
 from benchmarks.training import InMemory
 
 BATCH_SIZE = 256
 ROUNDS = 5
+ROUNDS_ON_MANY_FILES = 11
 
 
 def small_dense_model(width):
@@ -31,6 +33,26 @@ def small_dense_model(width):
 
 def fit(model, *data, **options):
     model.fit(*data, batch_size=BATCH_SIZE, verbose=0, **options)
+
+
+def seconds_of_epochs(model, load, epochs=1):
+    """The time of each epoch of a `fit` on `load()`. The first includes loading and start-up.
+
+    What follows the last epoch is left out. There TensorFlow frees its iterator, which at random
+    waits for a timer that doubles: a `fit` of 1.3 s, on arrays too, may then take 2.6.
+    """
+    marks = [time.perf_counter()]
+
+    def mark_end(epoch, logs):
+        marks.append(time.perf_counter())
+
+    fit(
+        model,
+        *load(),
+        epochs=epochs,
+        callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=mark_end)],
+    )
+    return [end - start for start, end in itertools.pairwise(marks)]
 
 
 def fit_on_many_files(folder, scale, packages):
@@ -45,14 +67,17 @@ def fit_on_many_files(folder, scale, packages):
 
     model = small_dense_model(64)
     fit(model, x, y)  # builds the model's graphs
-    fits = {name: functools.partial(fit, model, *data) for name, data in contenders.items()}
-    rates = relay(len(x), fits, rounds=ROUNDS if scale == 1 else 1)
+    times = {name: [] for name in contenders}
+    for _ in range(ROUNDS_ON_MANY_FILES if scale == 1 else 1):
+        for name, data in contenders.items():
+            times[name] += seconds_of_epochs(model, lambda data=data: data)
+    medians = {name: statistics.median(taken) for name, taken in times.items()}
     for count, target in targets.items():
-        ratios = {name: rates["arrays"] / rates[count, name] for name in packages}
+        ratios = {name: medians[count, name] / medians["arrays"] for name in packages}
         case = f"`fit` on 200,000 rows of 64 floats in {count:,} files, time over arrays"
         yield Score(case, ratios, target)
     case = "the same from a bare `PyDataset` over the arrays, for comparison"
-    yield Score(case, {NOW: rates["arrays"] / rates["PyDataset"]})
+    yield Score(case, {NOW: medians["PyDataset"] / medians["arrays"]})
 
 
 def fit_in_each_place(folder, scale, packages):
@@ -86,11 +111,8 @@ def _first_and_later(model, place, path, load):
     """The seconds until the first epoch's end, and those of a later epoch."""
     gc.collect()  # a loader that is still alive would keep its file's pages in memory
     with place(path) as file:
-        clock = workers.Clock()
-        began = time.perf_counter()
-        fit(model, *load(file), epochs=3, callbacks=[clock])
-        later_epochs = clock.times[1:]
-        return time.perf_counter() - began - sum(later_epochs), statistics.mean(later_epochs)
+        first, *later = seconds_of_epochs(model, functools.partial(load, file), epochs=3)
+        return first, statistics.mean(later)
 
 
 @contextlib.contextmanager
