@@ -46,12 +46,8 @@ def seconds_of_epochs(model, load, epochs=1):
     def mark_end(epoch, logs):
         marks.append(time.perf_counter())
 
-    fit(
-        model,
-        *load(),
-        epochs=epochs,
-        callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=mark_end)],
-    )
+    clock = keras.callbacks.LambdaCallback(on_epoch_end=mark_end)
+    fit(model, *load(), epochs=epochs, callbacks=[clock])
     return [end - start for start, end in itertools.pairwise(marks)]
 
 
