@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import weakref
 from typing import Any
 
@@ -12,7 +13,16 @@ from keras_h5seq import machine, notify
 from keras_h5seq.order.members import pick
 from keras_h5seq.order.plan import Plan
 from keras_h5seq.order.span import Position, Share, Span
-from keras_h5seq.sequence.core import Loader, Progress, change, core_of, note_progress, view_of
+from keras_h5seq.sequence.bundles import bundle_size, fed_in_bundles
+from keras_h5seq.sequence.core import (
+    Loader,
+    Progress,
+    change,
+    core_of,
+    note_progress,
+    setting_of,
+    view_of,
+)
 from keras_h5seq.sequence.lifecycle import Call
 from keras_h5seq.sequence.probes import bucket_samples
 from keras_h5seq.sequence.runs import Run
@@ -61,6 +71,8 @@ class KerasDataset(keras.utils.PyDataset):
             self._run = Run(core_of(loader).sources, call.epochs, call.has_ended)
             call.at_end(self._run.close)
         call.install(self, self._on_error)
+        if self._suits_bundles():
+            call.replace_tf_dataset(functools.partial(fed_in_bundles, size=self._next_bundle_size))
 
     @property
     def _loader(self) -> Loader:
@@ -126,6 +138,23 @@ class KerasDataset(keras.utils.PyDataset):
             return self._steps(step)
         self._shapes_to_show = self._shapes_to_show or bucket_samples(self._steps)
         return self._shapes_to_show[step % len(self._shapes_to_show)]
+
+    def _suits_bundles(self) -> bool:
+        """Whether the batches are small, and nobody can tell that they are made further ahead."""
+        loader = self._loader
+        sources = core_of(loader).sources
+        # A user's code may follow what callbacks set, and `workers="auto"` times the requests.
+        if Steps(loader, self._span).runs_user_code() or not setting_of(loader).is_alone:
+            return False
+        return sources.is_numeric and bundle_size(self._batch_bytes()) > 1
+
+    def _next_bundle_size(self) -> int:
+        if self._loop is None:
+            return 1  # outside of an epoch, Keras reads only to learn the shapes
+        return bundle_size(self._batch_bytes())
+
+    def _batch_bytes(self) -> int:
+        return self._span.plan.batch_size * core_of(self._loader).sources.row_bytes
 
     def _stop_reading(self) -> bool:
         loop, self._loop = self._loop, None

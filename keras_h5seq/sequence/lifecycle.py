@@ -34,7 +34,10 @@ from keras_h5seq.sequence.core import Loader
 
 _CALLS = ("fit", "evaluate", "predict")
 # What the adapter's and the epoch iterator's own code must be seen to use.
-_ADAPTER_NAMES = {"py_dataset", "shuffle", "num_batches", "on_epoch_begin", "on_epoch_end"}
+_ADAPTER_NAMES = {
+    *("py_dataset", "shuffle", "num_batches", "on_epoch_begin", "on_epoch_end"),
+    *("get_tf_dataset", "get_numpy_iterator"),
+}
 _ITERATOR_NAMES = {
     *("steps_per_epoch", "steps_per_execution", "_num_batches", "_steps_seen"),
     *("on_epoch_begin", "on_epoch_end", "catch_stop_iteration"),
@@ -81,6 +84,18 @@ class Call:
             self._steps_begun()
 
         iterator.catch_stop_iteration = catch_stop_iteration
+
+    def replace_tf_dataset(self, replace: Callable[[Any, Callable[[], Any]], Any]) -> None:
+        """On TensorFlow, have Keras read `replace(its dataset, the function that feeds that)`."""
+        reference = self._adapter
+
+        def get_tf_dataset() -> Any:
+            adapter: Any = reference()
+            dataset = type(adapter).get_tf_dataset(adapter)
+            return replace(dataset, adapter.get_numpy_iterator)
+
+        adapter: Any = reference()
+        adapter.get_tf_dataset = get_tf_dataset
 
     def at_end(self, action: Callable[[], None]) -> None:
         """Have `action` called as the call returns. After an error, it may be called much later."""

@@ -1,0 +1,109 @@
+"""Small batches reach TensorFlow in bundles, and the model gets the same batches."""
+
+import math
+
+import keras
+import numpy as np
+import pytest
+from helpers import write
+from models import assert_same_weights, classifier
+
+from keras_h5seq import H5Sequence
+from keras_h5seq.sequence import bundles
+
+RNG = np.random.default_rng(0)
+X = RNG.normal(size=(283, 4)).astype("float32")
+Y = RNG.integers(3, size=283)
+
+on_tensorflow = pytest.mark.skipif(
+    keras.config.backend() != "tensorflow", reason="only TensorFlow gets bundles"
+)
+
+
+@pytest.fixture(autouse=True)
+def _no_time_limit(monkeypatch):
+    """The sizes of bundles must not depend on how busy the machine is."""
+    monkeypatch.setattr(bundles, "_MOST_SECONDS", math.inf)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return write(tmp_path / "data.h5", x=X, y=Y)
+
+
+@pytest.fixture
+def bundle_sizes(monkeypatch):
+    """A list that gets the number of batches in each bundle."""
+    sizes = []
+    bundled = bundles.bundled
+
+    def noting_sizes(*arguments):
+        for bundle in bundled(*arguments):
+            sizes.append(len(bundle[0]))
+            yield bundle
+
+    monkeypatch.setattr(bundles, "bundled", noting_sizes)
+    return sizes
+
+
+def test_a_bundle_holds_neighbouring_batches_of_one_shape():
+    shapes = [(4, 2)] * 4 + [(4, 3)] * 2 + [(1, 3), (4, 2)]
+    batches = [({"a": RNG.random(shape)}, RNG.integers(9, size=shape[0])) for shape in shapes]
+
+    result = list(bundles.bundled(iter(batches), lambda: 3))
+
+    assert [len(y) for _, y in result] == [3, 1, 2, 1, 1]
+    split_again = [({"a": a}, y) for x, ys in result for a, y in zip(x["a"], ys, strict=True)]
+    np.testing.assert_equal(split_again, batches)
+
+
+def test_batches_that_are_slow_to_read_go_singly(monkeypatch):
+    monkeypatch.setattr(bundles, "_MOST_SECONDS", -1)
+    result = bundles.bundled(iter([(X[:4],)] * 3), lambda: 32)
+    assert [x.shape for (x,) in result] == [(1, 4, 4)] * 3
+
+
+@pytest.mark.keras
+@on_tensorflow
+@pytest.mark.parametrize("steps_per_execution", [1, 5])
+def test_fit_in_bundles_gives_the_weights_of_arrays(path, bundle_sizes, steps_per_execution):
+    options = {"class_weight": {0: 0.5, 1: 2.0, 2: 1.0}, "shuffle": False, "verbose": 0}
+    loader = H5Sequence(path, "x", "y", batch_size=4)
+    on_arrays = classifier(steps_per_execution=steps_per_execution)
+    for loader.epoch in range(2):
+        rows = np.concatenate([loader.rows(index) for index in range(len(loader))])
+        on_arrays.fit(X[rows], Y[rows], batch_size=4, **options)
+
+    loader.epoch = 0
+    on_loader = classifier(steps_per_execution=steps_per_execution)
+    on_loader.fit(loader, epochs=2, **options)
+
+    assert_same_weights(on_loader, on_arrays)
+    assert bundle_sizes == [32, 32, 6, 1] * 2
+
+
+@pytest.mark.keras
+@on_tensorflow
+def test_predict_in_bundles_gives_the_rows_in_order(path, bundle_sizes):
+    model = classifier()
+    predictions = model.predict(H5Sequence(path, "x", batch_size=4), verbose=0)
+    np.testing.assert_array_equal(predictions, model.predict(X, batch_size=4, verbose=0))
+    assert bundle_sizes == [32, 32, 6, 1]
+
+
+class Preprocessed(H5Sequence):
+    def preprocess(self, batch, rng, training):
+        return batch
+
+
+@pytest.mark.keras
+@on_tensorflow
+@pytest.mark.parametrize(
+    ("cls", "options"),
+    [(Preprocessed, {}), (H5Sequence, {"workers": "auto"}), (H5Sequence, {"batch_size": 2**16})],
+    ids=["user's code", "workers", "large batches"],
+)
+def test_other_loaders_are_not_bundled(path, bundle_sizes, cls, options):
+    with cls(path, "x", "y", **options) as loader:
+        classifier().fit(loader, verbose=0)
+    assert bundle_sizes == []
