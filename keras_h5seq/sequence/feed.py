@@ -26,7 +26,7 @@ from keras_h5seq.sequence.core import (
 from keras_h5seq.sequence.lifecycle import Call
 from keras_h5seq.sequence.probes import bucket_samples
 from keras_h5seq.sequence.runs import Run
-from keras_h5seq.sequence.serving import Loop, Steps, finish_epoch, prepare
+from keras_h5seq.sequence.serving import Loop, Steps, finish_epoch, prepare, take_without_prefetch
 from keras_h5seq.sequence.state import fit_to_share
 
 
@@ -132,10 +132,10 @@ class KerasDataset(keras.utils.PyDataset):
         change(loader, progress=Progress(Position(loader.epoch, end.batches, 0, end.permuted)))
 
     def _probe(self, step: int) -> Any:
-        """Outside of an epoch, Keras reads only to learn the shapes."""
+        """A batch outside of an epoch: to learn the shapes, or to fill a buffer after an error."""
         plan = self._span.plan
         if plan.buckets is None or not self._is_building:
-            return self._steps(step)
+            return take_without_prefetch(self._steps, step)
         self._shapes_to_show = self._shapes_to_show or bucket_samples(self._steps)
         return self._shapes_to_show[step % len(self._shapes_to_show)]
 

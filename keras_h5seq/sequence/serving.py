@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import sys
 import weakref
@@ -175,6 +176,14 @@ class Loop:
         self._prefetch = self._steps.prefetch = self._new_prefetch(step)
         self._ahead.resend_job()
         self._prefetch.start()
+
+
+def take_without_prefetch(steps: Steps, step: int) -> Any:
+    """One batch outside of any loop. Unlike `loader[i]`, such requests never start a prefetch."""
+    span = steps.span
+    with contextlib.closing(Run(core_of(steps.loader).sources, loops=0)) as run:
+        run.hold_off(order_of(span.plan, span))
+        return steps(step)
 
 
 def prepare(loader: Loader) -> None:

@@ -18,6 +18,7 @@ from models import classifier
 
 from keras_h5seq import H5Sequence, machine
 from keras_h5seq.readers.contiguous import Contiguous
+from keras_h5seq.sequence.feed import KerasDataset
 
 X = numbered(16_000, 64)
 Y = np.arange(len(X)) % 3
@@ -107,6 +108,33 @@ def test_fit_keeps_one_window_until_it_returns_or_is_interrupted(path, caplog, h
             classifier(64).fit(loader, callbacks=[callback], **options)
         assert_nothing_is_left(caplog, within_seconds=20)
         assert kept_as_by_a_notebook.tb
+    assert caplog.text.count("Reading 'x'") == 1
+
+
+@pytest.mark.keras
+def test_requests_of_keras_after_an_interrupted_fit_start_no_window(path, caplog, monkeypatch):
+    """TensorFlow's own thread goes on asking for batches until its buffers are full."""
+
+    def interrupt(batch, logs):
+        raise KeyboardInterrupt
+
+    datasets = []
+    begin_epoch = KerasDataset.on_epoch_begin
+
+    def note_dataset(dataset):
+        datasets.append(dataset)
+        begin_epoch(dataset)
+
+    monkeypatch.setattr(KerasDataset, "on_epoch_begin", note_dataset)
+    loader = H5Sequence(path, "x", "y", batch_size=128)
+    callback = keras.callbacks.LambdaCallback(on_train_batch_end=interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        classifier(64).fit(loader, callbacks=[callback], verbose=0)
+
+    for step in range(10, 60):
+        x, _ = datasets[-1][step]
+        assert_same(x, X[loader.rows(step)])
+    assert_nothing_is_left(caplog)
     assert caplog.text.count("Reading 'x'") == 1
 
 
