@@ -18,8 +18,8 @@ from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.prefetch.order import Grouping, Order
 from keras_h5seq.prefetch.prefetch import ENDLESS, ReadyBatch, RowPrefetch
 
-# Smaller groups spend longer in Python, and larger ones leave the processor's cache.
-_GROUP_BYTES = 2**22
+# Smaller groups spend longer in Python: with half of this, rows of 3 KB came a sixth slower.
+_GROUP_BYTES = 2**23
 # A batch is a view of its group, and so keeps the memory of this many batches alive.
 _MOST_BATCHES = 64
 # Over this many local files, one `stat` for each takes longer than copying a group's rows.
