@@ -89,7 +89,12 @@ class BatchGroups:
         next_unread = self._read_batches.stop if number in self._read_batches else number
         return number < self._end and self._rows.leads_to(self._grouping.group_of(next_unread))
 
-    def advance(self, number: int, depth: int) -> int:
+    def advance(self, number: int, depth: int, *, has_processes: bool = False) -> int:
+        if has_processes:  # `workers="auto"` has chosen them, and they read their own batches
+            group = self._grouping.group_of(number)
+            if number == self._grouping.batches_in(group).start:
+                self._rows.advance(group, depth)
+            return ENDLESS
         if not self._read_batches.start <= number <= self._read_batches.stop:
             self._read_batches = range(number, number)
         while self._read_batches.stop <= number + depth:

@@ -39,9 +39,10 @@ class Prefetch(Protocol):
     def leads_to(self, number: int) -> bool:
         """Whether this prefetch can serve a loop that goes on from batch `number`."""
 
-    def advance(self, number: int, depth: int) -> int:
+    def advance(self, number: int, depth: int, *, has_processes: bool = False) -> int:
         """Get batch `number` ready, for a loop whose workers ask up to `depth` batches ahead.
 
+        `has_processes` says whether those workers are processes.
         Returns the first batch that they should not begin yet.
         """
 
@@ -95,7 +96,7 @@ class RowPrefetch:
     def leads_to(self, number: int) -> bool:
         return not self.is_outdated and (self.window is None or self.window.leads_to(number))
 
-    def advance(self, number: int, depth: int) -> int:
+    def advance(self, number: int, depth: int, *, has_processes: bool = False) -> int:
         arrays = self.announced
         if self.preload:
             self.preload.threads.raise_any_bug()

@@ -137,6 +137,7 @@ class Loop:
             self._run.close()
             raise
         self._depth = self._setting.depth if self._ahead.has_workers else 0
+        self._has_processes = self._ahead.has_processes
         is_alone = not self._ahead.has_workers
         self._needs_no_loader = is_alone and core.sources.is_numeric and not steps.runs_user_code()
         if is_new:
@@ -146,7 +147,7 @@ class Loop:
         if step == self._first_step_ahead or self._prefetch.is_outdated:
             self._renew_prefetch(step)
         number = self._first + step
-        end = self._prefetch.advance(number, self._depth)
+        end = self._prefetch.advance(number, self._depth, has_processes=self._has_processes)
         # All that `loader[index]` would do with such a batch is to cast it. Going round the loader
         # makes a loop over batches of 25 KB half as fast again.
         if self._needs_no_loader and (ready := self._prefetch.take_batch(number)):

@@ -1,14 +1,18 @@
 """Small batches are read several at a time, and are the same as when read one by one."""
 
 import os
+from unittest import mock
 
 import h5py
 import numpy as np
 import pytest
-from helpers import assert_same, changes_open_files, numbered, write
+from helpers import assert_same, changes_open_files, forks, numbered, write
 
 from keras_h5seq import H5Array, H5Sequence
 from keras_h5seq.io.local import LocalFile
+from keras_h5seq.prefetch.groups import BatchGroups
+from keras_h5seq.workers import auto
+from keras_h5seq.workers.job import Setting
 
 X = numbered(2000, 8)
 Y = np.arange(len(X))
@@ -98,3 +102,17 @@ def test_a_damaged_row_is_reported_by_its_own_batch(tmp_path):
     assert_same(np.concatenate([next(batches)[0] for _ in range(9)]), X[:90])
     with pytest.raises(OSError, match="Row 95 of 'x'"):
         next(batches)
+
+
+@pytest.mark.parametrize("workers", [pytest.param("auto", marks=forks)])
+def test_the_loop_reads_no_groups_if_auto_has_chosen_processes(tmp_path, monkeypatch, workers):
+    def choose_processes(timings, depth):
+        return Setting(2, True, depth), "the test says so"
+
+    monkeypatch.setattr(auto, "decide", choose_processes)
+    read_group = mock.Mock(side_effect=AssertionError("a group was read"))
+    monkeypatch.setattr(BatchGroups, "_read_group_from", read_group)
+    with H5Sequence(write(tmp_path / "a.h5", x=X), workers=workers) as loader:
+        for index, (x,) in enumerate(loader):
+            assert_same(x, X[loader.rows(index)])
+    read_group.assert_not_called()
