@@ -37,7 +37,7 @@ def remote(folder, scale):
     with serving(folder) as (url, sent):
         yield from training("one file", folder, url, ["whole.h5"], sent)
         yield from training(f"{shards} shards", folder, url, names, sent)
-        yield by_ranges(f"{url}/whole.h5")
+        yield from by_ranges(f"{url}/whole.h5")
 
 
 @contextlib.contextmanager
@@ -94,16 +94,21 @@ def training(case, folder, url, names, sent):
 def by_ranges(url):
     import fsspec
 
-    loader = H5Sequence(url, "x", batch_size=64, cache=False)
+    options = {"batch_size": 64, "cache": False}
+    epoch_seconds = seconds(first_epoch, url, "x", **options)
+    loader = H5Sequence(url, "x", **options)
     order = shuffled_rows(loader)
+    case = "remote, cache=False, 27 KB rows"
+    targets = {"h5py over fsspec": 20}
     # With fsspec's own block of 5 MB for each row, h5py would be slower still.
     with loader, fsspec.open(url, block_size=2**15) as stream, h5py.File(stream) as file:
         dataset = file["x"]
-        contenders = {
-            "loader": iterating(loader),
-            "h5py over fsspec": lambda: len([dataset[row] for row in next(order)[:4]]),
-        }
-        return Result("remote, cache=False, 27 KB rows", race(contenders), {"h5py over fsspec": 20})
+        plain = {"h5py over fsspec": lambda: len([dataset[row] for row in next(order)[:4]])}
+        whole_epoch = {"loader": loader.num_samples / epoch_seconds, **race(plain)}
+        # Short turns see only the batches that share the line with the window's first pass.
+        first_batches = race({"loader": iterating(loader), **plain})
+    yield Result(f"{case}, a whole epoch", whole_epoch, targets)
+    yield Result(f"{case}, the first batches", first_batches, targets)
 
 
 def without_a_cache(folder, scale):
