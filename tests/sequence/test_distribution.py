@@ -102,7 +102,7 @@ def test_a_short_batch_is_kept_if_it_divides_among_devices(tmp_path):
 
 
 TORCH = """
-    import json, os, sys
+    import gc, json, os, sys
     import keras, torch
     from keras_h5seq import H5Sequence
 
@@ -129,6 +129,9 @@ TORCH = """
     model.compile(keras.optimizers.SGD(1e-4), "mse")
     model.fit(loader, epochs=2, verbose=0)
     print(json.dumps([epochs, by_hand, [w.tolist() for w in model.get_weights()]]))
+    # While a model holds the group, gloo's threads outlive it, and may abort the process at exit.
+    del model, optimizer
+    gc.collect()
     torch.distributed.destroy_process_group()
 """
 
