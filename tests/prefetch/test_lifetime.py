@@ -112,6 +112,7 @@ def test_fit_keeps_one_window_until_it_returns_or_is_interrupted(path, caplog, h
 
 
 @pytest.mark.keras
+@pytest.mark.skipif(keras.config.backend() == "torch", reason="no thread reads on after its fit")
 def test_requests_of_keras_after_an_interrupted_fit_start_no_window(path, caplog, monkeypatch):
     """TensorFlow's own thread goes on asking for batches until its buffers are full."""
 
