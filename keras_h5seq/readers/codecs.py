@@ -24,8 +24,8 @@ _BLOSC_SNAPPY = 3
 _STORED_PLAIN, _SNAPPY_FORMAT, _PLUGIN_FORMAT, _FIRST_PLUGIN = 2, 2, 6, 32
 # The start of a Blosc chunk: its flags, its decoded size and its stored size.
 _BLOSC_HEADER = struct.Struct("<2xBxI4xI")
-# Blosc2 goes on with the numbers of six filters.
-_BLOSC2_FILTERS = slice(16, 22)
+# The start of a Blosc2 chunk: as for Blosc, and then the numbers of its six filters.
+_BLOSC2_HEADER = struct.Struct("<2xBxI4xI6s")
 # The start of a Blosc2 frame: a mark, the length of its header, and the stored size of its chunks.
 _FRAME_HEADER = struct.Struct(">10sxI24xQ")
 _FRAME_MARK = b"\x9e\xa8b2frame\x00"
@@ -70,19 +70,17 @@ def blosc2(data: Any, out: Any, options: Options) -> int:
     mark, start, stored = _FRAME_HEADER.unpack_from(data)
     if mark != _FRAME_MARK:
         raise ValueError("it is no Blosc2 frame")
-    frame = memoryview(data)
-    boxes = _blosc2_boxes(frame[_METALAYERS_START:start].tobytes())
-    flags, size, used = _BLOSC_HEADER.unpack_from(frame, start)
-    if not _BLOSC_HEADER.size <= used <= len(frame) - start:
+    flags, size, used, filters = _BLOSC2_HEADER.unpack_from(data, start)
+    chunk: Any = memoryview(data)[start : start + used]
+    if not _BLOSC2_HEADER.size <= used == len(chunk):
         raise ValueError("it is cut short")
-    chunk: Any = frame[start : start + used]
+    metalayers = bytes(data[_METALAYERS_START:start])
+    boxes, needs_plugin = _blosc2_form(metalayers, flags, filters)
     if stored == 0:  # only the list of offsets follows
         if size != 8 or imagecodecs.blosc2_decode(chunk, numthreads=1)[-1] != _ALL_ZEROS:
             raise Unfamiliar
         out[:] = 0
         return len(out)
-    # Plugins, such as bytedelta, are registered with HDF5's filter, but not with our decoder.
-    needs_plugin = flags >> 5 >= _PLUGIN_FORMAT or max(chunk[_BLOSC2_FILTERS]) >= _FIRST_PLUGIN
     if needs_plugin or used != stored:
         raise Unfamiliar
     if boxes is None:
@@ -123,6 +121,13 @@ def is_familiar(number: int, options: Options) -> bool:
 
 
 @functools.lru_cache(maxsize=64)
+def _blosc2_form(metalayers: bytes, flags: int, filters: bytes) -> tuple[Any, bool]:
+    """The boxes of a Blosc2 chunk, and whether it needs a plugin. Most chunks give the same."""
+    # Plugins, such as bytedelta, are registered with HDF5's filter, but not with our decoder.
+    needs_plugin = flags >> 5 >= _PLUGIN_FORMAT or max(filters) >= _FIRST_PLUGIN
+    return _blosc2_boxes(metalayers), needs_plugin
+
+
 def _blosc2_boxes(metalayers: bytes) -> tuple[list[int], list[int]] | None:
     """The shape of the chunk and of its blocks; None for one flat run."""
     name = b"\xa4b2nd\xd2"
