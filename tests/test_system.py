@@ -11,7 +11,7 @@ import pytest
 from helpers import assert_same, finish, needs_fork, numbered, run_python, start_python, write
 
 from keras_h5seq import H5Array, H5Sequence, system, write_h5
-from keras_h5seq.order.plan import Plan
+from keras_h5seq.order.row_order import Plan
 
 X = numbered(400, 64)
 

@@ -9,13 +9,13 @@ import numpy as np
 from h5py import h5t
 
 from keras_h5seq.array.lazy import Lazy, View
-from keras_h5seq.array.request import make_request
 from keras_h5seq.array.stored import open_stored
 from keras_h5seq.cache.config import CacheConfig
 from keras_h5seq.index.keys import key_of
 from keras_h5seq.index.paths import path_of
 from keras_h5seq.index.tree import Tree
 from keras_h5seq.io.by_path import file_at
+from keras_h5seq.opening.request import make_request
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.composed import ArraySource
 from keras_h5seq.readers.selection import Selection

@@ -10,28 +10,28 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from keras_h5seq import arguments, machine
-from keras_h5seq.array import labels
 from keras_h5seq.array.adapters import InMemory, lazy_from
-from keras_h5seq.array.concatenate import Concatenated
-from keras_h5seq.array.elementwise import Cast, Elementwise, operated
-from keras_h5seq.array.encode import encoded
-from keras_h5seq.array.images import images
 from keras_h5seq.array.in_memory import in_memory
 from keras_h5seq.array.lazy import Lazy
-from keras_h5seq.array.lookup import NO_DEFAULT, looked_up
-from keras_h5seq.array.mapped import Mapped, reshaped
 from keras_h5seq.array.numpy_functions import called_eagerly
-from keras_h5seq.array.pad import Padded
-from keras_h5seq.array.patches import Patches
-from keras_h5seq.array.request import CacheOption, make_request
-from keras_h5seq.array.segments import Segments
-from keras_h5seq.array.select import is_basic
-from keras_h5seq.array.stitch import Stitched
 from keras_h5seq.array.stored import open_stored
-from keras_h5seq.array.take import taken
-from keras_h5seq.array.transpose import Transposed
-from keras_h5seq.array.windows import Windows
+from keras_h5seq.array.views import labels
+from keras_h5seq.array.views.concatenate import Concatenated
+from keras_h5seq.array.views.elementwise import Cast, Elementwise, operated
+from keras_h5seq.array.views.encode import encoded
+from keras_h5seq.array.views.images import images
+from keras_h5seq.array.views.lookup import NO_DEFAULT, looked_up
+from keras_h5seq.array.views.mapped import Mapped, reshaped
+from keras_h5seq.array.views.pad import Padded
+from keras_h5seq.array.views.patches import Patches
+from keras_h5seq.array.views.segments import Segments
+from keras_h5seq.array.views.stitch import Stitched
+from keras_h5seq.array.views.take import taken
+from keras_h5seq.array.views.transpose import Transposed
+from keras_h5seq.array.views.windows import Windows
 from keras_h5seq.index.paths import Files
+from keras_h5seq.opening.request import CacheOption, make_request
+from keras_h5seq.opening.select import is_basic
 from keras_h5seq.readers.composed import ArraySource
 from keras_h5seq.readers.source import descendants
 from keras_h5seq.rows import BLOCK_BYTES, Array, Rows, as_rows

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from keras_h5seq.array.catalog import Catalog
 from keras_h5seq.cache.config import CacheConfig
 from keras_h5seq.io.file import File
+from keras_h5seq.opening.catalog import Catalog
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Requests, Source

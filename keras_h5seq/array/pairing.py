@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_h5seq.array.catalog import Catalog
 from keras_h5seq.array.lazy import Lazy
-from keras_h5seq.array.patches import Patches
+from keras_h5seq.array.views.patches import Patches
 from keras_h5seq.names import listing
+from keras_h5seq.opening.catalog import Catalog
 
 _WORDS = re.compile(r"\d+|[^\W\d_]+")
 

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from keras_h5seq import system, users
-from keras_h5seq.array.assemble import Contents, assemble_all
 from keras_h5seq.array.lazy import Lazy
-from keras_h5seq.array.request import Request
 from keras_h5seq.io.changes import first_changed
 from keras_h5seq.io.file import File
 from keras_h5seq.io.local import LocalFile
 from keras_h5seq.io.mirrored import recheck_all
 from keras_h5seq.io.page_cache import ColdReadDetector
+from keras_h5seq.opening.assemble import Contents, assemble_all
+from keras_h5seq.opening.request import Request
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.prefetch.preload import forget_loading
 from keras_h5seq.readers.selection import Selection

@@ -16,7 +16,7 @@ from keras_h5seq import machine, notify
 from keras_h5seq.cli.families import SPLIT
 from keras_h5seq.cli.suggest.advice import Advice, advise
 from keras_h5seq.cli.survey import Entry, Survey, survey
-from keras_h5seq.index.opening import open_files
+from keras_h5seq.index.locating import open_files
 from keras_h5seq.index.paths import MemberPath, find_files
 from keras_h5seq.names import shortened
 

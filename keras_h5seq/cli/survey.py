@@ -26,7 +26,7 @@ from keras_h5seq.index.tree import Tree
 from keras_h5seq.index.walk import walk
 from keras_h5seq.io.cache_paths import digest_of
 from keras_h5seq.io.file import File
-from keras_h5seq.io.opening import HDF5_ERRORS
+from keras_h5seq.io.h5py_files import HDF5_ERRORS
 from keras_h5seq.io.remote.file import RemoteFile
 
 _PICTURE = re.compile(rb"\xff\xd8\xff|\x89PNG\r\n|RIFF....WEBP", re.DOTALL)

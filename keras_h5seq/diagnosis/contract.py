@@ -12,7 +12,7 @@ import numpy as np
 
 from keras_h5seq import H5Array, H5Sequence
 from keras_h5seq.array.lazy import Lazy
-from keras_h5seq.order.plan import Plan
+from keras_h5seq.order.row_order import Plan
 from keras_h5seq.rows import Rows
 from keras_h5seq.sequence import nests
 from keras_h5seq.sequence.core import Core, change, core_of, is_initialised

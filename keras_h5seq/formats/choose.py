@@ -6,7 +6,8 @@ import dataclasses
 import functools
 from collections.abc import Callable, Hashable
 
-from keras_h5seq.formats import columns, dense, frames, genes, matlab, netcdf, references, sparse
+from keras_h5seq.formats import columns, dense, frames, matlab, netcdf, references, sparse
+from keras_h5seq.formats.alignment import genes
 from keras_h5seq.formats.part import Options, Part
 from keras_h5seq.index.dataset import Dataset, holds_references
 from keras_h5seq.index.describe import Group

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from keras_h5seq.formats import dimensions, netcdf, packing, steps
+from keras_h5seq.formats import netcdf, packing, steps
+from keras_h5seq.formats.alignment import dimensions
 from keras_h5seq.formats.fields import Field, find_field, record_columns
 from keras_h5seq.formats.joining import enum_meanings
 from keras_h5seq.formats.part import Options, Part

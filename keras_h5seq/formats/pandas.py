@@ -13,7 +13,7 @@ import numpy as np
 from keras_h5seq.formats.fields import Field
 from keras_h5seq.formats.pickles import load_data
 from keras_h5seq.formats.values import Categories
-from keras_h5seq.io.opening import HDF5_ERRORS, damaged
+from keras_h5seq.io.h5py_files import HDF5_ERRORS, damaged
 from keras_h5seq.rows import Array
 
 KINDS = ("frame", "series", "frame_table", "series_table")

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Hashable
 
 from keras_h5seq.cache.config import CacheConfig
-from keras_h5seq.formats.alignment import Alignment
+from keras_h5seq.formats.alignment.axes import Alignment
 from keras_h5seq.readers.source import Source
 
 

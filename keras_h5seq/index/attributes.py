@@ -9,7 +9,7 @@ import numpy as np
 from h5py import h5a
 
 from keras_h5seq.index.tree import Tree
-from keras_h5seq.io.opening import HDF5_ERRORS
+from keras_h5seq.io.h5py_files import HDF5_ERRORS
 from keras_h5seq.names import decoded, encoded
 
 # The attributes that change what stored values mean. The scan reads them for every object.

@@ -15,7 +15,7 @@ from h5py import h5t, h5z
 from keras_h5seq import machine
 from keras_h5seq.index.chunk_index import ChunkIndex
 from keras_h5seq.io.file import File
-from keras_h5seq.io.opening import HDF5_ERRORS
+from keras_h5seq.io.h5py_files import HDF5_ERRORS
 from keras_h5seq.names import shortened
 from keras_h5seq.properties import cached_property
 

@@ -21,7 +21,7 @@ from keras_h5seq.index.dataset import DESCRIPTOR, Dataset, Filter, VirtualSource
 from keras_h5seq.index.tree import Tree
 from keras_h5seq.io.by_path import file_at, file_of
 from keras_h5seq.io.file import File
-from keras_h5seq.io.opening import HDF5_ERRORS
+from keras_h5seq.io.h5py_files import HDF5_ERRORS
 
 _VLEN_CLASSES = (h5py.h5t.VLEN, h5py.h5t.STRING)
 _MOST_NESTED_SOURCES = 16

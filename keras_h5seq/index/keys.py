@@ -10,7 +10,7 @@ from h5py import h5a
 
 from keras_h5seq.index.tree import Tree
 from keras_h5seq.index.walk import walk
-from keras_h5seq.io.opening import HDF5_ERRORS, damaged
+from keras_h5seq.io.h5py_files import HDF5_ERRORS, damaged
 from keras_h5seq.names import encoded, is_pattern, listing, shortened, suggestion
 
 # Error messages look at no more names than this.

@@ -11,7 +11,7 @@ from keras_h5seq.index import keys
 from keras_h5seq.index.describe import Describer
 from keras_h5seq.index.tree import Tree
 from keras_h5seq.index.walk import candidates
-from keras_h5seq.io.opening import HDF5_ERRORS
+from keras_h5seq.io.h5py_files import HDF5_ERRORS
 from keras_h5seq.names import encoded, is_pattern, natural_key, spellings
 
 # Whether a glob chose them; then their names, their forms and their places.

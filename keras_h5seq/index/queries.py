@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from keras_h5seq.index.tree import Tree
 from keras_h5seq.io.cache_paths import digest_of
 from keras_h5seq.io.file import File
-from keras_h5seq.io.opening import HDF5_ERRORS, damaged, was_raised_by_h5py
+from keras_h5seq.io.h5py_files import HDF5_ERRORS, damaged, was_raised_by_h5py
 
 # By the text of each query.
 Answers = dict[str, Any]

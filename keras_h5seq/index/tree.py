@@ -9,7 +9,7 @@ import h5py
 from h5py import h5a, h5f, h5g, h5l, h5o
 
 from keras_h5seq.io.file import File
-from keras_h5seq.io.opening import HDF5_ERRORS, damaged
+from keras_h5seq.io.h5py_files import HDF5_ERRORS, damaged
 from keras_h5seq.names import decoded, encoded, natural_key
 
 _MOST_HOPS = 16

@@ -13,7 +13,7 @@ from h5py import h5s
 from keras_h5seq.index.tree import Tree
 from keras_h5seq.io.by_path import file_at, file_of
 from keras_h5seq.io.file import File
-from keras_h5seq.io.opening import open_hdf5
+from keras_h5seq.io.h5py_files import open_hdf5
 
 
 def sources_of(

@@ -10,7 +10,7 @@ import h5py
 import numpy as np
 
 from keras_h5seq.io.file import ByteSource, File
-from keras_h5seq.io.opening import HDF5_ERRORS, explain
+from keras_h5seq.io.h5py_files import HDF5_ERRORS, explain
 
 
 class FileObject(io.RawIOBase):

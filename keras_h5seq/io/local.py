@@ -18,7 +18,7 @@ from keras_h5seq import system
 from keras_h5seq.io import page_cache
 from keras_h5seq.io.cache_paths import CacheSetting
 from keras_h5seq.io.file import File, Located
-from keras_h5seq.io.opening import open_hdf5
+from keras_h5seq.io.h5py_files import open_hdf5
 from keras_h5seq.io.ranges import Span
 from keras_h5seq.rows import Rows
 

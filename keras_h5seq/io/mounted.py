@@ -24,9 +24,9 @@ from keras_h5seq import machine, system
 from keras_h5seq.io.cache_paths import CachePath, CacheSetting, cache_path_for
 from keras_h5seq.io.file import File
 from keras_h5seq.io.file_object import FileObject, open_as_hdf5
+from keras_h5seq.io.h5py_files import HDF5_ERRORS
 from keras_h5seq.io.local import LocalFile
 from keras_h5seq.io.mirrored import MirroredFile
-from keras_h5seq.io.opening import HDF5_ERRORS
 from keras_h5seq.io.ranges import Span
 
 T = TypeVar("T")

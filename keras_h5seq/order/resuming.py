@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from keras_h5seq.order.plan import Plan, Recut
+from keras_h5seq.order.row_order import Plan, Recut
 from keras_h5seq.order.span import Position, Share
 
 

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import random
 
-from keras_h5seq.order.plan import Plan
+from keras_h5seq.order.row_order import Plan
 
 
 @dataclasses.dataclass(frozen=True)

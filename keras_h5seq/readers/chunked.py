@@ -7,7 +7,7 @@ import itertools
 import numpy as np
 
 from keras_h5seq.index.dataset import Dataset, axis_first
-from keras_h5seq.io.opening import damaged
+from keras_h5seq.io.h5py_files import damaged
 from keras_h5seq.io.range_reader import RangeReader
 from keras_h5seq.readers import filters
 from keras_h5seq.readers.bands import bands_of, cuts_of

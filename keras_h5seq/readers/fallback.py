@@ -13,7 +13,13 @@ import numpy as np
 
 from keras_h5seq.index.dataset import Dataset, axis_first
 from keras_h5seq.io.file import File
-from keras_h5seq.io.opening import HDF5_ERRORS, damaged, open_apart, open_hdf5, was_raised_by_h5py
+from keras_h5seq.io.h5py_files import (
+    HDF5_ERRORS,
+    damaged,
+    open_apart,
+    open_hdf5,
+    was_raised_by_h5py,
+)
 from keras_h5seq.io.range_reader import Ranges
 from keras_h5seq.names import encoded
 from keras_h5seq.readers.bands import bands_of, cuts_of, is_run

@@ -16,7 +16,7 @@ import numpy as np
 from h5py import h5t
 
 from keras_h5seq.index.dataset import DESCRIPTOR, Dataset, is_plain_type
-from keras_h5seq.io.opening import damaged
+from keras_h5seq.io.h5py_files import damaged
 from keras_h5seq.io.page_cache import ColdReadDetector
 from keras_h5seq.io.range_reader import Ranges
 from keras_h5seq.readers.selection import Selection

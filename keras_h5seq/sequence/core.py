@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import keras
 
 from keras_h5seq import arguments
-from keras_h5seq.order.plan import Plan
+from keras_h5seq.order.row_order import Plan
 from keras_h5seq.order.span import Position
 from keras_h5seq.properties import cached_property
 from keras_h5seq.sequence.sources import Sources

@@ -11,15 +11,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from keras_h5seq import arguments, machine, notify
-from keras_h5seq.array.pad import Padded, require_room
-from keras_h5seq.array.request import CacheOption
+from keras_h5seq.array.views.pad import Padded, require_room
 from keras_h5seq.index.paths import Files
+from keras_h5seq.opening.request import CacheOption
 from keras_h5seq.order.members import Members, listed, pick
-from keras_h5seq.order.plan import Plan
+from keras_h5seq.order.row_order import Plan
 from keras_h5seq.order.span import Position
 from keras_h5seq.rows import Rows
-from keras_h5seq.sequence import batches, lifecycle, loops, statistics, weighting
-from keras_h5seq.sequence.backup import Backup
+from keras_h5seq.sequence import batches, loops, statistics
 from keras_h5seq.sequence.batches import Batch
 from keras_h5seq.sequence.core import (
     Core,
@@ -31,11 +30,14 @@ from keras_h5seq.sequence.core import (
     setting_of,
     view_of,
 )
-from keras_h5seq.sequence.feed import KerasDataset
+from keras_h5seq.sequence.keras_internals import lifecycle
+from keras_h5seq.sequence.keras_internals.backup import Backup
+from keras_h5seq.sequence.keras_internals.feed import KerasDataset
+from keras_h5seq.sequence.resuming.state import replan, restore, state_of
 from keras_h5seq.sequence.running_stats import Axis
 from keras_h5seq.sequence.sources import Sources
-from keras_h5seq.sequence.splitting import fold_members, rules_of, split_members
-from keras_h5seq.sequence.state import replan, restore, state_of
+from keras_h5seq.sequence.splits import weighting
+from keras_h5seq.sequence.splits.splitting import fold_members, rules_of, split_members
 from keras_h5seq.workers.manager import WorkerManager
 
 Self = TypeVar("Self", bound="H5Sequence")

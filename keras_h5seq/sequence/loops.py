@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from keras_h5seq import notify
-from keras_h5seq.order.plan import Plan
+from keras_h5seq.order.row_order import Plan
 from keras_h5seq.order.span import Position, Share, Span
 from keras_h5seq.sequence.core import Loader, change, core_of, note_progress, setting_of
+from keras_h5seq.sequence.resuming.state import fit_to_share
 from keras_h5seq.sequence.runs import Run
 from keras_h5seq.sequence.serving import Loop, Steps, finish_epoch, prepare
-from keras_h5seq.sequence.state import fit_to_share
 
 _SUSPECT_PASSES = 3
 

@@ -14,17 +14,17 @@ import numpy as np
 
 from keras_h5seq import arguments, users
 from keras_h5seq.array.adapters import lazy_from
-from keras_h5seq.array.catalog import Catalog
 from keras_h5seq.array.h5array import H5Array, lazy_of
 from keras_h5seq.array.in_memory import in_memory
 from keras_h5seq.array.lazy import Lazy
-from keras_h5seq.array.lookup import warn_of_reordered_index
 from keras_h5seq.array.pairing import require_lined_up
-from keras_h5seq.array.request import cache_option, keys_of, make_request
 from keras_h5seq.array.stored import Stored, open_stored
+from keras_h5seq.array.views.lookup import warn_of_reordered_index
+from keras_h5seq.opening.catalog import Catalog
+from keras_h5seq.opening.request import cache_option, keys_of, make_request
 from keras_h5seq.order.buckets import Buckets
 from keras_h5seq.order.members import take
-from keras_h5seq.order.plan import Plan
+from keras_h5seq.order.row_order import Plan
 from keras_h5seq.order.span import Share, Span
 from keras_h5seq.prefetch.arrays import LoaderArrays
 from keras_h5seq.prefetch.context import BatchContext

@@ -11,7 +11,7 @@ import numpy as np
 
 from keras_h5seq import machine, notify
 from keras_h5seq.array.lazy import Lazy
-from keras_h5seq.order.plan import Plan
+from keras_h5seq.order.row_order import Plan
 from keras_h5seq.rows import BLOCK_BYTES, Rows
 from keras_h5seq.sequence import batches, nests
 from keras_h5seq.sequence.core import core_of, overrides

@@ -13,9 +13,9 @@ import numpy as np
 
 from keras_h5seq import machine, notify
 from keras_h5seq.index.dataset import Dataset
-from keras_h5seq.index.opening import open_files
+from keras_h5seq.index.locating import open_files
 from keras_h5seq.index.paths import find_files
-from keras_h5seq.io.opening import HDF5_ERRORS, damaged, open_hdf5
+from keras_h5seq.io.h5py_files import HDF5_ERRORS, damaged, open_hdf5
 from keras_h5seq.io.remote.urls import Url
 from keras_h5seq.names import encoded
 from keras_h5seq.readers.bands import tiles_of

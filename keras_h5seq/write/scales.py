@@ -9,7 +9,7 @@ import h5py
 
 from keras_h5seq.formats.netcdf import NO_VARIABLE
 from keras_h5seq.index.tree import Tree
-from keras_h5seq.io.opening import HDF5_ERRORS
+from keras_h5seq.io.h5py_files import HDF5_ERRORS
 
 _STACKED = "sample"
 

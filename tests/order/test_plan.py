@@ -6,8 +6,8 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from keras_h5seq.order.members import pick
-from keras_h5seq.order.plan import Plan
 from keras_h5seq.order.resuming import recut
+from keras_h5seq.order.row_order import Plan
 from keras_h5seq.order.span import Position, Share, Span
 
 

@@ -18,10 +18,10 @@ from keras_h5seq.cli.suggest.call import Suggestion
 from keras_h5seq.cli.suggest.guess import guess
 from keras_h5seq.cli.suggest.summary import FileSetSummary
 from keras_h5seq.cli.survey import Survey
+from keras_h5seq.index.locating import open_files
 from keras_h5seq.index.manifest import ScannedFile
-from keras_h5seq.index.opening import open_files
 from keras_h5seq.index.paths import MemberPath, find_files
-from keras_h5seq.io.opening import HDF5_ERRORS
+from keras_h5seq.io.h5py_files import HDF5_ERRORS
 from keras_h5seq.io.remote.urls import Url, split_query
 from keras_h5seq.write.repack_plan import Selection, plan_outputs
 

@@ -13,7 +13,7 @@ from keras_h5seq.cli.families import SPLIT, common_glob
 from keras_h5seq.cli.suggest.call import ArrayCall
 from keras_h5seq.cli.survey import Entry, Survey
 from keras_h5seq.index.manifest import ScannedFile
-from keras_h5seq.io.opening import HDF5_ERRORS
+from keras_h5seq.io.h5py_files import HDF5_ERRORS
 
 LABEL = re.compile(
     r"(?i)label|target|(?<![a-z])(sub|super)?class|categor|cell.?type|annotation|diagnos|species|speaker|emotion|digit"

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from keras_h5seq.array.catalog import Catalog
 from keras_h5seq.array.lazy import Lazy, View
 from keras_h5seq.index import attributes
 from keras_h5seq.index.manifest import Manifest
@@ -15,6 +14,7 @@ from keras_h5seq.index.queries import MetadataQuery
 from keras_h5seq.io.cache_paths import digest_of
 from keras_h5seq.io.changes import require_unchanged
 from keras_h5seq.io.file import File
+from keras_h5seq.opening.catalog import Catalog
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.rows import Array, Rows, grouped, objects
 

@@ -11,8 +11,8 @@ import PIL
 from PIL import Image
 
 from keras_h5seq import arguments
-from keras_h5seq.array.cached import Cached
 from keras_h5seq.array.lazy import Lazy, View
+from keras_h5seq.array.views.cached import Cached
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.rows import Array, Rows, objects

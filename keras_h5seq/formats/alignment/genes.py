@@ -9,7 +9,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from keras_h5seq.formats.alignment import AxisLabels, order_like, reordered
+from keras_h5seq.formats.alignment.axes import AxisLabels, order_like, reordered
 from keras_h5seq.formats.fields import no_such_field
 from keras_h5seq.formats.part import Options
 from keras_h5seq.index.dataset import label_of

@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 
 from keras_h5seq.array.adapters import InMemory
-from keras_h5seq.array.encode import Codes
-from keras_h5seq.array.labels import PerDataset
 from keras_h5seq.array.lazy import Lazy
-from keras_h5seq.array.lookup import LookedUp
 from keras_h5seq.array.stored import Stored
-from keras_h5seq.array.take import Taken
+from keras_h5seq.array.views.encode import Codes
+from keras_h5seq.array.views.labels import PerDataset
+from keras_h5seq.array.views.lookup import LookedUp
+from keras_h5seq.array.views.take import Taken
 from keras_h5seq.order.members import listed, row_ranges_of
-from keras_h5seq.order.plan import Plan
+from keras_h5seq.order.row_order import Plan
 from keras_h5seq.readers.composed import ArraySource
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Source, descendants

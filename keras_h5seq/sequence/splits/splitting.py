@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from keras_h5seq import arguments, notify
-from keras_h5seq.array.patches import Patches
+from keras_h5seq.array.views.patches import Patches
 from keras_h5seq.names import listing
 from keras_h5seq.order import folds, splits
 from keras_h5seq.order.members import (
@@ -23,12 +23,12 @@ from keras_h5seq.order.members import (
     row_ranges_of,
     without,
 )
-from keras_h5seq.order.plan import Plan
+from keras_h5seq.order.row_order import Plan
 from keras_h5seq.order.streams import Stream, generator
 from keras_h5seq.rows import Array, Rows, bounds_of, grouped, spanned
-from keras_h5seq.sequence.labels import classes_of
-from keras_h5seq.sequence.overlaps import apart
 from keras_h5seq.sequence.sources import Sources
+from keras_h5seq.sequence.splits.labels import classes_of
+from keras_h5seq.sequence.splits.overlaps import apart
 
 if TYPE_CHECKING:
     from keras_h5seq.sequence.h5sequence import H5Sequence

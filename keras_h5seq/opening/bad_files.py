@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from keras_h5seq import notify
-from keras_h5seq.index.opening import Failure
+from keras_h5seq.index.locating import Failure
 from keras_h5seq.io.file import File
 
 _LISTED = 10

@@ -6,7 +6,7 @@ import numpy as np
 
 from keras_h5seq import notify
 from keras_h5seq.array.lazy import Lazy
-from keras_h5seq.formats import times
+from keras_h5seq.formats.alignment import times
 from keras_h5seq.index.manifest import Manifest
 from keras_h5seq.index.queries import MetadataQuery
 from keras_h5seq.rows import Rows

@@ -11,7 +11,7 @@ import numpy as np
 
 from keras_h5seq import machine
 from keras_h5seq.array.lazy import Lazy, View
-from keras_h5seq.array.patches import Patches
+from keras_h5seq.array.views.patches import Patches
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Requests

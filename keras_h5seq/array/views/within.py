@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from keras_h5seq import notify
-from keras_h5seq.array.catalog import Catalog
 from keras_h5seq.array.lazy import Lazy
 from keras_h5seq.names import as_text, listing, suggestion
+from keras_h5seq.opening.catalog import Catalog
 from keras_h5seq.rows import Rows
 
 

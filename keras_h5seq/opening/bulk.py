@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from keras_h5seq.array.request import Request
 from keras_h5seq.index.dataset import Dataset, bytes_are_values, label_of
 from keras_h5seq.index.describe import Group, record_of
 from keras_h5seq.io.file import File
+from keras_h5seq.opening.request import Request
 from keras_h5seq.readers.contiguous import Contiguous
 from keras_h5seq.readers.scattered import Scattered
 from keras_h5seq.readers.source import Source

@@ -12,11 +12,11 @@ import numpy as np
 
 from keras_h5seq import notify
 from keras_h5seq.array.adapters import InMemory
-from keras_h5seq.array.catalog import Catalog
 from keras_h5seq.array.in_memory import in_memory
-from keras_h5seq.array.labels import PerDataset
 from keras_h5seq.array.lazy import Lazy, View
+from keras_h5seq.array.views.labels import PerDataset
 from keras_h5seq.names import as_text, decoded, listing
+from keras_h5seq.opening.catalog import Catalog
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.composed import ArraySource
 from keras_h5seq.readers.selection import Selection

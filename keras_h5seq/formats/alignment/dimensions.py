@@ -7,14 +7,20 @@ from typing import Any
 import h5py
 import numpy as np
 
-from keras_h5seq.formats.alignment import Alignment, AxisLabels, order_like, reordered, transposed
+from keras_h5seq.formats.alignment.axes import (
+    Alignment,
+    AxisLabels,
+    order_like,
+    reordered,
+    transposed,
+)
 from keras_h5seq.formats.netcdf import is_bare_dimension
 from keras_h5seq.index.dataset import Dataset
 from keras_h5seq.index.manifest import ScannedFile
 from keras_h5seq.index.queries import MetadataQuery
 from keras_h5seq.index.tree import Tree
 from keras_h5seq.io.cache_paths import digest_of
-from keras_h5seq.io.opening import HDF5_ERRORS
+from keras_h5seq.io.h5py_files import HDF5_ERRORS
 from keras_h5seq.names import decoded
 from keras_h5seq.readers.source import Source
 

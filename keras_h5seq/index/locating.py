@@ -11,12 +11,12 @@ from concurrent.futures import Future
 import h5py
 
 from keras_h5seq.index.paths import MemberPath, hdf5_names, is_macos_litter
-from keras_h5seq.io.archives import CODECS, Entry
+from keras_h5seq.io.archives.containers import CODECS, Entry
+from keras_h5seq.io.archives.members import Archive, archive_of
 from keras_h5seq.io.by_path import file_at, file_of, inodes_open_in_hdf5
 from keras_h5seq.io.cache_paths import CacheSetting
 from keras_h5seq.io.file import File
 from keras_h5seq.io.local import LocalFile
-from keras_h5seq.io.members import Archive, archive_of
 from keras_h5seq.io.mirrored import background
 from keras_h5seq.io.remote.file import RemoteFile, remote_file
 from keras_h5seq.io.remote.urls import Url

@@ -16,8 +16,8 @@ from typing import Any
 import h5py
 
 from keras_h5seq import machine, notify, system
-from keras_h5seq.io import archives
-from keras_h5seq.io.archives import Entry
+from keras_h5seq.io.archives import containers
+from keras_h5seq.io.archives.containers import Entry
 from keras_h5seq.io.cache_paths import (
     CachePath,
     CacheSetting,
@@ -28,8 +28,8 @@ from keras_h5seq.io.cache_paths import (
 )
 from keras_h5seq.io.file import File, Located, can_tell_changes
 from keras_h5seq.io.file_object import FileObject, open_as_hdf5
+from keras_h5seq.io.h5py_files import HDF5_ERRORS, explain
 from keras_h5seq.io.local import LocalFile
-from keras_h5seq.io.opening import HDF5_ERRORS, explain
 from keras_h5seq.properties import cached_property
 from keras_h5seq.rows import Rows
 
@@ -51,7 +51,7 @@ class Archive:
 
     @cached_property
     def entries(self) -> list[Entry]:
-        return archives.entries_of(self.file, self.kind)
+        return containers.entries_of(self.file, self.kind)
 
     def member(self, entry: Entry, name: str, copy: CachePath | None = None) -> Member:
         """`name` is for messages. `copy` is where the parent process has unpacked it."""
@@ -76,7 +76,7 @@ class Archive:
             _require_room(due[0].copy, total)
             with (
                 notify.progress("Unpacking", total or None) as advance,
-                archives.unpacker(self.file, self.kind) as unpack,
+                containers.unpacker(self.file, self.kind) as unpack,
             ):
                 for each in due:
                     with each.copy.locked():

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from keras_h5seq import arguments, notify
-from keras_h5seq.order.plan import Plan, Recut
 from keras_h5seq.order.resuming import recut
+from keras_h5seq.order.row_order import Plan, Recut
 from keras_h5seq.order.span import Position, Share
-from keras_h5seq.sequence import fingerprints
 from keras_h5seq.sequence.core import Core, Loader, Progress, change, core_of
+from keras_h5seq.sequence.resuming import fingerprints
 
 VERSION = 2
 _COUNTS = ("epoch", "batches", "steps")

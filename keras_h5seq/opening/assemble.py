@@ -13,30 +13,30 @@ from typing import Any
 import numpy as np
 
 from keras_h5seq import names, notify
-from keras_h5seq.array.bad_files import BadFiles, report
-from keras_h5seq.array.bulk import DatasetList, in_bulk
-from keras_h5seq.array.catalog import Catalog, Choice
-from keras_h5seq.array.request import Request
-from keras_h5seq.array.select import selected
 from keras_h5seq.cache.chunk_cache import ChunkCache
 from keras_h5seq.cache.config import CacheConfig
 from keras_h5seq.cache.decoded_copy import DecodedCopy
 from keras_h5seq.cache.policy import is_costly
 from keras_h5seq.cache.row_cache import RowCache
-from keras_h5seq.formats import genes
-from keras_h5seq.formats.alignment import Alignment
+from keras_h5seq.formats.alignment import genes
+from keras_h5seq.formats.alignment.axes import Alignment
 from keras_h5seq.formats.choose import part_of
 from keras_h5seq.formats.joining import joined
 from keras_h5seq.formats.part import Options, Part
 from keras_h5seq.index.listing import listing
+from keras_h5seq.index.locating import try_files
 from keras_h5seq.index.manifest import Manifest, ScannedFile
-from keras_h5seq.index.opening import try_files
 from keras_h5seq.index.queries import MetadataQuery
 from keras_h5seq.io.cache_paths import digest_of
 from keras_h5seq.io.changes import FileChangeDetector, RowGroup, detector_for
 from keras_h5seq.io.file import File
-from keras_h5seq.io.opening import HDF5_ERRORS, damaged, was_raised_by_h5py
+from keras_h5seq.io.h5py_files import HDF5_ERRORS, damaged, was_raised_by_h5py
 from keras_h5seq.names import is_pattern
+from keras_h5seq.opening.bad_files import BadFiles, report
+from keras_h5seq.opening.bulk import DatasetList, in_bulk
+from keras_h5seq.opening.catalog import Catalog, Choice
+from keras_h5seq.opening.request import Request
+from keras_h5seq.opening.select import selected
 from keras_h5seq.readers.source import Source
 from keras_h5seq.rows import bounds_of
 

@@ -11,7 +11,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from keras_h5seq.formats.dimensions import scales_of
+from keras_h5seq.formats.alignment.dimensions import scales_of
 from keras_h5seq.index.tree import Tree
 from keras_h5seq.names import decoded
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from keras_h5seq import arguments, notify
-from keras_h5seq.array.continuity import warn_of_breaks
 from keras_h5seq.array.lazy import Lazy, View
+from keras_h5seq.array.views.continuity import warn_of_breaks
 from keras_h5seq.io.cache_paths import digest_of
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.selection import Selection

@@ -11,9 +11,8 @@ import keras
 
 from keras_h5seq import machine, notify
 from keras_h5seq.order.members import pick
-from keras_h5seq.order.plan import Plan
+from keras_h5seq.order.row_order import Plan
 from keras_h5seq.order.span import Position, Share, Span
-from keras_h5seq.sequence.bundles import bundle_size, fed_in_bundles
 from keras_h5seq.sequence.core import (
     Loader,
     Progress,
@@ -23,11 +22,12 @@ from keras_h5seq.sequence.core import (
     setting_of,
     view_of,
 )
-from keras_h5seq.sequence.lifecycle import Call
-from keras_h5seq.sequence.probes import bucket_samples
+from keras_h5seq.sequence.keras_internals.bundles import bundle_size, fed_in_bundles
+from keras_h5seq.sequence.keras_internals.lifecycle import Call
+from keras_h5seq.sequence.keras_internals.probes import bucket_samples
+from keras_h5seq.sequence.resuming.state import fit_to_share
 from keras_h5seq.sequence.runs import Run
 from keras_h5seq.sequence.serving import Loop, Steps, finish_epoch, prepare, take_without_prefetch
-from keras_h5seq.sequence.state import fit_to_share
 
 
 class FitCounter:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from keras_h5seq.array.patches import Patches
-from keras_h5seq.array.windows import Windows
+from keras_h5seq.array.views.patches import Patches
+from keras_h5seq.array.views.windows import Windows
 from keras_h5seq.order.members import Members, RowRanges, listed, row_ranges_of
 from keras_h5seq.rows import Array, Rows, grouped
 from keras_h5seq.sequence.sources import Sources

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from keras_h5seq import arguments
-from keras_h5seq.array.within import files_called
+from keras_h5seq.array.views.within import files_called
 from keras_h5seq.names import as_text, listing
 from keras_h5seq.order.members import listed
 from keras_h5seq.order.mixing import Mix
-from keras_h5seq.order.plan import Plan
+from keras_h5seq.order.row_order import Plan
 from keras_h5seq.rows import Array
 from keras_h5seq.sequence.core import core_of, view_of
-from keras_h5seq.sequence.labels import classes_of
+from keras_h5seq.sequence.splits.labels import classes_of
 
 if TYPE_CHECKING:
     from keras_h5seq.sequence.h5sequence import H5Sequence

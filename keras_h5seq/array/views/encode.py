@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from keras_h5seq import machine, notify
-from keras_h5seq.array.elementwise import Elementwise
-from keras_h5seq.array.labels import PerDataset
 from keras_h5seq.array.lazy import Lazy, View
+from keras_h5seq.array.views.elementwise import Elementwise
+from keras_h5seq.array.views.labels import PerDataset
 from keras_h5seq.io.cache_paths import digest_of
 from keras_h5seq.names import as_text, listing
 from keras_h5seq.prefetch.context import BatchContext

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from keras_h5seq.array.catalog import concatenated
 from keras_h5seq.array.lazy import Lazy
 from keras_h5seq.io.file import File
+from keras_h5seq.opening.catalog import concatenated
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.composed import Joined
 from keras_h5seq.readers.selection import Selection

@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_h5seq import arguments
 from keras_h5seq.array.lazy import Lazy, View
-from keras_h5seq.array.within import rows_within, warn_of_repeated_files
+from keras_h5seq.array.views.within import rows_within, warn_of_repeated_files
 from keras_h5seq.io.cache_paths import digest_of
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.selection import Selection

@@ -1,0 +1,1 @@
+"""The lazy methods of `H5Array`, with a file for each."""

@@ -1,0 +1,1 @@
+"""Lining shards up by what their axes mean, before they are joined."""

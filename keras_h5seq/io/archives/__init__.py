@@ -1,0 +1,1 @@
+"""HDF5 files inside zip and tar archives, and compressed HDF5 files."""

@@ -1,0 +1,1 @@
+"""A loader's position as plain data, so that an interrupted run can go on."""

@@ -1,0 +1,1 @@
+"""Dividing rows between training and validation, and weighting how often each is drawn."""
