@@ -11,7 +11,7 @@ import pytest
 from helpers import assert_same, finish, needs_fork, numbered, run_python, start_python, write
 
 from keras_h5seq import H5Array, H5Sequence, system, write_h5
-from keras_h5seq.order.row_order import Plan
+from keras_h5seq.order.row_order import RowOrder
 
 X = numbered(400, 64)
 
@@ -108,11 +108,11 @@ def test_a_fork_inherits_no_lock_from_a_property_that_a_thread_is_computing():
             may_end.wait()
             return 5
 
-    thread = threading.Thread(target=lambda: Plan(SlowRows(), 2).num_samples)
+    thread = threading.Thread(target=lambda: RowOrder(SlowRows(), 2).num_samples)
     thread.start()
     has_begun.wait()
     child = multiprocessing.get_context("fork").Process(
-        target=lambda: Plan(range(5), 2).num_samples
+        target=lambda: RowOrder(range(5), 2).num_samples
     )
     child.start()
     may_end.set()

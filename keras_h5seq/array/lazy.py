@@ -11,7 +11,7 @@ from keras_h5seq.io.file import File
 from keras_h5seq.opening.catalog import Catalog
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.selection import Selection
-from keras_h5seq.readers.source import Requests, Source
+from keras_h5seq.readers.source import Source, SourceReads
 from keras_h5seq.rows import Array, Rows
 
 
@@ -92,7 +92,7 @@ class View(Lazy):
         self.shape, self.dtype = base.shape, base.dtype
         self.cache_config = base.cache_config.then(type(self).__name__, *step)
 
-    def translate(self, selection: Selection) -> Requests:
+    def translate(self, selection: Selection) -> SourceReads:
         return super().translate(selection.limited(0))
 
     def present_files(self) -> tuple[File, ...]:

@@ -17,14 +17,14 @@ from keras_h5seq.io.local import LocalFile
 from keras_h5seq.io.mirrored import recheck_all
 from keras_h5seq.io.page_cache import ColdReadDetector
 from keras_h5seq.opening.assemble import Contents, assemble_all
-from keras_h5seq.opening.request import Request
+from keras_h5seq.opening.request import ArrayRequest
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.prefetch.preload import forget_loading
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.rows import BLOCK_BYTES, Array, Rows
 
 
-def open_stored(requests: Sequence[Request]) -> list[Stored]:
+def open_stored(requests: Sequence[ArrayRequest]) -> list[Stored]:
     """Arrays over the same files, which share one scan."""
     return [Stored(requests, *each) for each in enumerate(assemble_all(requests))]
 
@@ -32,7 +32,7 @@ def open_stored(requests: Sequence[Request]) -> list[Stored]:
 class Stored(Lazy):
     """The array of `requests[number]`. The others have a say in which files are left out."""
 
-    def __init__(self, requests: Sequence[Request], number: int, contents: Contents) -> None:
+    def __init__(self, requests: Sequence[ArrayRequest], number: int, contents: Contents) -> None:
         self._requests, self._number = requests, number
         self.contents, reader = contents, contents.reader
         self.catalog, self.cache_config = contents.catalog, contents.cache_config

@@ -13,7 +13,7 @@ from keras_h5seq.io.block_store import BlockStore
 from keras_h5seq.io.cache_paths import CachePath
 from keras_h5seq.properties import cached_property
 from keras_h5seq.readers.selection import Selection
-from keras_h5seq.readers.source import Requests, Source
+from keras_h5seq.readers.source import Source, SourceReads
 from keras_h5seq.rows import Array, Box, Rows, bounds_of, box_at, size_of
 
 
@@ -76,7 +76,7 @@ class ChunkCache(Copy):
             value[...] = sample[box_at(corner, size)]
         return values
 
-    def translate(self, selection: Selection) -> Requests:
+    def translate(self, selection: Selection) -> SourceReads:
         return [] if selection.size else [(self.source, selection)]
 
     @cached_property

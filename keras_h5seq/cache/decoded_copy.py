@@ -18,7 +18,7 @@ from keras_h5seq.io.range_reader import Ranges
 from keras_h5seq.readers.composed import ArraySource, Joined
 from keras_h5seq.readers.contiguous import Contiguous
 from keras_h5seq.readers.selection import Selection
-from keras_h5seq.readers.source import Requests, Source, Wrapper
+from keras_h5seq.readers.source import Source, SourceReads, Wrapper
 from keras_h5seq.rows import Array, as_rows
 from keras_h5seq.system import SharedMemory
 
@@ -48,7 +48,7 @@ class DecodedCopy(Copy):
             self._make()
         return self._reader().read(selection)
 
-    def translate(self, selection: Selection) -> Requests:
+    def translate(self, selection: Selection) -> SourceReads:
         return [(self._reader(), selection)]
 
     def ranges(self, selection: Selection | None = None) -> Ranges:
@@ -167,5 +167,5 @@ class _Rest(Wrapper):
     def read(self, selection: Selection) -> Array:
         return self.source.read(selection.moved(selection.starts + self._first))
 
-    def translate(self, selection: Selection) -> Requests:
+    def translate(self, selection: Selection) -> SourceReads:
         return [(self.source, selection.moved(selection.starts + self._first))]

@@ -11,12 +11,12 @@ from keras_h5seq.io.cache_paths import CachePath
 from keras_h5seq.readers.composed import ArraySource
 from keras_h5seq.readers.contiguous import Contiguous
 from keras_h5seq.readers.selection import Selection
-from keras_h5seq.readers.source import Requests, Source
+from keras_h5seq.readers.source import Source, SourceReads
 from keras_h5seq.readers.sparse import Sparse
 from keras_h5seq.rows import Array, bounds_of, spanned
 
 
-class Transposed(Copy):
+class TransposedCopy(Copy):
     """The columns of `source`, from a copy in the cache or else in memory."""
 
     source: Sparse
@@ -33,7 +33,7 @@ class Transposed(Copy):
     def read(self, selection: Selection) -> Array:
         return self._matrix().read(selection)
 
-    def translate(self, selection: Selection) -> Requests:
+    def translate(self, selection: Selection) -> SourceReads:
         return []
 
     def prepare(self, share: float) -> None:

@@ -15,7 +15,7 @@ from rich.text import Text
 from keras_h5seq import machine, notify
 from keras_h5seq.cli.families import SPLIT
 from keras_h5seq.cli.suggest.advice import Advice, advise
-from keras_h5seq.cli.survey import Entry, Survey, survey
+from keras_h5seq.cli.survey import Survey, SurveyEntry, survey
 from keras_h5seq.index.locating import open_files
 from keras_h5seq.index.paths import MemberPath, find_files
 from keras_h5seq.names import shortened
@@ -156,7 +156,7 @@ def _print(surveys: list[Survey], advice: Advice, most_rows: int) -> None:
     print()
 
 
-def _cells(entry: Entry, is_uniform: bool) -> list[str]:
+def _cells(entry: SurveyEntry, is_uniform: bool) -> list[str]:
     def sizes(shape: Any) -> str:
         return "-" if shape is None else str(tuple(shape))
 

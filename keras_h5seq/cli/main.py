@@ -17,7 +17,7 @@ from keras_h5seq.cli.inspection import inspect_files, printable
 from keras_h5seq.cli.survey import message_of
 from keras_h5seq.write.output import COMPRESSIONS
 from keras_h5seq.write.repack import repack
-from keras_h5seq.write.repack_plan import Selection
+from keras_h5seq.write.repack_plan import RepackSelection
 
 _PROBLEMS, _BAD_USAGE, _INTERRUPTED = 1, 2, 130
 _MOST_ERRORS = 10
@@ -76,7 +76,7 @@ def _repack(options: argparse.Namespace) -> int:
     if options.stack and options.axis:
         raise ValueError("--stack makes each file one sample, so --axis does not apply.")
     compression = None if options.compression == "none" else options.compression
-    selection = Selection(
+    selection = RepackSelection(
         options.keys, options.stack, options.axis, options.locking, options.storage_options
     )
     print(repack(options.files, options.output, selection, compression, options.overwrite))

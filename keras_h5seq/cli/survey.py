@@ -34,7 +34,7 @@ _LARGEST_SNIFFED = 2**26
 
 
 @dataclasses.dataclass
-class Entry:
+class SurveyEntry:
     """A dataset, pandas frame or sparse matrix; or `count` like ones, described by the first.
 
     Attributes:
@@ -77,7 +77,7 @@ class Survey:
 
     file: File
     is_matlab: bool
-    datasets: list[Entry]
+    datasets: list[SurveyEntry]
     members: list[dict[str, tuple[int, ...] | None]]
     shown: str
     problem: str | None = None
@@ -104,7 +104,7 @@ def survey(file: File, shown: str) -> Survey:
             found.problem = str(error)
         forms = _forms_in(tree)
         for pattern, names in folded(forms).items():
-            entry = Entry(
+            entry = SurveyEntry(
                 pattern, len(names), digest_of([sorted(m.words) for m in ids_of(names)])[:8]
             )
             entry.is_uniform = len({forms[name][1] for name in names}) == 1
@@ -169,7 +169,7 @@ def _form_of(identifier: Any) -> Form:
     return dtype.name if dtype.kind in "biuf" else dtype.kind, shape
 
 
-def _describe(entry: Entry, file: ScannedFile, key: str, form: Form) -> None:
+def _describe(entry: SurveyEntry, file: ScannedFile, key: str, form: Form) -> None:
     node = file.tree.get(key)
     if isinstance(node, h5py.Dataset):
         _describe_dataset(entry, node)
@@ -189,7 +189,7 @@ def _describe(entry: Entry, file: ScannedFile, key: str, form: Form) -> None:
         entry.fields = [n for n, b in blocks if b.dtype_from(group[b.dataset].dtype).kind in "biuf"]
 
 
-def _describe_dataset(entry: Entry, dataset: h5py.Dataset | None) -> None:
+def _describe_dataset(entry: SurveyEntry, dataset: h5py.Dataset | None) -> None:
     if dataset is None:
         return
     entry.shape, entry.chunks = dataset.shape, dataset.chunks
@@ -226,7 +226,7 @@ def _describe_dataset(entry: Entry, dataset: h5py.Dataset | None) -> None:
         entry.dimensions = [str(name).rpartition("/")[2] for name in scales]
 
 
-def _try_reading(entry: Entry, found: Survey, key: str) -> None:
+def _try_reading(entry: SurveyEntry, found: Survey, key: str) -> None:
     if entry.kind == "dimension":
         return
     is_whole = entry.shape == () or (entry.dtype == "uint8" and len(entry.shape or ()) == 1)

@@ -12,7 +12,7 @@ import numpy as np
 
 from keras_h5seq import H5Array, H5Sequence
 from keras_h5seq.array.lazy import Lazy
-from keras_h5seq.order.row_order import Plan
+from keras_h5seq.order.row_order import RowOrder
 from keras_h5seq.rows import Rows
 from keras_h5seq.sequence import nests
 from keras_h5seq.sequence.core import Core, change, core_of, is_initialised
@@ -113,7 +113,7 @@ def _summary(core: Core) -> tuple[int, ...]:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _WatchedPlan(Plan):
+class _WatchedOrder(RowOrder):
     """Notes which batches are asked for. With `is_redrawn`, `preprocess` gets another `rng`."""
 
     asked: list[int] = dataclasses.field(default_factory=list)
@@ -177,8 +177,8 @@ def _read(loader: H5Sequence, index: int, is_redrawn: bool = False) -> dict[str,
     __tracebackhide__ = True
     before, chance = _attributes(loader), _global_random_state()
     plan = core_of(loader).plan
-    watched = _WatchedPlan(
-        **{each.name: getattr(plan, each.name) for each in dataclasses.fields(Plan)},
+    watched = _WatchedOrder(
+        **{each.name: getattr(plan, each.name) for each in dataclasses.fields(RowOrder)},
         is_redrawn=is_redrawn,
     )
     change(loader, plan=watched)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 
 from keras_h5seq.formats import columns, dense, frames, matlab, netcdf, references, sparse
 from keras_h5seq.formats.alignment import genes
-from keras_h5seq.formats.part import Options, Part
+from keras_h5seq.formats.part import Part, ReadOptions
 from keras_h5seq.index.dataset import Dataset, holds_references
 from keras_h5seq.index.describe import Group
 from keras_h5seq.index.keys import not_a_dataset
@@ -18,7 +18,7 @@ from keras_h5seq.index.manifest import ScannedFile
 def part_of(
     record: Dataset | Group,
     file: ScannedFile,
-    options: Options,
+    options: ReadOptions,
     expected: list[Hashable] | None = None,
 ) -> Part:
     """`expected` holds the columns of the frames that came before."""
@@ -45,7 +45,9 @@ def part_of(
     raise not_a_dataset(file.tree, record.key)
 
 
-def _matrix(read: Callable[[Options], Part], key: str, file: ScannedFile, options: Options) -> Part:
+def _matrix(
+    read: Callable[[ReadOptions], Part], key: str, file: ScannedFile, options: ReadOptions
+) -> Part:
     """A matrix, with its genes matched by name if a sample is a cell."""
     is_asked = options.fields is not None or options.alignment.is_needed
     axis = genes.axis_of(key, file) if is_asked else None

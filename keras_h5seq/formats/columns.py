@@ -13,7 +13,7 @@ from keras_h5seq.formats import anndata, vaex
 from keras_h5seq.formats.dense import stacked
 from keras_h5seq.formats.fields import column_dtype, no_such_field
 from keras_h5seq.formats.joining import enum_meanings, joined
-from keras_h5seq.formats.part import Options, Part
+from keras_h5seq.formats.part import Part, ReadOptions
 from keras_h5seq.index.describe import Group
 from keras_h5seq.index.manifest import ScannedFile
 from keras_h5seq.index.queries import MetadataQuery
@@ -37,7 +37,9 @@ class SideBySide:
         return table
 
 
-def read(group: Group, file: ScannedFile, options: Options, part_of: Callable[..., Part]) -> Part:
+def read(
+    group: Group, file: ScannedFile, options: ReadOptions, part_of: Callable[..., Part]
+) -> Part:
     present = file.ask(MetadataQuery.of(members, group.key))
     is_list, readers, is_packed = isinstance(options.fields, list | tuple), list[Source](), False
     for name in options.field_names:

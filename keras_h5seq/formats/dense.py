@@ -8,7 +8,7 @@ from keras_h5seq.formats import netcdf, packing, steps
 from keras_h5seq.formats.alignment import dimensions
 from keras_h5seq.formats.fields import Field, find_field, record_columns
 from keras_h5seq.formats.joining import enum_meanings
-from keras_h5seq.formats.part import Options, Part
+from keras_h5seq.formats.part import Part, ReadOptions
 from keras_h5seq.index.dataset import Dataset, axis_first
 from keras_h5seq.index.manifest import ScannedFile
 from keras_h5seq.readers.choose import readers_for
@@ -16,7 +16,7 @@ from keras_h5seq.readers.composed import Constant, Derived, as_one_row, join, th
 from keras_h5seq.readers.source import Source
 
 
-def read(dataset: Dataset, file: ScannedFile, options: Options) -> Part:
+def read(dataset: Dataset, file: ScannedFile, options: ReadOptions) -> Part:
     label = dataset.label
     if dataset.rank == 0 and not options.stack:
         raise ValueError(
@@ -67,7 +67,7 @@ def read(dataset: Dataset, file: ScannedFile, options: Options) -> Part:
     return Part(readers, options.unpack is None and packing.is_packed(dataset.attrs, dataset.dtype))
 
 
-def without_values(empty: Constant, dataset: Dataset, options: Options) -> Part:
+def without_values(empty: Constant, dataset: Dataset, options: ReadOptions) -> Part:
     """`axis` and `stack`, for an array that holds no values."""
     axis = sample_axis(empty.shape, 0, len(empty.shape), options.axis, dataset.label)
     shape = (1, *empty.shape) if options.stack else axis_first(empty.shape, axis)

@@ -6,8 +6,8 @@ from collections.abc import Hashable
 
 from keras_h5seq.formats.dense import stacked
 from keras_h5seq.formats.fields import Columns, Piece, column_dtype, no_such_field
-from keras_h5seq.formats.pandas import KINDS, Block, Frame, canonical, describe_frame
-from keras_h5seq.formats.part import Options, Part
+from keras_h5seq.formats.pandas import KINDS, Frame, FrameBlock, canonical, describe_frame
+from keras_h5seq.formats.part import Part, ReadOptions
 from keras_h5seq.index.describe import Group
 from keras_h5seq.index.manifest import ScannedFile
 from keras_h5seq.names import listing
@@ -21,7 +21,7 @@ def is_frame(group: Group) -> bool:
 
 
 def read(
-    group: Group, file: ScannedFile, options: Options, expected: list[Hashable] | None
+    group: Group, file: ScannedFile, options: ReadOptions, expected: list[Hashable] | None
 ) -> Part:
     label = group.label
     if options.axis != 0:
@@ -34,7 +34,7 @@ def read(
     wanted, is_single = _wanted_columns(frame, label, options.fields, expected)
 
     places = {name: (block, position) for name, block, position in frame.columns}
-    picks: dict[Block, tuple[list[int], list[int]]] = {}
+    picks: dict[FrameBlock, tuple[list[int], list[int]]] = {}
     for target, name in enumerate(wanted):
         if name not in places:
             raise no_such_field(name, frame.labels, label)

@@ -20,7 +20,7 @@ KINDS = ("frame", "series", "frame_table", "series_table")
 
 
 @dataclasses.dataclass(frozen=True)
-class Block:
+class FrameBlock:
     """Columns that are stored together.
 
     Attributes:
@@ -45,7 +45,7 @@ class Block:
 class Frame:
     """Each column, in order: its label, its block and its position there."""
 
-    columns: list[tuple[Hashable, Block, int]]
+    columns: list[tuple[Hashable, FrameBlock, int]]
     num_rows: int
     is_series: bool
 
@@ -55,7 +55,7 @@ class Frame:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Cast:
+class _CastColumn:
     dtype: str
 
     def __call__(self, values: Array) -> Array:
@@ -63,7 +63,7 @@ class _Cast:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Text:
+class _TextColumn:
     encoding: str
     missing: str | None
 
@@ -107,11 +107,11 @@ def _encoding(group: h5py.Group) -> str:
     return _text(group, "encoding") or "utf-8"
 
 
-def _conversion(pandas_dtype: str | None) -> _Cast | None:
+def _conversion(pandas_dtype: str | None) -> _CastColumn | None:
     if pandas_dtype == "bool":
-        return _Cast("bool")
+        return _CastColumn("bool")
     time = re.match(r"(datetime64|timedelta64)(?:\[(\w+))?", pandas_dtype or "")
-    return _Cast(f"{time[1]}[{time[2] or 'ns'}]") if time else None
+    return _CastColumn(f"{time[1]}[{time[2] or 'ns'}]") if time else None
 
 
 def _fixed(group: h5py.Group, label: str, is_series: bool) -> Frame:
@@ -136,13 +136,13 @@ def _fixed(group: h5py.Group, label: str, is_series: bool) -> Frame:
     return Frame([(name, *places[name]) for name in names], num_rows, False)
 
 
-def _fixed_block(group: h5py.Group, name: str) -> Block:
+def _fixed_block(group: h5py.Group, name: str) -> FrameBlock:
     node = group[name]
     if not isinstance(node, h5py.Dataset) or "PSEUDOATOM" in node.attrs:
-        return Block(name, is_pickled=True)
+        return FrameBlock(name, is_pickled=True)
     is_bool = node.id.get_type().get_class() == h5py.h5t.BITFIELD
     axis = 0 if node.attrs.get("transposed", 0) else node.ndim - 1
-    return Block(
+    return FrameBlock(
         name, axis=axis, convert=_conversion("bool" if is_bool else _text(node, "value_type"))
     )
 
@@ -185,9 +185,9 @@ def _table(group: h5py.Group, label: str, is_series: bool) -> Frame:
             f"{label} was saved with axes=[1], so the file has a row for each of its columns. Save "
             "it again without `axes`."
         )
-    places: dict[Hashable, list[tuple[Block, int]]] = {}
+    places: dict[Hashable, list[tuple[FrameBlock, int]]] = {}
     for field in plain(group, "values_cols"):
-        block = Block("table", Field((field,)), convert=_table_conversion(group, field, label))
+        block = FrameBlock("table", Field((field,)), convert=_table_conversion(group, field, label))
         for position, name in enumerate(plain(table, f"{field}_kind")):
             places.setdefault(canonical(name), []).append((block, position))
     # The levels of a row MultiIndex are stored as if they were columns.
@@ -206,7 +206,7 @@ def _table_conversion(group: h5py.Group, field: str, label: str) -> Callable[[Ar
         missing = _text(table, f"{field}_nan_rep")
         if missing is None and not group.attrs.get("data_col_nan_rep", 0):
             missing = _text(group, "nan_rep") or "nan"
-        return _Text(_encoding(group), missing)
+        return _TextColumn(_encoding(group), missing)
     return _conversion(_text(table, f"{field}_dtype"))
 
 

@@ -11,7 +11,7 @@ from keras_h5seq.readers.source import Source
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class ReadOptions:
     """The arguments of `H5Array` that decide what each object gives.
 
     Attributes:

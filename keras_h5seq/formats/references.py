@@ -13,7 +13,7 @@ import numpy as np
 from keras_h5seq import machine
 from keras_h5seq.formats.dense import sample_axis, stacked
 from keras_h5seq.formats.joining import joined
-from keras_h5seq.formats.part import Options, Part
+from keras_h5seq.formats.part import Part, ReadOptions
 from keras_h5seq.index.dataset import Dataset, holds_references
 from keras_h5seq.index.manifest import ScannedFile
 from keras_h5seq.index.queries import MetadataQuery
@@ -23,7 +23,7 @@ from keras_h5seq.readers.source import Source
 
 
 def read(
-    dataset: Dataset, file: ScannedFile, options: Options, part_of: Callable[..., Part]
+    dataset: Dataset, file: ScannedFile, options: ReadOptions, part_of: Callable[..., Part]
 ) -> Part:
     """A vector gives a row for each reference. A table gives rows that are stacks of them."""
     label = dataset.label

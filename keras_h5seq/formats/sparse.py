@@ -11,9 +11,9 @@ import numpy as np
 from keras_h5seq import machine
 from keras_h5seq.cache.decoded_copy import DecodedCopy
 from keras_h5seq.cache.policy import is_costly
-from keras_h5seq.cache.transposed import Transposed
+from keras_h5seq.cache.transposed import TransposedCopy
 from keras_h5seq.formats.dense import sample_axis, stacked
-from keras_h5seq.formats.part import Options, Part
+from keras_h5seq.formats.part import Part, ReadOptions
 from keras_h5seq.formats.values import whole
 from keras_h5seq.index.describe import Group
 from keras_h5seq.index.manifest import ScannedFile
@@ -27,7 +27,7 @@ from keras_h5seq.rows import Array
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class SparseLayout:
     """`shape` is as the user sees it, and `axis` the one that is compressed."""
 
     shape: list[int]
@@ -35,9 +35,9 @@ class Layout:
     names: list[str | None]  # of the pointers, the indices and the data
 
 
-def layout_of(group: Group, file: ScannedFile) -> Layout | None:
+def layout_of(group: Group, file: ScannedFile) -> SparseLayout | None:
     found = file.ask(MetadataQuery.of(sparse_layout, group.key))
-    return found and Layout(*found)
+    return found and SparseLayout(*found)
 
 
 def sparse_layout(tree: Tree, key: str) -> list[Any] | None:
@@ -70,7 +70,7 @@ def sparse_layout(tree: Tree, key: str) -> list[Any] | None:
     )
 
 
-def read(layout: Layout, group: Group, file: ScannedFile, options: Options) -> Part:
+def read(layout: SparseLayout, group: Group, file: ScannedFile, options: ReadOptions) -> Part:
     label, count = group.label, layout.shape[layout.axis]
     machine.require_memory(8 * max(layout.shape), f"One line of {label}", "Check its shape.")
 
@@ -113,7 +113,7 @@ def read(layout: Layout, group: Group, file: ScannedFile, options: Options) -> P
         matrix = Sparse(pointers, indices, data, width, label)
     else:
         stored = Sparse(pointers, indices, data, width, label)
-        matrix = Transposed(stored, cache_config.path_for(files))
+        matrix = TransposedCopy(stored, cache_config.path_for(files))
     matrix.files = files
     return Part([stacked([matrix]) if options.stack else matrix])
 

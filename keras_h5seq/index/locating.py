@@ -11,7 +11,7 @@ from concurrent.futures import Future
 import h5py
 
 from keras_h5seq.index.paths import MemberPath, hdf5_names, is_macos_litter
-from keras_h5seq.io.archives.containers import CODECS, Entry
+from keras_h5seq.io.archives.containers import CODECS, ArchiveEntry
 from keras_h5seq.io.archives.members import Archive, archive_of
 from keras_h5seq.io.by_path import file_at, file_of, inodes_open_in_hdf5
 from keras_h5seq.io.cache_paths import CacheSetting
@@ -23,7 +23,7 @@ from keras_h5seq.io.remote.urls import Url
 from keras_h5seq.names import listing, natural_sorted
 
 # A file that cannot be used: its name, and why.
-Failure = tuple[str, Exception]
+FileFailure = tuple[str, Exception]
 
 
 def open_files(paths: Sequence[str], locking: bool | None, cache: CacheSetting) -> list[File]:
@@ -36,14 +36,14 @@ def open_files(paths: Sequence[str], locking: bool | None, cache: CacheSetting) 
 
 def try_files(
     paths: Sequence[str], locking: bool | None, cache: CacheSetting
-) -> list[File | Failure]:
+) -> list[File | FileFailure]:
     """A pattern over an archive's members gives a file for each."""
     urls = {
         n: background().submit(remote_file, p, cache)
         for n, p in enumerate(paths)
         if isinstance(p, Url)
     }
-    written, outcomes = inodes_open_in_hdf5(), list[File | Failure]()
+    written, outcomes = inodes_open_in_hdf5(), list[File | FileFailure]()
     try:
         for number, path in enumerate(paths):
             try:
@@ -103,7 +103,7 @@ def _unpacked(file: File, kind: str, name: str, cache: CacheSetting) -> File:
 
 
 def _members(archive: Archive, path: MemberPath) -> list[File]:
-    entries: dict[str, Entry] = {
+    entries: dict[str, ArchiveEntry] = {
         re.sub(r"^(\.?/)+", "", each.name): each for each in archive.entries
     }
     wanted, folder = path.member.strip("/"), path.member.strip("/") + "/"

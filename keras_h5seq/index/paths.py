@@ -20,8 +20,8 @@ from keras_h5seq.io.remote import transport
 from keras_h5seq.io.remote.urls import Url, is_url, split_query
 from keras_h5seq.names import is_pattern, listing, natural_sorted, spellings, suggestion
 
-Path = str | os.PathLike[str]
-Files = Path | Iterable[Path]
+PathName = str | os.PathLike[str]
+Files = PathName | Iterable[PathName]
 
 _UNORDERED_ITERATORS = ("ScandirIterator", "set_iterator")
 SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".h5ad", ".loom", ".mat", ".nc", ".nc4", ".nxs")

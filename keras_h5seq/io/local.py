@@ -19,7 +19,7 @@ from keras_h5seq.io import page_cache
 from keras_h5seq.io.cache_paths import CacheSetting
 from keras_h5seq.io.file import File, Located
 from keras_h5seq.io.h5py_files import open_hdf5
-from keras_h5seq.io.ranges import Span
+from keras_h5seq.io.ranges import ByteSpan
 from keras_h5seq.rows import Rows
 
 # For more ranges than this, mapping a file is quicker than reading each.
@@ -138,7 +138,7 @@ class LocalFile(File):
             piece += more
         return piece
 
-    def read_sample(self, spans: list[Span]) -> list[bytes]:
+    def read_sample(self, spans: list[ByteSpan]) -> list[bytes]:
         """Some bytes of whatever file is at the path now."""
         with page_cache.opened(self) as descriptor:
             return [self.read_exactly(descriptor, stop - start, start) for start, stop in spans]

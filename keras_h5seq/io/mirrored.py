@@ -24,7 +24,7 @@ from keras_h5seq.io.block_store import BlockStore
 from keras_h5seq.io.cache_paths import CachePath, NoRoomError
 from keras_h5seq.io.file import ByteSource, File, Located
 from keras_h5seq.io.pages import PAGE
-from keras_h5seq.io.ranges import Span
+from keras_h5seq.io.ranges import ByteSpan
 from keras_h5seq.rows import Rows, spanned
 
 _THREADS = 48
@@ -69,7 +69,7 @@ class MirroredFile(File):
         self._mirror_identity: object = None
 
     @abc.abstractmethod
-    def read_spans(self, spans: list[Span]) -> dict[Span, bytes]:
+    def read_spans(self, spans: list[ByteSpan]) -> dict[ByteSpan, bytes]:
         """The bytes of each span, all of this version. Some are missing if the server pauses."""
 
     @abc.abstractmethod
@@ -247,7 +247,7 @@ class MirroredFile(File):
                 pages.unclaim(self._name, claimed.tolist())
         return held
 
-    def _spans_of(self, wanted: Rows) -> list[Span]:
+    def _spans_of(self, wanted: Rows) -> list[ByteSpan]:
         ends = np.minimum((wanted + 1) * PAGE, self.size)
         starts, stops = ranges.merged(wanted * PAGE, ends, self.widest_gap)
         longest = self.longest_request
@@ -257,7 +257,7 @@ class MirroredFile(File):
             for offset in range(start, stop, longest)
         ]
 
-    def _keep(self, contents: dict[Span, bytes]) -> dict[int, bytes]:
+    def _keep(self, contents: dict[ByteSpan, bytes]) -> dict[int, bytes]:
         """Store spans that each start a page. Returns the pages that went to memory."""
         pieces = [(start, content) for (start, _), content in contents.items()]
         written = 0
@@ -285,9 +285,9 @@ def _bridged(wanted: Rows, most_added: float) -> Rows:
     return np.union1d(wanted, spanned(ends[filled], gaps[filled]))
 
 
-def _in_groups(spans: list[Span]) -> Iterator[list[Span]]:
+def _in_groups(spans: list[ByteSpan]) -> Iterator[list[ByteSpan]]:
     """As many spans at a time as may be asked for at once."""
-    group: list[Span] = []
+    group: list[ByteSpan] = []
     nbytes = 0
     for start, stop in spans:
         if len(group) == _REQUESTS_AT_ONCE or nbytes >= _BYTES_AT_ONCE:

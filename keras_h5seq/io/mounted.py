@@ -27,7 +27,7 @@ from keras_h5seq.io.file_object import FileObject, open_as_hdf5
 from keras_h5seq.io.h5py_files import HDF5_ERRORS
 from keras_h5seq.io.local import LocalFile
 from keras_h5seq.io.mirrored import MirroredFile
-from keras_h5seq.io.ranges import Span
+from keras_h5seq.io.ranges import ByteSpan
 
 T = TypeVar("T")
 
@@ -108,7 +108,7 @@ class MountedFile(MirroredFile, LocalFile):
         self._checked_at = time.monotonic()
         return not self.retried(lambda: LocalFile.is_unchanged(self))
 
-    def read_spans(self, spans: list[Span]) -> dict[Span, bytes]:
+    def read_spans(self, spans: list[ByteSpan]) -> dict[ByteSpan, bytes]:
         contents = self._read_side_by_side(spans)
         if self.ask_if_changed():
             self._has_changed = True
@@ -141,17 +141,17 @@ class MountedFile(MirroredFile, LocalFile):
     def has_our_inode(self, fingerprint: tuple[int, ...]) -> bool:
         return True
 
-    def read_sample(self, spans: list[Span]) -> list[bytes]:
+    def read_sample(self, spans: list[ByteSpan]) -> list[bytes]:
         self._handles.pop("descriptor", None)  # the path may lead to another file by now
         return self._read_side_by_side(spans)
 
-    def _read_side_by_side(self, spans: list[Span]) -> list[bytes]:
+    def _read_side_by_side(self, spans: list[ByteSpan]) -> list[bytes]:
         if len(spans) == 1:
             return [self._read_span(spans[0])]
         self.retried(self._descriptor)  # so that the threads do not each open the file
         return list(_readers().map(self._read_span, spans))
 
-    def _read_span(self, span: Span) -> bytes:
+    def _read_span(self, span: ByteSpan) -> bytes:
         start, stop = span
         size = stop - start
 

@@ -10,7 +10,7 @@ import numpy as np
 from keras_h5seq.rows import Array, Rows
 
 # The offset of a range's first byte, and of the byte after its last.
-Span = tuple[int, int]
+ByteSpan = tuple[int, int]
 
 _LARGEST_ITEM = 2**30
 

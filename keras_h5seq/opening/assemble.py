@@ -22,7 +22,7 @@ from keras_h5seq.formats.alignment import genes
 from keras_h5seq.formats.alignment.axes import Alignment
 from keras_h5seq.formats.choose import part_of
 from keras_h5seq.formats.joining import joined
-from keras_h5seq.formats.part import Options, Part
+from keras_h5seq.formats.part import Part, ReadOptions
 from keras_h5seq.index.listing import listing
 from keras_h5seq.index.locating import try_files
 from keras_h5seq.index.manifest import Manifest, ScannedFile
@@ -34,8 +34,8 @@ from keras_h5seq.io.h5py_files import HDF5_ERRORS, damaged, was_raised_by_h5py
 from keras_h5seq.names import is_pattern
 from keras_h5seq.opening.bad_files import BadFiles, report
 from keras_h5seq.opening.bulk import DatasetList, in_bulk
-from keras_h5seq.opening.catalog import Catalog, Choice
-from keras_h5seq.opening.request import Request
+from keras_h5seq.opening.catalog import Catalog, KeyKind
+from keras_h5seq.opening.request import ArrayRequest
 from keras_h5seq.opening.select import selected
 from keras_h5seq.readers.source import Source
 from keras_h5seq.rows import bounds_of
@@ -58,7 +58,7 @@ class Contents:
     piece_key: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
 
 
-def assemble_all(requests: Sequence[Request], *, is_quiet: bool = False) -> list[Contents]:
+def assemble_all(requests: Sequence[ArrayRequest], *, is_quiet: bool = False) -> list[Contents]:
     """Arrays over the same files. They share one scan, and leave out the same bad files."""
     first = requests[0]
     outcomes = try_files(first.paths, first.locking, first.cache)
@@ -89,7 +89,7 @@ def assemble_all(requests: Sequence[Request], *, is_quiet: bool = False) -> list
     return contents
 
 
-def _assemble(request: Request, manifest: Manifest, left_out: tuple[int, ...]) -> Contents:
+def _assemble(request: ArrayRequest, manifest: Manifest, left_out: tuple[int, ...]) -> Contents:
     found, cache_config = _find(request, manifest), _cache_config(request, manifest)
     groups: list[RowGroup]
     if bulk := not _has_genes(found, manifest) and in_bulk(found, request):
@@ -101,7 +101,7 @@ def _assemble(request: Request, manifest: Manifest, left_out: tuple[int, ...]) -
             if count
         ]
     else:
-        options = Options(
+        options = ReadOptions(
             request.stack,
             request.axis,
             request.fields,
@@ -155,14 +155,14 @@ def _cached(reader: Source, config: CacheConfig, files: tuple[File, ...], label:
     return ChunkCache(rows, reader, config.then("chunks").path_for(files), label)
 
 
-def _queries(request: Request) -> list[MetadataQuery]:
+def _queries(request: ArrayRequest) -> list[MetadataQuery]:
     if request.keys is not None:
         return [MetadataQuery.of(listing, key) for key in request.keys]
     fields = request.fields if isinstance(request.fields, list | tuple) else [request.fields]
     return [MetadataQuery.of(listing, None, [name for name in fields if isinstance(name, str)])]
 
 
-def _find(request: Request, manifest: Manifest) -> DatasetList:
+def _find(request: ArrayRequest, manifest: Manifest) -> DatasetList:
     queries, sizes, is_glob, bad = _queries(request), [], True, dict[File, Exception]()
     keys, forms, places = list[str](), list[str](), list[Any]()
     for file in manifest.files:
@@ -219,7 +219,7 @@ def _has_genes(found: DatasetList, manifest: Manifest) -> bool:
 
 
 def _parts(
-    found: DatasetList, manifest: Manifest, options: Options
+    found: DatasetList, manifest: Manifest, options: ReadOptions
 ) -> tuple[DatasetList, list[Part]]:
     """Those that have rows, and what each gives."""
     numbers, parts, columns, bad = [], [], None, dict[File, Exception]()
@@ -259,7 +259,7 @@ def _parts(
 
 
 def _joined(
-    found: DatasetList, parts: list[Part], request: Request
+    found: DatasetList, parts: list[Part], request: ArrayRequest
 ) -> tuple[Source, list[RowGroup]]:
     places = [(n, k) for n, part in enumerate(parts) for k in range(len(part.readers))]
     readers = [parts[n].readers[k] for n, k in places]
@@ -285,13 +285,13 @@ def _joined(
     return reader if select is None else selected(reader, select, name(0)), groups
 
 
-def _choices(request: Request, found: DatasetList) -> tuple[Choice, Choice]:
-    files: Choice = "matched" if request.is_matched else "listed"
-    keys: Choice = "listed" if len(request.keys or ()) > 1 else "single"
+def _choices(request: ArrayRequest, found: DatasetList) -> tuple[KeyKind, KeyKind]:
+    files: KeyKind = "matched" if request.is_matched else "listed"
+    keys: KeyKind = "listed" if len(request.keys or ()) > 1 else "single"
     return files if len(found.files) > 1 else "single", "matched" if found.is_matched else keys
 
 
-def _cache_config(request: Request, manifest: Manifest) -> CacheConfig:
+def _cache_config(request: ArrayRequest, manifest: Manifest) -> CacheConfig:
     what = ""
     if request.cache and request.cache != "auto":
         # Pickled because the repr of a long index array leaves out its middle.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from keras_h5seq import notify
-from keras_h5seq.index.locating import Failure
+from keras_h5seq.index.locating import FileFailure
 from keras_h5seq.io.file import File
 
 _LISTED = 10
@@ -18,7 +18,7 @@ class BadFiles(Exception):
         self.errors = errors
 
 
-def report(failures: Sequence[Failure], total: int, on_bad_files: str) -> None:
+def report(failures: Sequence[FileFailure], total: int, on_bad_files: str) -> None:
     """Raise one error for all, of the first one's type, or warn that they are left out."""
     first = failures[0][1]
     if total == 1:

@@ -10,7 +10,7 @@ import numpy as np
 from keras_h5seq.index.dataset import Dataset, bytes_are_values, label_of
 from keras_h5seq.index.describe import Group, record_of
 from keras_h5seq.io.file import File
-from keras_h5seq.opening.request import Request
+from keras_h5seq.opening.request import ArrayRequest
 from keras_h5seq.readers.contiguous import Contiguous
 from keras_h5seq.readers.scattered import Scattered
 from keras_h5seq.readers.source import Source
@@ -42,7 +42,7 @@ class DatasetList:
         return DatasetList(self.files, self.owners[numbers], keys, forms, places, self.is_matched)
 
 
-def in_bulk(found: DatasetList, request: Request) -> tuple[Source, Rows] | None:
+def in_bulk(found: DatasetList, request: ArrayRequest) -> tuple[Source, Rows] | None:
     """The reader, and each dataset's rows. None for anything that takes a closer look."""
     is_simple = request.fields is None and request.axis == 0
     if len(found.keys) < 2 or not is_simple or set(map(type, found.places)) != {int}:

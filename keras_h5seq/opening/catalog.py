@@ -13,7 +13,7 @@ from keras_h5seq.io.file import File
 from keras_h5seq.rows import Rows, bounds_of, run_of
 
 # Who put several files, or several keys, in their order: the user, or a glob. Or there is but one.
-Choice = Literal["listed", "matched", "single"]
+KeyKind = Literal["listed", "matched", "single"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,8 +30,8 @@ class Catalog:
     keys: list[str]
     owners: Rows
     bounds: Rows
-    file_choice: Choice
-    key_choice: Choice
+    file_choice: KeyKind
+    key_choice: KeyKind
     picks: Rows | None = None
     left_out: tuple[int, ...] = ()
     parts: tuple[Catalog, ...] = ()

@@ -18,7 +18,7 @@ CacheOption = Literal["auto", False] | str | os.PathLike[str]
 
 
 @dataclasses.dataclass(frozen=True)
-class Request:
+class ArrayRequest:
     """What to read.
 
     Attributes:
@@ -70,7 +70,7 @@ def make_request(
     locking: Any = None,
     storage_options: Any = None,
     on_bad_files: Any = "error",
-) -> Request:
+) -> ArrayRequest:
     stack, axis = arguments.flag("stack", stack), arguments.integer("axis", axis)
     if stack and axis != 0:
         raise ValueError(
@@ -79,7 +79,7 @@ def make_request(
         )
     paths, is_matched = find_files(files, storage_options)
     typed = os.path.expanduser(files) if isinstance(files, str | os.PathLike) else ""
-    return Request(
+    return ArrayRequest(
         paths=paths,
         typed="::".join(
             str(Url.of(each, None))

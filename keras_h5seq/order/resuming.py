@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 
-from keras_h5seq.order.row_order import Plan, Recut
+from keras_h5seq.order.row_order import Recut, RowOrder
 from keras_h5seq.order.span import Position, Share
 
 
 def recut(
-    plan: Plan, position: Position, served: int, chain_rows: int, share: Share, per_epoch: int
-) -> tuple[Plan, Position]:
+    plan: RowOrder, position: Position, served: int, chain_rows: int, share: Share, per_epoch: int
+) -> tuple[RowOrder, Position]:
     """A plan whose last batches of the epoch hold the rows not yet served, and where those begin.
 
     Args:

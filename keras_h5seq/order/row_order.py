@@ -44,7 +44,7 @@ class Recut(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Plan:
+class RowOrder:
     """A pure function from (epoch, index) to row numbers.
 
     Attributes:
@@ -72,7 +72,7 @@ class Plan:
     name: bytes = dataclasses.field(default_factory=lambda: os.urandom(12))
     permutations: PermutationCache = dataclasses.field(default_factory=PermutationCache, repr=False)
 
-    def but(self, **changes: Any) -> Plan:
+    def but(self, **changes: Any) -> RowOrder:
         """Another plan. A recut is of one loader's run, and does not carry over by itself."""
         fresh: dict[str, Any] = {
             "name": os.urandom(12),
@@ -80,7 +80,7 @@ class Plan:
         }
         return dataclasses.replace(self, **fresh | changes)
 
-    def ordered(self, drop_remainder: bool = False) -> Plan:
+    def ordered(self, drop_remainder: bool = False) -> RowOrder:
         return self.but(
             shuffle=False,
             drop_remainder=drop_remainder,
@@ -92,7 +92,7 @@ class Plan:
             is_ordered=True,
         )
 
-    def resampled(self, weights: NDArray[np.float64]) -> Plan:
+    def resampled(self, weights: NDArray[np.float64]) -> RowOrder:
         """`weights` are for all members, or for the partition."""
         cumulative = np.cumsum(weights / weights.max())
         start = 0 if len(weights) == len(self.members) else self.partition.start

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import random
 
-from keras_h5seq.order.row_order import Plan
+from keras_h5seq.order.row_order import RowOrder
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Span:
             of an unshuffled loader.
     """
 
-    plan: Plan
+    plan: RowOrder
     start: Position
     length: int
     per_epoch: int

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from keras_h5seq.order.streams import order_by_class
 
 Mask = NDArray[np.bool_]
-Codes = NDArray[np.integer[Any]]
+ClassCodes = NDArray[np.integer[Any]]
 
 _TIE, _FEW_CLASSES = 1e-9, 4096
 
@@ -22,7 +22,7 @@ def training_count(size: int, fraction: float) -> int:
     return math.floor(size * (1.0 - fraction))
 
 
-def by_row(classes: Codes, fraction: float, rng: np.random.Generator | None) -> Mask:
+def by_row(classes: ClassCodes, fraction: float, rng: np.random.Generator | None) -> Mask:
     """The last rows of each class, or random ones, in proportion to the class."""
     size = len(classes)
     counts = np.bincount(classes)
@@ -40,11 +40,11 @@ def by_row(classes: Codes, fraction: float, rng: np.random.Generator | None) -> 
 
 
 def by_group(
-    groups: Codes,
-    classes: Codes | None,
+    groups: ClassCodes,
+    classes: ClassCodes | None,
     fraction: float,
     rng: np.random.Generator | None,
-    weights: Codes | None = None,
+    weights: ClassCodes | None = None,
 ) -> Mask:
     """Whole groups, the last or random ones, that come nearest the fraction (of each class).
 
@@ -80,8 +80,8 @@ def by_group(
 
 
 def class_shares(
-    groups: Codes, classes: Codes, weights: Codes | None
-) -> Callable[[int], tuple[Codes, NDArray[Any]]]:
+    groups: ClassCodes, classes: ClassCodes, weights: ClassCodes | None
+) -> Callable[[int], tuple[ClassCodes, NDArray[Any]]]:
     """From a group to the classes in it, and the fraction of each that it holds."""
     totals = np.bincount(classes, weights)
     pairs, places = np.unique(groups * len(totals) + classes, return_inverse=True)

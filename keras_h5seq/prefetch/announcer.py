@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from keras_h5seq.prefetch.order import Order, requests_to
+from keras_h5seq.prefetch.order import ReadOrder, requests_to
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Source
 
@@ -17,7 +17,7 @@ _BATCHES_AHEAD = 2
 class Announcer:
     """Asks for the bytes of the coming batches, without waiting for them. It has no thread."""
 
-    def __init__(self, order: Order, sources: Sequence[Source], end: int) -> None:
+    def __init__(self, order: ReadOrder, sources: Sequence[Source], end: int) -> None:
         self._order = order
         self._sources = sources
         self._end = end

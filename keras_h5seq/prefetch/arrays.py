@@ -13,7 +13,7 @@ from keras_h5seq.cache.copies import Copy
 from keras_h5seq.cache.decoded_copy import DecodedCopy
 from keras_h5seq.notify import WarnOnce
 from keras_h5seq.prefetch.context import BatchContext
-from keras_h5seq.prefetch.order import Order, requests_to
+from keras_h5seq.prefetch.order import ReadOrder, requests_to
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Source, descendants
 from keras_h5seq.rows import Array, Rows
@@ -23,7 +23,7 @@ _BATCHES_SAMPLED = 8
 _FEW_BATCHES = 3
 
 # What one batch asks of one stored array.
-Requests = list[Selection]
+Selections = list[Selection]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,24 +60,24 @@ class LoaderArrays:
         """The copies that lie above the stored arrays, such as that of resized pictures."""
         return [view for view in descendants(self.sources, self.labels) if isinstance(view, Copy)]
 
-    def requests_for(self, rows: Rows) -> dict[Source, Requests]:
+    def requests_for(self, rows: Rows) -> dict[Source, Selections]:
         """What a batch of these rows asks of each stored array that it reads."""
-        requests: dict[Source, Requests] = {}
+        requests: dict[Source, Selections] = {}
         for stored, selection in requests_to(self.labels, self.sources, Selection(rows)):
             requests.setdefault(stored, []).append(selection)
         return requests
 
-    def sample_requests(self, order: Order, number: int) -> dict[Source, list[Requests]]:
+    def sample_requests(self, order: ReadOrder, number: int) -> dict[Source, list[Selections]]:
         """The requests of a few batches, spread over the epoch that holds batch `number`."""
         first = number - number % order.per_epoch
         count = min(_BATCHES_SAMPLED, order.per_epoch)
-        samples: dict[Source, list[Requests]] = {}
+        samples: dict[Source, list[Selections]] = {}
         for step in np.linspace(0, order.per_epoch - 1, count).astype(int).tolist():
             for stored, requests in self.requests_for(order.rows_of(first + step)).items():
                 samples.setdefault(stored, []).append(requests)
         return samples
 
-    def batches_in_a_glance(self, order: Order) -> int:
+    def batches_in_a_glance(self, order: ReadOrder) -> int:
         """How many batches a loop of unknown length takes before anything is prepared for it."""
         costly = [copy for copy in self.decoded_copies if copy.cost]
         if not (costly and order.is_random):
@@ -85,7 +85,7 @@ class LoaderArrays:
         batch_size = len(order.rows_of(0))
         return min(copy_policy.batches_to_earn_copy(copy, batch_size) for copy in costly)
 
-    def prepare_copies(self, order: Order) -> None:
+    def prepare_copies(self, order: ReadOrder) -> None:
         """Make the copies that a pass in this order needs, so that no worker has to."""
         if not any(isinstance(part, Copy) for part in descendants(self.sources)):
             return

@@ -13,14 +13,14 @@ _ORDERED_PART = 1 / 8
 _MOST_ORDERED_BYTES = 2**28
 
 
-class Window(Protocol):
+class BudgetedWindow(Protocol):
     nbytes: int
     is_in_order: bool
 
     def close(self) -> None: ...
 
 
-_open_windows: weakref.WeakSet[Window] = weakref.WeakSet()
+_open_windows: weakref.WeakSet[BudgetedWindow] = weakref.WeakSet()
 system.after_fork(_open_windows.clear)
 
 
@@ -44,7 +44,7 @@ def bytes_for_new_window(total: int, *, is_in_order: bool) -> int:
     return max(unused, allowed // (1 + len(others)))
 
 
-def admit(window: Window, total: int) -> None:
+def admit(window: BudgetedWindow, total: int) -> None:
     """Count a new window, and close the largest others until it fits. Their loops open new ones."""
     allowed = _part_of(total, window.is_in_order)
     others = sorted(_windows_like(window.is_in_order), key=lambda other: other.nbytes)
@@ -53,11 +53,11 @@ def admit(window: Window, total: int) -> None:
     _open_windows.add(window)
 
 
-def release(window: Window) -> None:
+def release(window: BudgetedWindow) -> None:
     _open_windows.discard(window)
 
 
-def _windows_like(is_in_order: bool) -> list[Window]:
+def _windows_like(is_in_order: bool) -> list[BudgetedWindow]:
     return [window for window in list(_open_windows) if window.is_in_order == is_in_order]
 
 

@@ -15,8 +15,8 @@ from keras_h5seq.prefetch import budget, policy
 from keras_h5seq.prefetch.announcer import Announcer
 from keras_h5seq.prefetch.arrays import LoaderArrays
 from keras_h5seq.prefetch.groups import BatchGroups, group_size
-from keras_h5seq.prefetch.order import Grouping, Order
-from keras_h5seq.prefetch.policy import Choice, Decision, Way
+from keras_h5seq.prefetch.order import Grouping, ReadOrder
+from keras_h5seq.prefetch.policy import ArrayChoice, Decision, Way
 from keras_h5seq.prefetch.prefetch import Prefetch, RowPrefetch
 from keras_h5seq.prefetch.preload import Preload, was_just_loaded
 from keras_h5seq.prefetch.slots import HeldArray, WindowMemory
@@ -26,7 +26,7 @@ from keras_h5seq.readers.source import Source
 
 
 @dataclasses.dataclass(frozen=True)
-class Survey:
+class ArraySurvey:
     """Where each stored array lies, and how the policy would have a loop read it."""
 
     course: Course
@@ -35,7 +35,7 @@ class Survey:
     total_budget: int
 
     @property
-    def choices(self) -> dict[Source, Choice]:
+    def choices(self) -> dict[Source, ArrayChoice]:
         return dict(zip(self.ranges, self.decision.choices, strict=True))
 
 
@@ -76,7 +76,7 @@ def _course_of_groups(course: Course, grouping: Grouping) -> Course:
     return Course(grouping.as_order(), range(first, last + 1), 0, course.is_abandoned)
 
 
-def _survey(arrays: LoaderArrays, course: Course) -> Survey:
+def _survey(arrays: LoaderArrays, course: Course) -> ArraySurvey:
     ranges = {}
     workloads = []
     for stored, samples in arrays.sample_requests(course.order, course.batches.start).items():
@@ -94,10 +94,10 @@ def _survey(arrays: LoaderArrays, course: Course) -> Survey:
         ordered_window=budget.bytes_for_new_window(total_budget, is_in_order=True),
     )
     decision = policy.decide(workloads, room, len(course.batches))
-    return Survey(course, ranges, decision, total_budget)
+    return ArraySurvey(course, ranges, decision, total_budget)
 
 
-def _built(arrays: LoaderArrays, survey: Survey) -> RowPrefetch:
+def _built(arrays: LoaderArrays, survey: ArraySurvey) -> RowPrefetch:
     course = survey.course
     choices = survey.choices
     prefetch = RowPrefetch(course.order)
@@ -134,7 +134,7 @@ def _watch_for_rate_limit(file: File) -> Callable[[], bool]:
     return lambda: file.request_bytes != request_bytes
 
 
-def _window_over(held: list[Source], arrays: LoaderArrays, survey: Survey) -> ShuffleWindow:
+def _window_over(held: list[Source], arrays: LoaderArrays, survey: ArraySurvey) -> ShuffleWindow:
     decision = survey.decision
     course = survey.course
     choices = survey.choices
@@ -148,7 +148,10 @@ def _window_over(held: list[Source], arrays: LoaderArrays, survey: Survey) -> Sh
 
 
 def _warn_of_refetching(
-    arrays: LoaderArrays, order: Order, choices: dict[Source, Choice], refetched_bytes: float
+    arrays: LoaderArrays,
+    order: ReadOrder,
+    choices: dict[Source, ArrayChoice],
+    refetched_bytes: float,
 ) -> None:
     sizes = {
         stored: choice.workload.touched_bytes

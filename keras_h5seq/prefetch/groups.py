@@ -15,7 +15,7 @@ import numpy as np
 from keras_h5seq import machine
 from keras_h5seq.prefetch.arrays import LoaderArrays
 from keras_h5seq.prefetch.context import BatchContext
-from keras_h5seq.prefetch.order import Grouping, Order
+from keras_h5seq.prefetch.order import Grouping, ReadOrder
 from keras_h5seq.prefetch.prefetch import ENDLESS, ReadyBatch, RowPrefetch
 
 # Smaller groups spend longer in Python: with half of this, rows of 3 KB came a sixth slower.
@@ -29,7 +29,7 @@ _GROWTH_FOR_MANY_FILES = 4
 _LEAST_GROUPS_IN_BUDGET = 64
 
 
-def group_size(arrays: LoaderArrays, order: Order, number: int, *, has_workers: bool) -> int:
+def group_size(arrays: LoaderArrays, order: ReadOrder, number: int, *, has_workers: bool) -> int:
     """How many batches to read at once, going by batch `number`. 1 if groups do not suit."""
     files = {file for stored in arrays.labels for file in stored.files}
     rows = order.rows_of(number)

@@ -11,7 +11,7 @@ import weakref
 from keras_h5seq.prefetch.arrays import LoaderArrays
 from keras_h5seq.prefetch.choose import prefetch_for
 from keras_h5seq.prefetch.context import BatchContext
-from keras_h5seq.prefetch.order import Order
+from keras_h5seq.prefetch.order import ReadOrder
 from keras_h5seq.prefetch.prefetch import Prefetch
 from keras_h5seq.prefetch.window import Course
 
@@ -30,7 +30,7 @@ class IndexingLoop:
     except groups: a caller may change a file between two indices, and expects to be told at once.
     """
 
-    def __init__(self, arrays: LoaderArrays, order: Order) -> None:
+    def __init__(self, arrays: LoaderArrays, order: ReadOrder) -> None:
         self._arrays = arrays
         self._order = order
         self._lock = threading.Lock()
@@ -101,7 +101,7 @@ class IndexingLoop:
         has_new_epoch = epoch != self._loop_at // self._order.per_epoch
         return has_jumped or has_new_epoch or self._prefetch.is_outdated
 
-    def _begin(self, order: Order, number: int) -> None:
+    def _begin(self, order: ReadOrder, number: int) -> None:
         self.close()
         if order.is_random:
             self._arrays.prepare_copies(order)

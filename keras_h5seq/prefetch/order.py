@@ -14,7 +14,7 @@ from keras_h5seq.rows import Rows
 
 
 @dataclasses.dataclass(frozen=True)
-class Order:
+class ReadOrder:
     """An endless sequence of batches, numbered on from epoch to epoch.
 
     Attributes:
@@ -65,14 +65,14 @@ class Order:
 class Grouping:
     """Cuts each epoch of `batches` into groups of `size` batches. The last may be shorter."""
 
-    batches: Order
+    batches: ReadOrder
     size: int
 
     @property
     def per_epoch(self) -> int:
         return math.ceil(self.batches.per_epoch / self.size)
 
-    def as_order(self) -> Order:
+    def as_order(self) -> ReadOrder:
         """The order in which each group is one large batch."""
         groups_in_a_pass = self.batches.per_pass * self.per_epoch / self.batches.per_epoch
         return dataclasses.replace(

@@ -51,7 +51,7 @@ class Room:
 
 
 @dataclasses.dataclass
-class Choice:
+class ArrayChoice:
     """The way to read one array.
 
     Attributes:
@@ -81,11 +81,11 @@ class Decision:
         capacity: The batches that the window holds; 0 if there is none.
     """
 
-    choices: list[Choice]
+    choices: list[ArrayChoice]
     capacity: int
 
     @property
-    def held(self) -> list[Choice]:
+    def held(self) -> list[ArrayChoice]:
         return [choice for choice in self.choices if choice.way is Way.WINDOW]
 
     @property
@@ -135,11 +135,11 @@ def decide(workloads: Sequence[Workload], room: Room, batches_left: float = math
     return Decision(choices, 0)
 
 
-def _share_out(workloads: Sequence[Workload], room: Room) -> list[Choice]:
+def _share_out(workloads: Sequence[Workload], room: Room) -> list[ArrayChoice]:
     """The way for each array if there were no window."""
     memory_left = room.free_memory * _USABLE_MEMORY
     disk_left = room.disk
-    choices: dict[int, Choice] = {}
+    choices: dict[int, ArrayChoice] = {}
     for number, workload in sorted(enumerate(workloads), key=lambda pair: pair[1].touched_bytes):
         choice = _choice_without_window(workload, memory_left, disk_left)
         choices[number] = choice
@@ -150,12 +150,12 @@ def _share_out(workloads: Sequence[Workload], room: Room) -> list[Choice]:
     return [choices[number] for number in range(len(workloads))]
 
 
-def _choice_without_window(workload: Workload, memory: float, disk: float) -> Choice:
+def _choice_without_window(workload: Workload, memory: float, disk: float) -> ArrayChoice:
     size = workload.touched_bytes
     in_use = f"the {machine.format_size(size)} in use"
     if workload.is_remote and size > disk:
         reason = f"{in_use} do not fit on disk"
-        return Choice(workload, Way.ANNOUNCED, reason, fits=False, unkept=1 - disk / size)
+        return ArrayChoice(workload, Way.ANNOUNCED, reason, fits=False, unkept=1 - disk / size)
     fits = size <= memory
     has_room_for_all = workload.is_remote or workload.stored_bytes <= memory
     if workload.share >= _LEAST_SHARE and has_room_for_all:
@@ -165,18 +165,18 @@ def _choice_without_window(workload: Workload, memory: float, disk: float) -> Ch
     else:
         way = Way.IN_PLACE
     reason = f"{in_use} fit in memory" if fits else f"{in_use} do not fit in memory"
-    return Choice(workload, way, reason, fits, unkept=0)
+    return ArrayChoice(workload, way, reason, fits, unkept=0)
 
 
-def _may_gain_from_window(choice: Choice) -> bool:
+def _may_gain_from_window(choice: ArrayChoice) -> bool:
     return choice.workload.can_hold and (choice.workload.batch_decoding > 0 or not choice.fits)
 
 
-def _are_in_order(choices: list[Choice]) -> bool:
+def _are_in_order(choices: list[ArrayChoice]) -> bool:
     return all(choice.workload.is_in_order for choice in choices)
 
 
-def _capacity(choices: list[Choice], room: Room, batches_left: float) -> int:
+def _capacity(choices: list[ArrayChoice], room: Room, batches_left: float) -> int:
     """How many batches a window over these arrays holds. More than one pass saves nothing."""
     workloads = [choice.workload for choice in choices]
     budget = room.ordered_window if _are_in_order(choices) else room.window
@@ -187,12 +187,12 @@ def _capacity(choices: list[Choice], room: Room, batches_left: float) -> int:
     return int(min(budget // batch_bytes, most_positions, most_useful, batches_left))
 
 
-def _gains(choice: Choice, capacity: int) -> bool:
+def _gains(choice: ArrayChoice, capacity: int) -> bool:
     pass_cost = choice.workload.pass_cost(capacity)
     return capacity >= 2 and _LEAST_GAIN * pass_cost <= choice.cost_in_place * capacity
 
 
-def _hold(choice: Choice, capacity: int) -> None:
+def _hold(choice: ArrayChoice, capacity: int) -> None:
     cost_in_batches = choice.workload.pass_cost(capacity) / choice.cost_in_place
     choice.way = Way.WINDOW
     choice.reason += (

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from keras_h5seq.prefetch.announcer import Announcer
 from keras_h5seq.prefetch.context import BatchContext
-from keras_h5seq.prefetch.order import Order
+from keras_h5seq.prefetch.order import ReadOrder
 from keras_h5seq.prefetch.preload import Preload
 from keras_h5seq.prefetch.slots import WindowMemory
 from keras_h5seq.prefetch.window import ShuffleWindow
@@ -27,7 +27,7 @@ class Prefetch(Protocol):
     """The loop calls `start`, `advance` and `close`. Whoever makes a batch calls the other two."""
 
     @property
-    def order(self) -> Order: ...
+    def order(self) -> ReadOrder: ...
 
     @property
     def is_outdated(self) -> bool:
@@ -68,7 +68,7 @@ class RowPrefetch:
         is_stale: Whether what the choice rested on has changed since.
     """
 
-    order: Order
+    order: ReadOrder
     preload: Preload | None = None
     announcer: Announcer | None = None
     announced: Sequence[Source] = ()

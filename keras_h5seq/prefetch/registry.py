@@ -13,7 +13,7 @@ from typing import Any
 from keras_h5seq import system
 from keras_h5seq.prefetch.arrays import LoaderArrays
 from keras_h5seq.prefetch.indexing import IndexingLoop
-from keras_h5seq.prefetch.order import Order
+from keras_h5seq.prefetch.order import ReadOrder
 from keras_h5seq.prefetch.prefetch import Prefetch
 
 # Training, validation and a callback's views may be indexed in turns.
@@ -44,7 +44,7 @@ class Registry:
     def remove(self, prefetch: Prefetch) -> None:
         self.running.remove(prefetch)
 
-    def begin_indexing(self, arrays: LoaderArrays, order: Order) -> IndexingLoop:
+    def begin_indexing(self, arrays: LoaderArrays, order: ReadOrder) -> IndexingLoop:
         loop = self.indexed.setdefault(order.name, IndexingLoop(arrays, order))
         for name in list(self.indexed)[:-_MOST_VIEWS_INDEXED]:
             self.indexed.pop(name, None)  # which closes it

@@ -12,7 +12,7 @@ import numpy as np
 from keras_h5seq.io.changes import require_unchanged
 from keras_h5seq.io.file import File
 from keras_h5seq.io.range_reader import load_ranges
-from keras_h5seq.prefetch.order import Order, requests_to
+from keras_h5seq.prefetch.order import ReadOrder, requests_to
 from keras_h5seq.prefetch.slots import NO_ROW, SlotTable, WindowMemory
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Source
@@ -73,7 +73,7 @@ class Stretch:
     """Works out which rows some consecutive batches need, and cuts them into blocks."""
 
     def __init__(
-        self, memory: WindowMemory, order: Order, sources: Sequence[Source], batches: range
+        self, memory: WindowMemory, order: ReadOrder, sources: Sequence[Source], batches: range
     ) -> None:
         self._order = order
         self._sources = sources

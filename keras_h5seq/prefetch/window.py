@@ -15,7 +15,7 @@ from keras_h5seq import machine
 from keras_h5seq.io import pages
 from keras_h5seq.io.changes import require_unchanged
 from keras_h5seq.prefetch import budget
-from keras_h5seq.prefetch.order import Order
+from keras_h5seq.prefetch.order import ReadOrder
 from keras_h5seq.prefetch.pace import Pace
 from keras_h5seq.prefetch.slots import WindowMemory
 from keras_h5seq.prefetch.stretch import Stretch
@@ -42,7 +42,7 @@ class Course:
         is_abandoned: Whether the loop has ended without closing its window.
     """
 
-    order: Order
+    order: ReadOrder
     batches: range
     depth: int
     is_abandoned: Callable[[], bool]

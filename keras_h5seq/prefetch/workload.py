@@ -10,8 +10,8 @@ import numpy as np
 
 from keras_h5seq.cache.policy import is_costly
 from keras_h5seq.io.range_reader import FileRanges
-from keras_h5seq.prefetch.arrays import Requests
-from keras_h5seq.prefetch.order import Order
+from keras_h5seq.prefetch.arrays import Selections
+from keras_h5seq.prefetch.order import ReadOrder
 from keras_h5seq.readers.source import Source
 
 
@@ -68,7 +68,7 @@ class Workload:
 
 
 def workload_of(
-    stored: Source, order: Order, samples: list[Requests], ranges: list[FileRanges]
+    stored: Source, order: ReadOrder, samples: list[Selections], ranges: list[FileRanges]
 ) -> Workload:
     """`samples` are the requests of a few batches, and `ranges` all of the array's bytes."""
     reader = stored.inputs[0]

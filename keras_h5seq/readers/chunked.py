@@ -14,7 +14,7 @@ from keras_h5seq.readers.bands import bands_of, cuts_of
 from keras_h5seq.readers.codecs import Unfamiliar
 from keras_h5seq.readers.execute import DamagedChunk, Layout, execute
 from keras_h5seq.readers.fallback import Fallback
-from keras_h5seq.readers.plans import ChunkPlan, Part, Plan, dense_strides
+from keras_h5seq.readers.plans import ChunkPart, ChunkPlan, ReadPlan, dense_strides
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.rows import Array
 
@@ -37,11 +37,11 @@ class Chunked(Layout):
         is_row_a_chunk = self.chunk == (1, *self.shape[1:]) and self._index.is_complete
         self._decodes_rows = is_row_a_chunk and bool(dataset.filters)
 
-    def plan(self, selection: Selection) -> Plan:
+    def plan(self, selection: Selection) -> ReadPlan:
         form = self._dataset, selection.shape_from(self.shape), (self.chunk, self._chunk_strides)
         if self._decodes_rows and not selection.size:
             return ChunkPlan(*form, selection.rows)
-        parts: dict[int, list[Part]] = {}
+        parts: dict[int, list[ChunkPart]] = {}
         for first, rows, box in selection.by_box(self.shape):
             # For each chunk that a band has in the box: its number in the band, the part that is
             # wanted, and where that goes.

@@ -17,7 +17,7 @@ import numpy as np
 
 from keras_h5seq.rows import Array
 
-Options = tuple[int, ...]
+FilterOptions = tuple[int, ...]
 
 _BLOSC_SNAPPY = 3
 # In the header of a Blosc chunk: a flag, two codes for its codec, and the first filter of a plugin.
@@ -39,23 +39,23 @@ class Unfamiliar(Exception):
     """A sound chunk, perhaps, but in a form that is left to HDF5's own filter."""
 
 
-def gzip(data: Any, out: Any, options: Options) -> int:
+def gzip(data: Any, out: Any, options: FilterOptions) -> int:
     return len(imagecodecs.deflate_decode(data, out=out))
 
 
-def lzf(data: Any, out: Any, options: Options) -> int:
+def lzf(data: Any, out: Any, options: FilterOptions) -> int:
     return len(imagecodecs.lzf_decode(data, out=out))
 
 
-def zstd(data: Any, out: Any, options: Options) -> int:
+def zstd(data: Any, out: Any, options: FilterOptions) -> int:
     return len(imagecodecs.zstd_decode(data, out=out))
 
 
-def lz4(data: Any, out: Any, options: Options) -> int:
+def lz4(data: Any, out: Any, options: FilterOptions) -> int:
     return len(imagecodecs.lz4h5_decode(data, out=out))
 
 
-def blosc(data: Any, out: Any, options: Options) -> int:
+def blosc(data: Any, out: Any, options: FilterOptions) -> int:
     flags, size, used = _BLOSC_HEADER.unpack_from(data)
     # Blosc itself would trust both sizes, and go past the end of a buffer.
     if not _BLOSC_HEADER.size <= used <= len(data) or size > len(out):
@@ -65,7 +65,7 @@ def blosc(data: Any, out: Any, options: Options) -> int:
     return len(imagecodecs.blosc_decode(data, numthreads=1, out=out))
 
 
-def blosc2(data: Any, out: Any, options: Options) -> int:
+def blosc2(data: Any, out: Any, options: FilterOptions) -> int:
     """The filter stores a frame of one chunk, whose blocks are boxes if it has several axes."""
     mark, start, stored = _FRAME_HEADER.unpack_from(data)
     if mark != _FRAME_MARK:
@@ -105,7 +105,7 @@ def blosc2(data: Any, out: Any, options: Options) -> int:
 
 
 # Bitshuffle is left to HDF5, whose filter takes one call for a chunk where imagecodecs takes many.
-DECODERS: dict[int, Callable[[Any, Array, Options], int]] = {
+DECODERS: dict[int, Callable[[Any, Array, FilterOptions], int]] = {
     1: gzip,
     32000: lzf,
     32001: blosc,
@@ -115,7 +115,7 @@ DECODERS: dict[int, Callable[[Any, Array, Options], int]] = {
 }
 
 
-def is_familiar(number: int, options: Options) -> bool:
+def is_familiar(number: int, options: FilterOptions) -> bool:
     decoder = DECODERS.get(number)
     return decoder is not None and not (decoder is blosc and options[6:7] == (_BLOSC_SNAPPY,))
 

@@ -10,7 +10,7 @@ import numpy as np
 from keras_h5seq.io.range_reader import Ranges
 from keras_h5seq.readers.contiguous import Contiguous
 from keras_h5seq.readers.selection import Selection
-from keras_h5seq.readers.source import Requests, Source, files_of
+from keras_h5seq.readers.source import Source, SourceReads, files_of
 from keras_h5seq.rows import BLOCK_BYTES, Array, Rows, as_rows, bounds_of, grouped, objects, run_of
 
 
@@ -65,7 +65,7 @@ class Joined(Source):
         assert values is not None
         return values
 
-    def translate(self, selection: Selection) -> Requests:
+    def translate(self, selection: Selection) -> SourceReads:
         return [(part, asked) for part, asked, _ in self._shares(selection)]
 
     def shapes(self) -> Rows:
@@ -153,7 +153,7 @@ class Derived(Source):
         values = self._function(*(each.read(asked) for each, asked in self.translate(selection)))
         return selection.crop(values, self._kept)
 
-    def translate(self, selection: Selection) -> Requests:
+    def translate(self, selection: Selection) -> SourceReads:
         return super().translate(selection.limited(self._kept))
 
     def blocks(self, nbytes: int = BLOCK_BYTES) -> Iterator[range]:

@@ -15,7 +15,7 @@ from keras_h5seq.io.range_reader import RangeReader, Ranges
 from keras_h5seq.io.ranges import gather
 from keras_h5seq.properties import cached_property
 from keras_h5seq.readers.execute import Layout
-from keras_h5seq.readers.plans import CopyPlan, Plan, SpanPlan, dense_strides
+from keras_h5seq.readers.plans import CopyPlan, ReadPlan, SpanPlan, dense_strides
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Source
 from keras_h5seq.rows import Array, Rows, RunFinder, spanned
@@ -79,7 +79,7 @@ class Contiguous(Layout):
         table = [np.concatenate(column) for column in zip(*tables, strict=True)]
         return Contiguous(list(numbers), table, sources[0].shape[1:], sources[0].dtype)
 
-    def plan(self, selection: Selection) -> Plan:
+    def plan(self, selection: Selection) -> ReadPlan:
         if type(selection.lengths) is not int and self._is_dense and not selection.size:
             return self._spans(selection.starts, selection.starts + selection.lengths)
         if selection.has_spans and (

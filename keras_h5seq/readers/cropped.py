@@ -10,7 +10,7 @@ import numpy as np
 from keras_h5seq.io.range_reader import Ranges
 from keras_h5seq.readers.bands import cuts_of
 from keras_h5seq.readers.selection import Selection
-from keras_h5seq.readers.source import Requests, Source, Wrapper
+from keras_h5seq.readers.source import Source, SourceReads, Wrapper
 from keras_h5seq.rows import BLOCK_BYTES, Array, Box, size_of
 
 
@@ -32,7 +32,7 @@ class Cropped(Wrapper):
     def read(self, selection: Selection) -> Array:
         return self.source.read(self._in_whole(selection))
 
-    def translate(self, selection: Selection) -> Requests:
+    def translate(self, selection: Selection) -> SourceReads:
         return [(self.source, self._in_whole(selection))]
 
     def ranges(self, selection: Selection | None = None) -> Ranges:

@@ -17,7 +17,7 @@ from keras_h5seq.io.file import ByteSource
 from keras_h5seq.io.range_reader import RangeReader, Ranges
 from keras_h5seq.io.ranges import gather
 from keras_h5seq.readers import filters
-from keras_h5seq.readers.plans import ChunkPlan, CopyPlan, Plan, SpanPlan, run_length
+from keras_h5seq.readers.plans import ChunkPlan, CopyPlan, ReadPlan, SpanPlan, run_length
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Source
 from keras_h5seq.rows import Array
@@ -35,7 +35,7 @@ class Layout(Source):
 
     range_reader: RangeReader
 
-    def plan(self, selection: Selection) -> Plan:
+    def plan(self, selection: Selection) -> ReadPlan:
         raise NotImplementedError
 
     def read(self, selection: Selection) -> Array:
@@ -55,7 +55,7 @@ class DamagedChunk(Exception):
     """Its arguments are the chunk's position in the plan, and the cause."""
 
 
-def execute(plan: Plan, reader: RangeReader) -> Any:
+def execute(plan: ReadPlan, reader: RangeReader) -> Any:
     """A new buffer with the result, in C order."""
     began = time.perf_counter()
     if isinstance(plan, CopyPlan):

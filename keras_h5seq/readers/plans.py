@@ -15,7 +15,7 @@ from keras_h5seq.rows import Rows
 # For each range: the number of its file (None if there is one file), its offset and its size.
 ByteRanges = tuple[Any, Rows, Any]
 # The part of a chunk that is wanted, and its place in the result.
-Part = tuple[tuple[Any, ...], tuple[Any, ...]]
+ChunkPart = tuple[tuple[Any, ...], tuple[Any, ...]]
 
 
 @dataclasses.dataclass(slots=True)
@@ -67,8 +67,8 @@ class ChunkPlan:
     shape: tuple[int, ...]
     chunk: tuple[tuple[int, ...], tuple[int, ...]]
     places: Rows
-    parts: list[list[Part]] | None = None
-    unwritten: list[Part] = dataclasses.field(default_factory=list)
+    parts: list[list[ChunkPart]] | None = None
+    unwritten: list[ChunkPart] = dataclasses.field(default_factory=list)
 
     def ranges(self) -> ByteRanges:
         index = self.dataset.index
@@ -76,7 +76,7 @@ class ChunkPlan:
         return None, index.offsets[self.places], index.sizes[self.places]
 
 
-Plan = CopyPlan | SpanPlan | ChunkPlan
+ReadPlan = CopyPlan | SpanPlan | ChunkPlan
 
 
 def dense_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:

@@ -11,7 +11,7 @@ import numpy as np
 from keras_h5seq.io.file import File
 from keras_h5seq.io.range_reader import RangeReader
 from keras_h5seq.readers.execute import Layout, execute, views
-from keras_h5seq.readers.plans import CopyPlan, Plan, SpanPlan, dense_strides, runs_of
+from keras_h5seq.readers.plans import CopyPlan, ReadPlan, SpanPlan, dense_strides, runs_of
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.rows import Array, Rows, objects
 
@@ -36,7 +36,7 @@ class Scattered(Layout):
     def shapes(self) -> Rows:
         return self._shapes
 
-    def plan(self, selection: Selection) -> Plan:
+    def plan(self, selection: Selection) -> ReadPlan:
         selection, itemsize = selection.by_row(), self._stored.itemsize
         rows, size = selection.starts, selection.size
         if not size:

@@ -14,7 +14,7 @@ from keras_h5seq.io.range_reader import Ranges
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.rows import BLOCK_BYTES, Array, Rows, objects
 
-Requests = Iterable[tuple["Source", Selection]]
+SourceReads = Iterable[tuple["Source", Selection]]
 
 
 class Source:
@@ -70,7 +70,7 @@ class Source:
         """One or more whole rows, which the caller may keep."""
         return owned(self.read(Selection(rows)), self.element)
 
-    def translate(self, selection: Selection) -> Requests:
+    def translate(self, selection: Selection) -> SourceReads:
         """What `read` asks of the inputs, in its order. Prefetching follows the same requests."""
         return [(each, selection) for each in self.inputs]
 
@@ -118,7 +118,7 @@ class Wrapper(Source):
         self.element, self.rank = source.element, source.rank
         self.cost, self.chunk, self.is_encoded = source.cost, source.chunk, source.is_encoded
 
-    def translate(self, selection: Selection) -> Requests:
+    def translate(self, selection: Selection) -> SourceReads:
         return [(self.source, selection.limited(0))]
 
     def shapes(self) -> Rows:
@@ -145,7 +145,7 @@ def read_spans(source: Source, starts: Rows, lengths: Rows) -> Array:
     return np.empty((0, *source.shape[1:]), source.dtype)
 
 
-def span_requests(sources: Sequence[Source], starts: Rows, lengths: Rows) -> Requests:
+def span_requests(sources: Sequence[Source], starts: Rows, lengths: Rows) -> SourceReads:
     if not lengths.all():
         starts, lengths = starts[lengths > 0], lengths[lengths > 0]
     return [(each, Selection(starts, lengths)) for each in sources] if len(starts) else []

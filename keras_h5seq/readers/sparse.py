@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from keras_h5seq.readers.selection import Selection
-from keras_h5seq.readers.source import Requests, Source, files_of, read_spans, span_requests
+from keras_h5seq.readers.source import Source, SourceReads, files_of, read_spans, span_requests
 from keras_h5seq.rows import Array, Rows, bounds_of, run_of
 
 _ENTRIES_AT_ONCE = 2**21
@@ -59,7 +59,7 @@ class Sparse(Source):
         cuts = np.unique([0, *(cuts - 1).clip(0), self.shape[0]])
         return map(np.arange, cuts[:-1], cuts[1:])
 
-    def translate(self, selection: Selection) -> Requests:
+    def translate(self, selection: Selection) -> SourceReads:
         return span_requests(self.inputs, *self._spans(selection.rows))
 
     def _spans(self, rows: Rows) -> tuple[Rows, Rows]:

@@ -10,7 +10,7 @@ from keras_h5seq.index.dataset import Dataset
 from keras_h5seq.readers.chunked import Chunked
 from keras_h5seq.readers.contiguous import Contiguous
 from keras_h5seq.readers.execute import execute
-from keras_h5seq.readers.plans import CopyPlan, Plan
+from keras_h5seq.readers.plans import CopyPlan, ReadPlan
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Source
 from keras_h5seq.rows import Array
@@ -39,7 +39,7 @@ class Tiles(Chunked):
         # page read from disk.
         self.cost = self._offsets.shape[1] * max(self._tile_bytes, 1024)
 
-    def plan(self, selection: Selection) -> Plan:
+    def plan(self, selection: Selection) -> ReadPlan:
         if selection.size:
             return super().plan(selection)
         bands, inside = np.divmod(selection.rows, self.band)

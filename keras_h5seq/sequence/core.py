@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import keras
 
 from keras_h5seq import arguments
-from keras_h5seq.order.row_order import Plan
+from keras_h5seq.order.row_order import RowOrder
 from keras_h5seq.order.span import Position
 from keras_h5seq.properties import cached_property
 from keras_h5seq.sequence.sources import Sources
@@ -33,7 +33,7 @@ class Progress:
 
     position: Position
     is_resumed: bool = False
-    counter: Callable[[], tuple[Plan, Position]] | None = None
+    counter: Callable[[], tuple[RowOrder, Position]] | None = None
     passes: int = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -50,7 +50,7 @@ class Core:
 
     manager: WorkerManager  # first, and so dropped first: workers end before their files go
     sources: Sources
-    plan: Plan
+    plan: RowOrder
     progress: Progress
     is_training: bool = True
 
@@ -93,7 +93,7 @@ def note_progress(loader: Loader, **changes: Any) -> None:
     change(loader, progress=dataclasses.replace(loader._core.progress, **changes))
 
 
-def view_of(loader: L, plan: Plan, epoch: int | None = None, **changes: Any) -> L:
+def view_of(loader: L, plan: RowOrder, epoch: int | None = None, **changes: Any) -> L:
     """A loader that shares all else with this one, at the top of an epoch."""
     # Not `copy.copy`, which would lose whatever a subclass's `__getstate__` leaves out.
     view = object.__new__(type(loader))

@@ -15,7 +15,7 @@ from keras_h5seq.array.views.pad import Padded, require_room
 from keras_h5seq.index.paths import Files
 from keras_h5seq.opening.request import CacheOption
 from keras_h5seq.order.members import Members, listed, pick
-from keras_h5seq.order.row_order import Plan
+from keras_h5seq.order.row_order import RowOrder
 from keras_h5seq.order.span import Position
 from keras_h5seq.rows import Rows
 from keras_h5seq.sequence import batches, loops, statistics
@@ -112,7 +112,7 @@ class H5Sequence(Loader):
         setting_of(self)
         if steps_per_epoch is not None:
             steps_per_epoch = arguments.integer("steps_per_epoch", steps_per_epoch, 1)
-        plan = Plan(
+        plan = RowOrder(
             members=range(0),
             batch_size=arguments.integer("batch_size", batch_size, 1),
             shuffle=arguments.flag("shuffle", shuffle),
@@ -441,7 +441,7 @@ class H5Sequence(Loader):
     # Inside
 
     @property
-    def _plan(self) -> Plan:
+    def _plan(self) -> RowOrder:
         return self._core.plan
 
     @property
@@ -479,7 +479,7 @@ class H5Sequence(Loader):
             raise IndexError(f"Batch {index} is out of range for a loader of {count:,} batches.")
         return index % count
 
-    def _view(self: Self, plan: Plan) -> Self:
+    def _view(self: Self, plan: RowOrder) -> Self:
         return view_of(self, _checked(plan, self._sources))
 
     def _of(self: Self, members: Members) -> Self:
@@ -496,7 +496,7 @@ class H5Sequence(Loader):
             )
 
 
-def _checked(plan: Plan, sources: Sources) -> Plan:
+def _checked(plan: RowOrder, sources: Sources) -> RowOrder:
     if not plan.has_batches:
         raise ValueError(
             f"A loader needs at least one batch, but this one has {plan.num_samples or 'no'} "

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from keras_h5seq import notify
-from keras_h5seq.order.row_order import Plan
+from keras_h5seq.order.row_order import RowOrder
 from keras_h5seq.order.span import Position, Share, Span
 from keras_h5seq.sequence.core import Loader, change, core_of, note_progress, setting_of
 from keras_h5seq.sequence.resuming.state import fit_to_share
@@ -27,7 +27,7 @@ class _BatchCounter:
         start = core.progress.start
         self.span, self.handed = Span(core.plan, start, count - start.batches, count), 0
 
-    def __call__(self) -> tuple[Plan, Position]:
+    def __call__(self) -> tuple[RowOrder, Position]:
         batches = self.span.start.batches + self.handed
         return self.span.plan, Position(self.span.start.epoch, batches, batches)
 

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 
 from keras_h5seq.prefetch.choose import prefetch_for
-from keras_h5seq.prefetch.order import Order
+from keras_h5seq.prefetch.order import ReadOrder
 from keras_h5seq.prefetch.prefetch import ENDLESS, Prefetch, RowPrefetch
 from keras_h5seq.prefetch.window import Course
 from keras_h5seq.sequence.sources import Sources
@@ -38,7 +38,7 @@ class Run:
         self._setting: Setting | None = None
         self._lock = threading.RLock()
 
-    def next_loop(self, order: Order, first: int, setting: Setting) -> Prefetch | None:
+    def next_loop(self, order: ReadOrder, first: int, setting: Setting) -> Prefetch | None:
         """Count one more loop. Returns the prefetch of the loop before, if that can go on."""
         self._loops_left -= 1
         prefetch = self._prefetch
@@ -46,12 +46,12 @@ class Run:
             return None
         return prefetch if prefetch.leads_to(first) else None
 
-    def hold_off(self, order: Order) -> Prefetch:
+    def hold_off(self, order: ReadOrder) -> Prefetch:
         """A prefetch that does nothing, for a loop that may be a mere glance."""
         return self._replace_with(RowPrefetch(order))
 
     def new_prefetch(
-        self, order: Order, batches: range, setting: Setting, *, is_bucketed: bool
+        self, order: ReadOrder, batches: range, setting: Setting, *, is_bucketed: bool
     ) -> Prefetch:
         """For a loop that has `batches` yet to take. The caller starts it."""
         self.hold_off(order)  # which frees the memory of the one before

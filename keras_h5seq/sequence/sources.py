@@ -24,19 +24,19 @@ from keras_h5seq.opening.catalog import Catalog
 from keras_h5seq.opening.request import cache_option, keys_of, make_request
 from keras_h5seq.order.buckets import Buckets
 from keras_h5seq.order.members import take
-from keras_h5seq.order.row_order import Plan
+from keras_h5seq.order.row_order import RowOrder
 from keras_h5seq.order.span import Share, Span
 from keras_h5seq.prefetch.arrays import LoaderArrays
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.prefetch.indexing import IndexingLoop
-from keras_h5seq.prefetch.order import Order
+from keras_h5seq.prefetch.order import ReadOrder
 from keras_h5seq.prefetch.registry import Registry
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import descendants, owned
 from keras_h5seq.rows import Array, Rows
 from keras_h5seq.sequence import nests
 
-Source = Lazy | Array
+LoaderSource = Lazy | Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +44,7 @@ class _Name:
     key: str | None
 
 
-def order_of(plan: Plan, span: Span | None = None) -> Order:
+def order_of(plan: RowOrder, span: Span | None = None) -> ReadOrder:
     """The order in which a loop over `span` asks for rows; by default, a plain loop."""
     share = span.share if span else Share()
     per_epoch = max(1, len(plan) // share.count)
@@ -54,7 +54,7 @@ def order_of(plan: Plan, span: Span | None = None) -> Order:
         is_predictable = span.per_epoch <= per_epoch and not span.is_permuted
         per_epoch = max(1, min(per_epoch, span.per_epoch))
     shards = math.prod(count for _, count in plan.shards)
-    return Order(
+    return ReadOrder(
         name=plan.name,
         rows=plan.rows_of_each,
         per_epoch=per_epoch,
@@ -103,7 +103,7 @@ class Sources:
 
         indexes: dict[str, Any] = {}
 
-        def opened(source: Any, name: str) -> Source | _Name:
+        def opened(source: Any, name: str) -> LoaderSource | _Name:
             if isinstance(source, H5Array):
                 return lazy_of(source)
             if source is not None and not isinstance(source, str):
@@ -155,7 +155,7 @@ class Sources:
     def overlaps(self) -> list[tuple[Any, Rows | None]]:
         return [overlap for each in self._lazies for overlap in each.overlaps()]
 
-    def batch(self, plan: Plan, epoch: int, index: int) -> tuple[Any, Rows]:
+    def batch(self, plan: RowOrder, epoch: int, index: int) -> tuple[Any, Rows]:
         """All parts of a batch, and its row numbers."""
         context = None
         for prefetch in self.registry.running:
@@ -179,7 +179,7 @@ class Sources:
             return tuple(lazy_values)
         remaining = iter(lazy_values)
 
-        def values_of(source: Source) -> Array:
+        def values_of(source: LoaderSource) -> Array:
             values = next(remaining) if isinstance(source, Lazy) else source[rows]
             return _with_text_as_objects(values)
 
@@ -199,7 +199,7 @@ class Sources:
             "padded. Pass x=H5Array(..., ragged=True).pad()."
         )
 
-    def in_buckets(self, plan: Plan) -> list[Sources]:
+    def in_buckets(self, plan: RowOrder) -> list[Sources]:
         """For each bucket, these sources padded only as far as its rows need."""
         buckets, known = plan.buckets, self._narrowed or weakref.WeakKeyDictionary()
         assert buckets is not None
@@ -230,7 +230,7 @@ class Sources:
         source = self._called(name)
         return source.label if isinstance(source, Lazy) else "the array in memory"
 
-    def prepare(self, plan: Plan) -> None:
+    def prepare(self, plan: RowOrder) -> None:
         """Notice changed files and make copies here, once, and not in each worker."""
         for each in self.stored:
             each.refresh()
@@ -249,14 +249,14 @@ class Sources:
             each.close()
 
     def _hold(self, parts: tuple[Any, ...]) -> None:
-        self.parts, self.named = parts, list[tuple[str, Source]](nests.batch_leaves(parts))
+        self.parts, self.named = parts, list[tuple[str, LoaderSource]](nests.batch_leaves(parts))
         self.row_bytes = sum(math.prod(s.shape[1:]) * s.dtype.itemsize for _, s in self.named)
         self._lazies = [source for _, source in self.named if isinstance(source, Lazy)]
         self.is_numeric = all(source.dtype.kind in "biufc" for _, source in self.named)
         self._is_flat = self.is_numeric and all(isinstance(part, Lazy) for part in parts)
         self._narrowed = None
 
-    def _indexing_loop(self, plan: Plan) -> IndexingLoop:
+    def _indexing_loop(self, plan: RowOrder) -> IndexingLoop:
         loop = self.registry.indexed.get(plan.name)
         if loop is None:
             self.join_arrays()
@@ -270,5 +270,5 @@ class Sources:
         )
         return narrow
 
-    def _called(self, name: str) -> Source:
+    def _called(self, name: str) -> LoaderSource:
         return dict(self.named).get(name, self.named[0][1])

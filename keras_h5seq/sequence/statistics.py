@@ -11,7 +11,7 @@ import numpy as np
 
 from keras_h5seq import machine, notify
 from keras_h5seq.array.lazy import Lazy
-from keras_h5seq.order.row_order import Plan
+from keras_h5seq.order.row_order import RowOrder
 from keras_h5seq.rows import BLOCK_BYTES, Rows
 from keras_h5seq.sequence import batches, nests
 from keras_h5seq.sequence.core import core_of, overrides
@@ -124,7 +124,7 @@ def _collected(pieces: Iterable[Any], num_rows: int) -> Any:
     return nests.mapped(lambda leaf: leaf[:start], whole)
 
 
-def _of_sources(sources: Sources, plan: Plan, axis: Axis) -> Any:
+def _of_sources(sources: Sources, plan: RowOrder, axis: Axis) -> Any:
     x, results = sources.parts[0], []
     for name, source in nests.leaves(x, "x"):
         source = (source.unpadded() or source) if isinstance(source, Lazy) else source
@@ -165,7 +165,7 @@ def _shape_of(source: Lazy) -> tuple[Any, ...]:
     )
 
 
-def _blocks(plan: Plan, numbers_a_row: int) -> Iterator[Rows]:
+def _blocks(plan: RowOrder, numbers_a_row: int) -> Iterator[Rows]:
     # Reckoned at 8 bytes a number, since `stats` works in float64.
     blocks = plan.ordered().but(batch_size=max(1, 2 * BLOCK_BYTES // (8 * max(1, numbers_a_row))))
     return (blocks.rows(0, index) for index in range(len(blocks)))

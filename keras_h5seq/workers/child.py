@@ -19,7 +19,7 @@ from typing import Any
 from keras_h5seq import system
 from keras_h5seq.workers import forks, serialization, slots
 from keras_h5seq.workers.draws import GeneratorWatch
-from keras_h5seq.workers.failures import Failure
+from keras_h5seq.workers.failures import WorkerFailure
 from keras_h5seq.workers.job import Job
 from keras_h5seq.workers.messages import (
     AddJob,
@@ -28,8 +28,8 @@ from keras_h5seq.workers.messages import (
     Make,
     Ready,
     Reply,
-    Request,
     Skipped,
+    WorkerRequest,
 )
 
 _PARENT_CHECK_SECONDS = 0.5
@@ -51,7 +51,7 @@ def serve(
         forks.keep_torch_to_one_thread()
     system.keep_freed_memory()
     serialization.received.update(pieces)
-    inbox: queue.SimpleQueue[Request] = queue.SimpleQueue()
+    inbox: queue.SimpleQueue[WorkerRequest] = queue.SimpleQueue()
     dropped: set[int] = set()
     threading.Thread(target=_listen, args=(connection, inbox, dropped), daemon=True).start()
     maker, known_slots = _BatchMaker(jobs), dict[int | None, slots.Slot]()
@@ -89,7 +89,7 @@ class _BatchMaker:
             self._watch.check(job)
             return slots.pack(batch, slot)
         except BaseException as error:
-            return Failure.of(error)
+            return WorkerFailure.of(error)
         finally:
             with contextlib.suppress(Exception):  # the process is ended without a chance to flush
                 sys.stdout.flush()
@@ -113,7 +113,7 @@ class _BatchMaker:
         return loaded
 
 
-def _listen(connection: Any, inbox: queue.SimpleQueue[Request], dropped: set[int]) -> None:
+def _listen(connection: Any, inbox: queue.SimpleQueue[WorkerRequest], dropped: set[int]) -> None:
     """Read at all times, so that the parent never blocks; end the process when the parent ends."""
     parent, parent_id = multiprocessing.parent_process(), os.getppid()
     assert parent is not None

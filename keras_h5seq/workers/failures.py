@@ -12,7 +12,7 @@ import cloudpickle
 
 
 @dataclasses.dataclass(frozen=True)
-class Failure:
+class WorkerFailure:
     """An exception in as many pickled forms as it allows, the most faithful first."""
 
     forms: list[bytes]
@@ -20,7 +20,7 @@ class Failure:
     trace: str
 
     @staticmethod
-    def of(error: BaseException) -> Failure:
+    def of(error: BaseException) -> WorkerFailure:
         # A constructor with arguments of its own breaks unpickling, so the parts go as well.
         kind, forms = type(error), []
         for form in (error, (kind, error.args, vars(error)), (kind, (str(error),), {})):
@@ -31,7 +31,7 @@ class Failure:
         trace = "".join(traceback.format_exception(error))
         for note in getattr(error, "__notes__", ()):  # they travel with the exception
             trace = trace.replace(f"{note}\n", "")
-        return Failure(forms, str(error), trace.rstrip())
+        return WorkerFailure(forms, str(error), trace.rstrip())
 
     def rebuilt(self) -> BaseException:
         error: BaseException = RuntimeError(self.summary)

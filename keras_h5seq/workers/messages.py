@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from keras_h5seq.workers.failures import Failure
+from keras_h5seq.workers.failures import WorkerFailure
 from keras_h5seq.workers.slots import PackedBatch
 
 
@@ -45,5 +45,5 @@ class Skipped(NamedTuple):
     """The batch's job was dropped before its turn."""
 
 
-Request = AddJob | DropJob | AddSlot | Make
-Reply = PackedBatch | Failure | Skipped
+WorkerRequest = AddJob | DropJob | AddSlot | Make
+Reply = PackedBatch | WorkerFailure | Skipped

@@ -22,7 +22,7 @@ import psutil
 
 from keras_h5seq import notify
 from keras_h5seq.workers.draws import CallTrace
-from keras_h5seq.workers.failures import Failure
+from keras_h5seq.workers.failures import WorkerFailure
 from keras_h5seq.workers.job import Job, NeedsThreads, ProcessesFailed
 from keras_h5seq.workers.messages import Ready, Skipped
 from keras_h5seq.workers.serialization import SerializedJob
@@ -87,7 +87,7 @@ class Pool:
             notify.warn(self._warnings.pop(0))
         if isinstance(task.reply, Exception):
             raise task.reply
-        if isinstance(task.reply, Failure):
+        if isinstance(task.reply, WorkerFailure):
             raise task.reply.rebuilt()
         if isinstance(task.reply, Skipped):
             raise CancelledError
@@ -249,14 +249,14 @@ class Processes:
     def __init__(self, pool: Pool, pooled: PooledJob, depth: int) -> None:
         self._pool, self._order, self._depth = pool, pooled, depth
 
-    def submit(self, number: int) -> _BatchFuture:
-        return _BatchFuture(self._pool, self._pool.submit(self._order, number), self._depth)
+    def submit(self, number: int) -> _PooledFuture:
+        return _PooledFuture(self._pool, self._pool.submit(self._order, number), self._depth)
 
     def close(self) -> None:
         self._pool.forget(self._order)
 
 
-class _BatchFuture:
+class _PooledFuture:
     def __init__(self, pool: Pool, task: Task, depth: int) -> None:
         self._pool, self._task, self._depth = pool, task, depth
 

@@ -21,7 +21,7 @@ from keras_h5seq.names import encoded
 from keras_h5seq.readers.bands import tiles_of
 from keras_h5seq.readers.resolved_vds import needs_resolving, open_resolved
 from keras_h5seq.write import output, scales
-from keras_h5seq.write.repack_plan import Output, Selection, plan_outputs
+from keras_h5seq.write.repack_plan import Output, RepackSelection, plan_outputs
 
 _BOX_BYTES = 64 * 2**20
 # These tie a dataset to others by addresses and numbers that mean nothing in another file.
@@ -31,7 +31,7 @@ _SCALE_MARKS = ("DIMENSION_LIST", "REFERENCE_LIST", "_Netcdf4Dimid", "_Netcdf4Co
 def repack(
     sources: list[str],
     destination: str,
-    selection: Selection,
+    selection: RepackSelection,
     compression: str | None,
     overwrite: bool,
 ) -> str:

@@ -55,7 +55,7 @@ class Output:
 
 
 @dataclasses.dataclass(frozen=True)
-class Selection:
+class RepackSelection:
     """Which datasets to take from each file, and where their samples lie."""
 
     keys: list[str] | None
@@ -66,7 +66,7 @@ class Selection:
 
 
 def plan_outputs(
-    files: list[File], selection: Selection
+    files: list[File], selection: RepackSelection
 ) -> tuple[dict[str, Output], list[tuple[File, dict[str, Dataset]]]]:
     """The datasets to write by name, and the files that hold them, each with its own."""
     outputs: dict[str, Output] = {}
@@ -87,7 +87,7 @@ def plan_outputs(
     return outputs, used
 
 
-def _outputs_of(file: ScannedFile, selection: Selection) -> Iterator[tuple[Dataset, Output]]:
+def _outputs_of(file: ScannedFile, selection: RepackSelection) -> Iterator[tuple[Dataset, Output]]:
     names = [
         name
         for key in selection.keys or ["/"]
@@ -122,7 +122,7 @@ def _record(file: ScannedFile, name: str) -> Dataset | Group:
 
 
 def _output_for(
-    record: Dataset, file: ScannedFile, selection: Selection, *, is_fixed: bool
+    record: Dataset, file: ScannedFile, selection: RepackSelection, *, is_fixed: bool
 ) -> Output:
     readers_for(record)  # raises if it cannot be read
     dataset = file.tree.get(record.key)

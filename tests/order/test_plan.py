@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from keras_h5seq.order.members import pick
 from keras_h5seq.order.resuming import recut
-from keras_h5seq.order.row_order import Plan
+from keras_h5seq.order.row_order import RowOrder
 from keras_h5seq.order.span import Position, Share, Span
 
 
@@ -17,12 +17,12 @@ def epoch_of(plan, epoch=0):
 
 @given(st.integers(1, 200), st.integers(1, 40), st.integers(1, 5), st.integers(0, 3))
 def test_an_epoch_holds_each_row_once(size, batch_size, block_size, epoch):
-    rows = epoch_of(Plan(range(size), batch_size, block_size=block_size), epoch)
+    rows = epoch_of(RowOrder(range(size), batch_size, block_size=block_size), epoch)
     assert sorted(rows) == list(range(size))
 
 
 def test_unshuffled_batches_are_slices():
-    plan = Plan(range(10), 4, shuffle=False)
+    plan = RowOrder(range(10), 4, shuffle=False)
     assert [plan.rows(3, index).tolist() for index in range(3)] == [
         [0, 1, 2, 3],
         [4, 5, 6, 7],
@@ -32,13 +32,15 @@ def test_unshuffled_batches_are_slices():
 
 
 def test_seed_and_epoch_are_mixed_not_added():
-    orders = {tuple(epoch_of(Plan(range(50), 8, seed=s), e)) for s in range(4) for e in range(4)}
+    orders = {
+        tuple(epoch_of(RowOrder(range(50), 8, seed=s), e)) for s in range(4) for e in range(4)
+    }
     assert len(orders) == 16
 
 
 @given(st.integers(1, 60), st.integers(1, 20), st.integers(1, 9))
 def test_in_a_chain_no_row_returns_before_all_were_seen(size, batch_size, steps):
-    plan = Plan(range(size), batch_size, steps=steps)
+    plan = RowOrder(range(size), batch_size, steps=steps)
     chain = np.concatenate([epoch_of(plan, epoch) for epoch in range(8)])
     assert len(chain) == 8 * steps * batch_size
     for start in range(0, len(chain), size):
@@ -49,7 +51,7 @@ def test_in_a_chain_no_row_returns_before_all_were_seen(size, batch_size, steps)
 @given(st.integers(1, 200), st.integers(1, 9), st.integers(1, 5), st.none() | st.integers(1, 9))
 def test_shards_step_as_one_loader_with_a_larger_batch(size, batch_size, count, steps):
     assume(size >= count)
-    whole = Plan(range(size), batch_size * count, steps=steps)
+    whole = RowOrder(range(size), batch_size * count, steps=steps)
     shards = [whole.but(batch_size=batch_size, shards=((k, count),)) for k in range(count)]
     assert len({(len(shard), shard.num_samples) for shard in shards}) == 1
     together = [shard.rows(2, index) for index in range(len(shards[0])) for shard in shards]
@@ -59,13 +61,13 @@ def test_shards_step_as_one_loader_with_a_larger_batch(size, batch_size, count, 
 
 
 def test_a_shard_of_a_shard_stays_inside_it():
-    parent = Plan(range(103), 4, shards=((1, 2),))
+    parent = RowOrder(range(103), 4, shards=((1, 2),))
     children = [epoch_of(parent.but(shards=((1, 2), (k, 3)))) for k in range(3)]
     assert sorted(np.concatenate(children)) == sorted(epoch_of(parent))
 
 
 def test_draws_follow_the_weights():
-    plan = Plan(range(10, 14), 1000, steps=40).resampled(np.array([0.0, 1, 3, 0]))
+    plan = RowOrder(range(10, 14), 1000, steps=40).resampled(np.array([0.0, 1, 3, 0]))
     counts = np.bincount(epoch_of(plan), minlength=14)[10:] / 40_000
     np.testing.assert_allclose(counts, [0, 0.25, 0.75, 0], rtol=0.03)
 
@@ -77,7 +79,7 @@ def test_picking_composes_as_slices_do(first, second, as_array):
 
 
 def test_a_used_plan_pickles_without_its_permutation():
-    plan = Plan(range(10**6), 32)
+    plan = RowOrder(range(10**6), 32)
     rows = plan.rows(0, 5)
     assert len(pickle.dumps(plan)) < 1000
     assert np.array_equal(pickle.loads(pickle.dumps(plan)).rows(0, 5), rows)
@@ -85,7 +87,7 @@ def test_a_used_plan_pickles_without_its_permutation():
 
 @pytest.mark.parametrize(("count", "devices"), [(2, 1), (4, 1), (1, 2)])
 def test_the_rest_of_an_epoch_is_cut_anew_for_the_processes_of_fit(count, devices):
-    plan = Plan(range(100), batch_size=6)
+    plan = RowOrder(range(100), batch_size=6)
     order, per_epoch = np.concatenate([plan.rows(0, n) for n in range(len(plan))]), 16 // count
     shares = [Share(index, count, devices) for index in range(count)]
     plan, start = recut(plan, Position(0), 21, 0, shares[0], per_epoch)

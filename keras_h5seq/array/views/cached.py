@@ -7,7 +7,7 @@ from keras_h5seq.array.lazy import Lazy, View
 from keras_h5seq.cache.row_cache import RowCache
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.selection import Selection
-from keras_h5seq.readers.source import Requests
+from keras_h5seq.readers.source import SourceReads
 from keras_h5seq.rows import Array, Rows
 
 
@@ -28,7 +28,7 @@ class Cached(View):
 
         return selection.crop(self._cache.rows_through(selection.rows, read_from_base))
 
-    def translate(self, selection: Selection) -> Requests:
+    def translate(self, selection: Selection) -> SourceReads:
         return [(self.base, selection.limited(0))]
 
     def close(self) -> None:

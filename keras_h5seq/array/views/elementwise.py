@@ -14,7 +14,7 @@ from keras_h5seq.array.pairing import require_lined_up
 from keras_h5seq.names import as_text
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.selection import Selection
-from keras_h5seq.readers.source import Requests, owned
+from keras_h5seq.readers.source import SourceReads, owned
 from keras_h5seq.rows import Array, Rows, objects
 
 
@@ -55,7 +55,7 @@ class Elementwise(View):
             for row in zip(*samples, strict=True)
         )
 
-    def translate(self, selection: Selection) -> Requests:
+    def translate(self, selection: Selection) -> SourceReads:
         return [(each, _within(each, selection)) for each in self.inputs]
 
     def shapes(self) -> Rows:

@@ -15,13 +15,13 @@ from keras_h5seq.io.cache_paths import digest_of
 from keras_h5seq.names import as_text, listing
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.selection import Selection
-from keras_h5seq.readers.source import Requests
+from keras_h5seq.readers.source import SourceReads
 from keras_h5seq.rows import Array, Rows, as_rows
 
 _SAMPLES_AT_ONCE = 256
 
 
-class Codes(View):
+class Encoded(View):
     def __init__(self, base: Lazy, codes: Array, classes: Array) -> None:
         super().__init__(base, digest_of(classes.tolist()))
         self._codes, self._files, self.dtype = codes, base.present_files(), np.dtype(np.int64)
@@ -34,7 +34,7 @@ class Codes(View):
         numbering = _Numbering(self.classes.tolist(), is_fixed=True)
         return numbering(self.base[rows], self.locate, rows)
 
-    def translate(self, selection: Selection) -> Requests:
+    def translate(self, selection: Selection) -> SourceReads:
         return []  # the codes are in memory
 
     def verify(self, selection: Selection, context: BatchContext | None) -> None:
@@ -106,7 +106,7 @@ def encoded(base: Lazy, classes: Any) -> Lazy:
     elif is_by_batch:
         result = Elementwise(_Encoder(found, base.label), [base])
     else:
-        result = Codes(base, codes.astype(np.min_scalar_type(len(found))), listed)
+        result = Encoded(base, codes.astype(np.min_scalar_type(len(found))), listed)
     result.classes = listed
     return result
 

@@ -20,7 +20,7 @@ from keras_h5seq.opening.catalog import Catalog
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.composed import ArraySource
 from keras_h5seq.readers.selection import Selection
-from keras_h5seq.readers.source import Requests, owned
+from keras_h5seq.readers.source import SourceReads, owned
 from keras_h5seq.rows import Array, Rows, as_rows, objects
 
 NO_DEFAULT: Any = ...
@@ -57,7 +57,7 @@ class LookedUp(View):
             values[places < 0] = self._default
         return values
 
-    def translate(self, selection: Selection) -> Requests:
+    def translate(self, selection: Selection) -> SourceReads:
         return [(self._table, Selection(self._places[selection.rows].clip(0)))]
 
     def shapes(self) -> Rows:

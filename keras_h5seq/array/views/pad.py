@@ -13,7 +13,7 @@ from keras_h5seq import arguments, machine
 from keras_h5seq.array.lazy import Lazy, View
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.selection import Selection
-from keras_h5seq.readers.source import Requests
+from keras_h5seq.readers.source import SourceReads
 from keras_h5seq.rows import BLOCK_BYTES, Array, Rows, objects
 
 
@@ -62,14 +62,14 @@ class Padded(View):
                 value[box] = sample[box]
         return values
 
-    def translate(self, selection: Selection) -> Requests:
+    def translate(self, selection: Selection) -> SourceReads:
         parts = (
             [asked for _, asked in self._real_parts(selection)] if selection.size else [selection]
         )
         return [(self.base, asked) for asked in parts]
 
     def unpadded(self) -> Lazy:
-        return _Cut(self)
+        return _Truncated(self)
 
     def narrowed(self, rows: Rows) -> Padded:
         narrow = copy.copy(self)
@@ -127,7 +127,7 @@ class _Mask(View):
         return _Mask(self.base.narrowed(rows), self._axes)
 
 
-class _Cut(View):
+class _Truncated(View):
     def __init__(self, padded: Padded) -> None:
         super().__init__(padded.base, padded.shape)
         self._sizes, self.element, self.rank = padded.sizes, padded.dtype, len(padded.shape) - 1

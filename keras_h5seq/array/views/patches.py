@@ -10,7 +10,7 @@ from keras_h5seq import arguments
 from keras_h5seq.array.lazy import Lazy, View
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.selection import Selection
-from keras_h5seq.readers.source import Requests
+from keras_h5seq.readers.source import SourceReads
 from keras_h5seq.rows import Array, Rows, bounds_of, run_of
 
 
@@ -75,7 +75,7 @@ class Patches(View):
     def read_rows(self, rows: Rows, context: BatchContext | None = None) -> Array:
         return self.base.read(self._boxes(rows), context)
 
-    def translate(self, selection: Selection) -> Requests:
+    def translate(self, selection: Selection) -> SourceReads:
         return [(self.base, self._boxes(selection.rows))]
 
     def overlaps(self) -> list[tuple[Any, Rows | None]]:

@@ -11,7 +11,7 @@ from keras_h5seq.formats.sparse import require_ascending
 from keras_h5seq.io.cache_paths import digest_of
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.selection import Selection
-from keras_h5seq.readers.source import Requests, span_requests
+from keras_h5seq.readers.source import SourceReads, span_requests
 from keras_h5seq.rows import Array, Rows, objects
 
 
@@ -43,7 +43,7 @@ class Segments(View):
             values = self.base.read(spans, context)
         return objects(np.split(values, lengths.cumsum()[:-1]))
 
-    def translate(self, selection: Selection) -> Requests:
+    def translate(self, selection: Selection) -> SourceReads:
         return span_requests(self.inputs, *self._spans(selection.rows))
 
     def overlaps(self) -> list[tuple[Any, Rows | None]]:

@@ -14,7 +14,7 @@ from keras_h5seq.array.lazy import Lazy, View
 from keras_h5seq.array.views.patches import Patches
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.selection import Selection
-from keras_h5seq.readers.source import Requests
+from keras_h5seq.readers.source import SourceReads
 from keras_h5seq.rows import BLOCK_BYTES, Array, Rows, box_at, objects
 
 
@@ -52,7 +52,7 @@ class Stitched(View):
             return objects(samples)
         return next(samples)[None] if len(rows) == 1 else np.stack(list(samples))
 
-    def translate(self, selection: Selection) -> Requests:
+    def translate(self, selection: Selection) -> SourceReads:
         return []  # the values are read in order, a block at a time
 
     def _sample(self, number: int) -> Array:

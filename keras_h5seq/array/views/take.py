@@ -12,7 +12,7 @@ from keras_h5seq.array.views.within import rows_within, warn_of_repeated_files
 from keras_h5seq.io.cache_paths import digest_of
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.selection import Selection
-from keras_h5seq.readers.source import Requests, owned
+from keras_h5seq.readers.source import SourceReads, owned
 from keras_h5seq.rows import Array, Rows, as_rows
 
 
@@ -46,7 +46,7 @@ class Taken(View):
         values = owned(values, self.base.element)
         return selection.crop(values.reshape(len(selection), *self.shape[1:]))
 
-    def translate(self, selection: Selection) -> Requests:
+    def translate(self, selection: Selection) -> SourceReads:
         return [(self.base, self._in_base(selection))]
 
     def shapes(self) -> Rows:

@@ -12,7 +12,7 @@ from keras_h5seq.array.lazy import Lazy, View
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.properties import cached_property
 from keras_h5seq.readers.selection import Selection
-from keras_h5seq.readers.source import Requests
+from keras_h5seq.readers.source import SourceReads
 from keras_h5seq.rows import Array, Rows, objects
 
 
@@ -45,7 +45,7 @@ class Transposed(View):
             return values.transpose(self._axes)
         return objects(sample.transpose(self._inner) for sample in values)
 
-    def translate(self, selection: Selection) -> Requests:
+    def translate(self, selection: Selection) -> SourceReads:
         return [(self.base, self._in_base(selection))]
 
     def shapes(self) -> Rows:

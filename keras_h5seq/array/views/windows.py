@@ -12,7 +12,7 @@ from keras_h5seq.array.views.continuity import warn_of_breaks
 from keras_h5seq.io.cache_paths import digest_of
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.selection import Selection
-from keras_h5seq.readers.source import Requests, owned
+from keras_h5seq.readers.source import SourceReads, owned
 from keras_h5seq.rows import Array, Rows, as_rows, bounds_of, run_of
 
 
@@ -58,7 +58,7 @@ class Windows(View):
         values = owned(self.base.read(self._time_steps(rows), context), self.base.element)
         return values.reshape(len(rows), *self.shape[1:])
 
-    def translate(self, selection: Selection) -> Requests:
+    def translate(self, selection: Selection) -> SourceReads:
         return [(self.base, self._time_steps(selection.rows))]
 
     def overlaps(self) -> list[tuple[Any, Rows | None]]:

@@ -23,7 +23,7 @@ from keras_h5seq.index.manifest import ScannedFile
 from keras_h5seq.index.paths import MemberPath, find_files
 from keras_h5seq.io.h5py_files import HDF5_ERRORS
 from keras_h5seq.io.remote.urls import Url, split_query
-from keras_h5seq.write.repack_plan import Selection, plan_outputs
+from keras_h5seq.write.repack_plan import RepackSelection, plan_outputs
 
 _BATCH_VALUES = 2**27
 
@@ -138,7 +138,7 @@ def _notes(found: Suggestion, summary: FileSetSummary) -> list[str]:
             for each, key in zip(found.arrays, keys, strict=False)
         )
         outputs = plan_outputs(
-            [each.file for each in summary.surveys], Selection(keys, False, axis, None)
+            [each.file for each in summary.surveys], RepackSelection(keys, False, axis, None)
         )[0]
         is_repackable &= len({outputs[key].shape[0] for key in keys if key in outputs}) <= 1
     except HDF5_ERRORS:  # as when files are packed differently

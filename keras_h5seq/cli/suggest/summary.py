@@ -11,7 +11,7 @@ from typing import Any
 from keras_h5seq import H5Array
 from keras_h5seq.cli.families import SPLIT, common_glob
 from keras_h5seq.cli.suggest.call import ArrayCall
-from keras_h5seq.cli.survey import Entry, Survey
+from keras_h5seq.cli.survey import Survey, SurveyEntry
 from keras_h5seq.index.manifest import ScannedFile
 from keras_h5seq.io.h5py_files import HDF5_ERRORS
 
@@ -32,7 +32,7 @@ BOOKKEEPING = re.compile(
 class Item:
     """An entry over all files: `shapes` has one for each dataset, and `key` matches them all."""
 
-    entry: Entry
+    entry: SurveyEntry
     key: str
     names: list[str]
     shapes: list[tuple[int, ...]]

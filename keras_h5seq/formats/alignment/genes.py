@@ -11,7 +11,7 @@ import numpy as np
 
 from keras_h5seq.formats.alignment.axes import AxisLabels, order_like, reordered
 from keras_h5seq.formats.fields import no_such_field
-from keras_h5seq.formats.part import Options
+from keras_h5seq.formats.part import ReadOptions
 from keras_h5seq.index.dataset import label_of
 from keras_h5seq.index.manifest import ScannedFile
 from keras_h5seq.index.queries import MetadataQuery
@@ -35,7 +35,7 @@ def axis_of(key: str, file: ScannedFile) -> int | None:
     return axis
 
 
-def aligned(source: Source, key: str, file: ScannedFile, options: Options) -> Source:
+def aligned(source: Source, key: str, file: ScannedFile, options: ReadOptions) -> Source:
     """The genes of `options.fields`, or else those of the first file, along the last axis."""
     label, axis = label_of(key, file.file.path), len(source.shape) - 1
     if options.fields is not None:

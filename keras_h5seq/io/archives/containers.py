@@ -41,7 +41,7 @@ _ZIP_HEADER = struct.Struct("<26xHH")
 
 
 @dataclasses.dataclass(frozen=True)
-class Entry:
+class ArchiveEntry:
     """A member of an archive.
 
     Attributes:
@@ -56,27 +56,31 @@ class Entry:
     info: Any = None
 
 
-def entries_of(file: File, kind: str) -> list[Entry]:
+def entries_of(file: File, kind: str) -> list[ArchiveEntry]:
     """`kind` is "zip", "tar", a key of `CODECS`, or "http" for a Content-Encoding."""
     if kind not in ("zip", "tar"):
-        return [Entry("", None)]
+        return [ArchiveEntry("", None)]
     with _explained(file, kind), FileObject(file) as stream:
         if kind == "zip":
             members = [each for each in zipfile.ZipFile(stream).infolist() if not each.is_dir()]
-            return [Entry(e.filename, e.file_size, _zip_start(e, stream), e) for e in members]
+            return [
+                ArchiveEntry(e.filename, e.file_size, _zip_start(e, stream), e) for e in members
+            ]
         try:
             found, is_plain = tarfile.TarFile.open(fileobj=stream, mode="r:").getmembers(), True
         except tarfile.ReadError:
             found, is_plain = tarfile.TarFile.open(fileobj=_buffered(file)).getmembers(), False
         return [
-            Entry(e.name, e.size, e.offset_data if is_plain and not e.issparse() else None, e)
+            ArchiveEntry(
+                e.name, e.size, e.offset_data if is_plain and not e.issparse() else None, e
+            )
             for e in found
             if e.isfile()
         ]
 
 
 @contextlib.contextmanager
-def unpacker(file: File, kind: str) -> Iterator[Callable[[Entry, Write], None]]:
+def unpacker(file: File, kind: str) -> Iterator[Callable[[ArchiveEntry, Write], None]]:
     """A function that unpacks one entry. In a compressed tar, only their own order is quick."""
     if kind == "http":
         assert isinstance(file, RemoteFile)
@@ -91,7 +95,7 @@ def unpacker(file: File, kind: str) -> Iterator[Callable[[Entry, Write], None]]:
                 return CODECS[kind].open(stream)
             return archive.open(info) if kind == "zip" else archive.extractfile(info)
 
-        def unpack(entry: Entry, write: Write) -> None:
+        def unpack(entry: ArchiveEntry, write: Write) -> None:
             with opener(entry.info) as member:
                 offset = 0
                 while piece := member.read(_PIECE):

@@ -17,7 +17,7 @@ import h5py
 
 from keras_h5seq import machine, notify, system
 from keras_h5seq.io.archives import containers
-from keras_h5seq.io.archives.containers import Entry
+from keras_h5seq.io.archives.containers import ArchiveEntry
 from keras_h5seq.io.cache_paths import (
     CachePath,
     CacheSetting,
@@ -50,10 +50,10 @@ class Archive:
         return archive_of, (self.file, self.kind, self.cache)
 
     @cached_property
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[ArchiveEntry]:
         return containers.entries_of(self.file, self.kind)
 
-    def member(self, entry: Entry, name: str, copy: CachePath | None = None) -> Member:
+    def member(self, entry: ArchiveEntry, name: str, copy: CachePath | None = None) -> Member:
         """`name` is for messages. `copy` is where the parent process has unpacked it."""
         member = self._members.get(entry.name)
         if member is None:
@@ -104,7 +104,7 @@ class Member(File):
 
     is_confined = True
 
-    def __init__(self, archive: Archive, entry: Entry, name: str) -> None:
+    def __init__(self, archive: Archive, entry: ArchiveEntry, name: str) -> None:
         super().__init__()
         self.archive, self.entry, self.path, self.size = archive, entry, name, entry.size or 0
         self.key = digest_of((archive.file.key, entry.name))
@@ -167,7 +167,9 @@ class Unpacked(Member):
 
     has_copy = True
 
-    def __init__(self, archive: Archive, entry: Entry, name: str, copy: CachePath | None) -> None:
+    def __init__(
+        self, archive: Archive, entry: ArchiveEntry, name: str, copy: CachePath | None
+    ) -> None:
         super().__init__(archive, entry, name)
         self._local: File | None = None
         copy = copy or cache_path_for(

@@ -21,7 +21,7 @@ from keras_h5seq.io.cache_paths import (
 from keras_h5seq.io.file_object import open_as_hdf5
 from keras_h5seq.io.mirrored import MirroredFile
 from keras_h5seq.io.pages import PAGE
-from keras_h5seq.io.ranges import Span
+from keras_h5seq.io.ranges import ByteSpan
 from keras_h5seq.io.remote import transport
 from keras_h5seq.io.remote.answers import ObjectChanged, RangesIgnored, Version
 from keras_h5seq.io.remote.file_object import RemoteFileObject
@@ -104,7 +104,7 @@ class RemoteFile(MirroredFile):
             wanted = self.absent(self.pages_under(block_starts, LARGE_REQUEST))
         return super().claim(wanted, _LARGE_CLAIM_SECONDS)
 
-    def read_spans(self, spans: list[Span]) -> dict[Span, bytes]:
+    def read_spans(self, spans: list[ByteSpan]) -> dict[ByteSpan, bytes]:
         try:
             return transport.fetch(self.url, self.version, spans)
         except RangesIgnored:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from keras_h5seq.io.cache_paths import NoRoomError
-from keras_h5seq.io.ranges import Span
+from keras_h5seq.io.ranges import ByteSpan
 from keras_h5seq.io.remote import hugging_face, stores, web
 from keras_h5seq.io.remote.answers import ObjectChanged, RangesIgnored, Refused, Retry, Version
 from keras_h5seq.io.remote.rate_limits import rate_limit_of
@@ -56,13 +56,13 @@ def _web_address_of(url: Url) -> Url | None:
     return url if url.is_http else None
 
 
-def fetch(url: Url, version: Version, spans: Sequence[Span]) -> dict[Span, bytes]:
+def fetch(url: Url, version: Version, spans: Sequence[ByteSpan]) -> dict[ByteSpan, bytes]:
     """The bytes of each span, all asked for at once, and all of that version.
 
     It does not sit out a pause that the server asks for, but returns what it has by then. The
     caller then asks for the rest in larger spans.
     """
-    contents: dict[Span, bytes] = {}
+    contents: dict[ByteSpan, bytes] = {}
 
     def ask() -> None:
         wanted = [span for span in spans if span not in contents]
@@ -84,7 +84,7 @@ def fetch(url: Url, version: Version, spans: Sequence[Span]) -> dict[Span, bytes
     return contents
 
 
-def _results_for(url: Url, version: Version, spans: list[Span]) -> list[Any]:
+def _results_for(url: Url, version: Version, spans: list[ByteSpan]) -> list[Any]:
     """For each span, its bytes or an exception."""
     if address := _web_address_of(url):
         requests = [web.bytes_of(address, version, span) for span in spans]

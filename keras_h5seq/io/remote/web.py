@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from keras_h5seq.io.ranges import Span
+from keras_h5seq.io.ranges import ByteSpan
 from keras_h5seq.io.remote import stores
 from keras_h5seq.io.remote.answers import ObjectChanged, RangesIgnored, Refused, Retry, Version
 from keras_h5seq.io.remote.rate_limits import pause_asked_in
@@ -28,7 +28,7 @@ async def all_of(works: list[Any]) -> list[Any]:
     return await asyncio.gather(*works, return_exceptions=True)
 
 
-async def _get(url: Url, span: Span | None, *, may_skip_redirect: bool = True) -> Any:
+async def _get(url: Url, span: ByteSpan | None, *, may_skip_redirect: bool = True) -> Any:
     """An answer with data. A redirect's target is asked directly, for as long as it answers."""
     whole, _ = url.revealed()
     target = _redirects.get(url.key) if may_skip_redirect else None
@@ -50,7 +50,7 @@ async def _get(url: Url, span: Span | None, *, may_skip_redirect: bool = True) -
     return response
 
 
-async def _request(url: Url, address: Any, span: Span | None) -> Any:
+async def _request(url: Url, address: Any, span: ByteSpan | None) -> Any:
     """fsspec's own calls hide the status and the headers, so this uses its session directly."""
     import aiohttp
 
@@ -141,7 +141,7 @@ async def version_of(url: Url) -> Version:
     return version
 
 
-async def bytes_of(url: Url, version: Version, span: Span) -> bytes:
+async def bytes_of(url: Url, version: Version, span: ByteSpan) -> bytes:
     async with await _get(url, span) as response:
         _require_same(url, version, response)
         if response.status == 200 and span != (0, version.size):

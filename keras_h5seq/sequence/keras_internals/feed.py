@@ -11,7 +11,7 @@ import keras
 
 from keras_h5seq import machine, notify
 from keras_h5seq.order.members import pick
-from keras_h5seq.order.row_order import Plan
+from keras_h5seq.order.row_order import RowOrder
 from keras_h5seq.order.span import Position, Share, Span
 from keras_h5seq.sequence.core import (
     Loader,
@@ -37,7 +37,7 @@ class FitCounter:
         self._span, self._call = span, call
         self._final: int | None = None
 
-    def __call__(self) -> tuple[Plan, Position]:
+    def __call__(self) -> tuple[RowOrder, Position]:
         steps = self._call.steps_taken() if self._final is None else self._final
         return self._span.plan, self._span.after(min(steps, self._span.length))
 
@@ -242,7 +242,7 @@ def _scoring_view(view: Loader, call: Call) -> Loader:
     return view_of(view, plan.but(members=members, shards=shards, is_ordered=False))
 
 
-def _warn_about_call(call: Call, span: Span, plan: Plan) -> None:
+def _warn_about_call(call: Call, span: Span, plan: RowOrder) -> None:
     if left_out := len(plan.members) - len(span.plan.members):
         notify.warn(
             f"{len(plan.members):,} rows do not divide among "

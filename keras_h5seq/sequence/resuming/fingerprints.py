@@ -15,12 +15,12 @@ import numpy as np
 from keras_h5seq.array.adapters import InMemory
 from keras_h5seq.array.lazy import Lazy
 from keras_h5seq.array.stored import Stored
-from keras_h5seq.array.views.encode import Codes
+from keras_h5seq.array.views.encode import Encoded
 from keras_h5seq.array.views.labels import PerDataset
 from keras_h5seq.array.views.lookup import LookedUp
 from keras_h5seq.array.views.take import Taken
 from keras_h5seq.order.members import listed, row_ranges_of
-from keras_h5seq.order.row_order import Plan
+from keras_h5seq.order.row_order import RowOrder
 from keras_h5seq.readers.composed import ArraySource
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Source, descendants
@@ -30,10 +30,10 @@ from keras_h5seq.sequence.sources import Sources
 # Of each stored array: so many evenly spread rows, and of a large row only a box in its middle.
 _ROWS, _RAGGED_ROWS, _MOST_VALUES = 256, 32, 2**14
 
-_known: weakref.WeakKeyDictionary[Plan | Sources, str] = weakref.WeakKeyDictionary()
+_known: weakref.WeakKeyDictionary[RowOrder | Sources, str] = weakref.WeakKeyDictionary()
 
 
-def of_rows(plan: Plan) -> str:
+def of_rows(plan: RowOrder) -> str:
     """The view's rows in its order, and their chances. It is the same for every shard."""
     if plan not in _known:
         ranges = row_ranges_of(plan.members)
@@ -64,7 +64,7 @@ def of_data(sources: Sources) -> str:
                 if isinstance(each, Taken):
                     parts.append(each.picks)
                 elif isinstance(
-                    each, Stored | InMemory | ArraySource | Codes | PerDataset | LookedUp
+                    each, Stored | InMemory | ArraySource | Encoded | PerDataset | LookedUp
                 ):
                     parts += [] if getattr(each, "has_paths", False) else [_sample_of(each)]
         _known[sources] = _digest(parts)

@@ -8,7 +8,7 @@ from typing import Any
 
 from keras_h5seq import arguments, notify
 from keras_h5seq.order.resuming import recut
-from keras_h5seq.order.row_order import Plan, Recut
+from keras_h5seq.order.row_order import Recut, RowOrder
 from keras_h5seq.order.span import Position, Share
 from keras_h5seq.sequence.core import Core, Loader, Progress, change, core_of
 from keras_h5seq.sequence.resuming import fingerprints
@@ -36,7 +36,7 @@ def restore(loader: Loader, state: Any, strict: bool) -> None:
         _resume(loader, core.plan, state)
 
 
-def replan(loader: Loader, plan: Plan) -> None:
+def replan(loader: Loader, plan: RowOrder) -> None:
     """Give the loader a plan with other batches. What `set_state` has set still holds."""
     core, position = core_of(loader), core_of(loader).progress.position
     state = _place(core.plan, position)
@@ -69,7 +69,7 @@ def fit_to_share(loader: Loader, share: Share, per_epoch: int, is_permuted: bool
     change(loader, plan=plan, progress=dataclasses.replace(core.progress, position=position))
 
 
-def _place(plan: Plan, position: Position) -> dict[str, Any]:
+def _place(plan: RowOrder, position: Position) -> dict[str, Any]:
     return {
         "version": VERSION,
         **{name: getattr(position, name) for name in (*_COUNTS, "permuted")},
@@ -81,7 +81,7 @@ def _place(plan: Plan, position: Position) -> dict[str, Any]:
     }
 
 
-def _order_of(plan: Plan) -> dict[str, Any]:
+def _order_of(plan: RowOrder) -> dict[str, Any]:
     """What fixes the order of rows."""
     return {
         "seed": plan.seed,
@@ -93,7 +93,7 @@ def _order_of(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _cut_of(plan: Plan) -> dict[str, Any]:
+def _cut_of(plan: RowOrder) -> dict[str, Any]:
     """What fixes how the order of rows is cut into batches."""
     return {
         "batch_size": plan.batch_size,
@@ -104,7 +104,7 @@ def _cut_of(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _in_present_version(given: Any, plan: Plan) -> dict[str, Any]:
+def _in_present_version(given: Any, plan: RowOrder) -> dict[str, Any]:
     if not isinstance(given, Mapping):
         raise TypeError(f"`state` must be a dict from get_state(), but got {given!r:.80}.")
     state = dict(given)
@@ -159,7 +159,7 @@ def _misfit(state: dict[str, Any], core: Core) -> str | None:
     return None
 
 
-def _resume(loader: Loader, plan: Plan, state: dict[str, Any]) -> None:
+def _resume(loader: Loader, plan: RowOrder, state: dict[str, Any]) -> None:
     position = Position(*(state[name] for name in (*_COUNTS, "permuted")))
     is_same_cut = all(state[name] == value for name, value in _cut_of(plan).items())
     plan = plan.but() if plan.recut else plan
@@ -183,7 +183,7 @@ def _resume(loader: Loader, plan: Plan, state: dict[str, Any]) -> None:
     change(loader, plan=plan, progress=Progress(position, is_resumed=True))
 
 
-def _obstacle(plan: Plan, state: dict[str, Any]) -> str | None:
+def _obstacle(plan: RowOrder, state: dict[str, Any]) -> str | None:
     """Why the rows served are not simply the first of an order that any batches could go on in."""
     if plan.bucketing and plan.draw is None:
         return "the batches of a bucket() view depend on the batch size and the shards"

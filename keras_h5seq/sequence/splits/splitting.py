@@ -23,7 +23,7 @@ from keras_h5seq.order.members import (
     row_ranges_of,
     without,
 )
-from keras_h5seq.order.row_order import Plan
+from keras_h5seq.order.row_order import RowOrder
 from keras_h5seq.order.streams import Stream, generator
 from keras_h5seq.rows import Array, Rows, bounds_of, grouped, spanned
 from keras_h5seq.sequence.sources import Sources
@@ -72,7 +72,7 @@ class _Units:
         )
 
 
-def split_members(sources: Sources, plan: Plan, fraction: Any, rules: Rules) -> Pair:
+def split_members(sources: Sources, plan: RowOrder, fraction: Any, rules: Rules) -> Pair:
     """The training rows and the validation rows, each in the view's order."""
     if not isinstance(fraction, numbers.Real) or not 0 < float(fraction) < 1:
         raise ValueError(f"`validation_split` must lie between 0 and 1, but got {fraction!r}.")
@@ -96,7 +96,7 @@ def split_members(sources: Sources, plan: Plan, fraction: Any, rules: Rules) -> 
     return apart(sources, *pair, is_scattered=rules.shuffle and rules.groups is None)
 
 
-def fold_members(sources: Sources, plan: Plan, count: int, rules: Rules) -> list[Pair]:
+def fold_members(sources: Sources, plan: RowOrder, count: int, rules: Rules) -> list[Pair]:
     members = plan.members
     if count > len(members):
         raise ValueError(f"{count:,} folds need as many rows, but there are only {len(members):,}.")
@@ -117,7 +117,7 @@ def fold_members(sources: Sources, plan: Plan, count: int, rules: Rules) -> list
     ]
 
 
-def _generator(plan: Plan, rules: Rules) -> np.random.Generator | None:
+def _generator(plan: RowOrder, rules: Rules) -> np.random.Generator | None:
     return generator(plan.seed, Stream.SPLIT) if rules.shuffle else None
 
 

@@ -12,7 +12,7 @@ from keras_h5seq.array.views.within import files_called
 from keras_h5seq.names import as_text, listing
 from keras_h5seq.order.members import listed
 from keras_h5seq.order.mixing import Mix
-from keras_h5seq.order.row_order import Plan
+from keras_h5seq.order.row_order import RowOrder
 from keras_h5seq.rows import Array
 from keras_h5seq.sequence.core import core_of, view_of
 from keras_h5seq.sequence.splits.labels import classes_of
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from keras_h5seq.sequence.h5sequence import H5Sequence
 
 
-def resampled(loader: H5Sequence, weights: Any) -> Plan:
+def resampled(loader: H5Sequence, weights: Any) -> RowOrder:
     plan = core_of(loader).plan
     if isinstance(weights, str):
         if weights != "balanced":
@@ -35,7 +35,7 @@ def resampled(loader: H5Sequence, weights: Any) -> Plan:
     return plan.resampled(_checked("weights", arguments.one_per_row("weights", weights, count)))
 
 
-def mixed(loader: H5Sequence, by: Any, shares: Any, together: int) -> Plan:
+def mixed(loader: H5Sequence, by: Any, shares: Any, together: int) -> RowOrder:
     plan, sources = core_of(loader).plan, core_of(loader).sources
     if plan.bucketing:
         raise ValueError("mix() and bucket() each decide what a batch holds. Use one of the two.")
