@@ -16,7 +16,7 @@ __version__ = "0.1.0"
 __all__ = ["H5Array", "H5Sequence", "check", "concatenate", "predict_to_h5", "write_h5"]
 
 # Names load on first use: importing Keras takes seconds, and most of the package does without it.
-_HOMES = {
+_MODULE_OF = {
     "H5Array": "array.h5array",
     "H5Sequence": "sequence.h5sequence",
     "concatenate": "array.h5array",
@@ -27,9 +27,10 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    module = importlib.import_module(f"{__name__}.{_MODULE_OF[name]}")
+    return getattr(module, name)
 
 
 def __dir__() -> list[str]:

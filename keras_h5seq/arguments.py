@@ -1,4 +1,4 @@
-"""Checks of arguments that several classes share."""
+"""Checks of the arguments that several classes share. Each returns the value in its plain form."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-# Sums and small products of such numbers still fit in 64 bits.
+# The largest integer argument. Sums and small products of such numbers still fit in 64 bits.
 _LARGEST = 2**60
 
 
@@ -28,13 +28,16 @@ def integer(name: str, value: Any, minimum: int | None = None) -> int:
 
 
 def sizes(name: str, value: Any, count: int | None = None) -> tuple[int, ...]:
-    """Positive integers, `count` of them if that is given. One alone stands for all."""
-    listed = list(value) if isinstance(value, tuple | list | np.ndarray) else [value] * (count or 1)
-    if not listed or len(listed) != (count or len(listed)):
+    """Positive integers, `count` of them if that is given. A single integer is repeated."""
+    if isinstance(value, tuple | list | np.ndarray):
+        given = list(value)
+    else:
+        given = [value] * (count or 1)
+    if not given or (count and len(given) != count):
         raise ValueError(
             f"`{name}` must hold {count or 'one or more'} integers, but got {value!r}."
         )
-    return tuple(integer(name, each, 1) for each in listed)
+    return tuple(integer(name, size, minimum=1) for size in given)
 
 
 def flag(name: str, value: object) -> bool:
@@ -44,9 +47,11 @@ def flag(name: str, value: object) -> bool:
 
 
 def optional_flag(name: str, value: object) -> bool | None:
-    if value is not None and not isinstance(value, bool | np.bool_):
+    if value is None:
+        return None
+    if not isinstance(value, bool | np.bool_):
         raise TypeError(f"`{name}` must be True, False or None, but got {value!r}.")
-    return None if value is None else bool(value)
+    return bool(value)
 
 
 def choice(name: str, value: Any, allowed: Iterable[str]) -> str:
@@ -67,25 +72,27 @@ def one_per_row(name: str, values: Any, count: int, row: str = "row") -> NDArray
 
 
 def codes_of(name: str, values: Any, count: int) -> NDArray[np.int64]:
-    """One value for each row, as its place among the distinct values in sorted order."""
+    """Take one value for each row, and give its position among the sorted, distinct values."""
     array = one_per_row(name, values, count)
     if array.dtype == object:
         for row, value in enumerate(array):
-            if value is None or (isinstance(value, float) and value != value):
+            is_nan = isinstance(value, float) and value != value
+            if value is None or is_nan:
                 raise ValueError(
                     f"`{name}` needs a value for each row, but row {row:,} has {value}."
                 )
     try:
-        return np.unique(array, return_inverse=True)[1].astype(np.int64)
+        _, codes = np.unique(array, return_inverse=True)
     except TypeError as error:
         raise TypeError(f"`{name}` must be all numbers or all text: {error}.") from None
+    return codes.astype(np.int64)
 
 
 def row_numbers(index: Any, count: int) -> range | NDArray[np.int64]:
     """The rows that a slice, mask or index list picks from `count`, as NumPy would read it."""
     if isinstance(index, slice):
         return range(count)[index]
-    if isinstance(index, range) and index and all(0 <= i < count for i in (index[0], index[-1])):
+    if isinstance(index, range) and index and 0 <= index[0] < count and 0 <= index[-1] < count:
         return index
     rows = np.asarray(index)
     if rows.dtype == bool:
@@ -97,16 +104,30 @@ def row_numbers(index: Any, count: int) -> range | NDArray[np.int64]:
         return np.flatnonzero(rows).astype(np.int64, copy=False)
     if rows.size == 0:
         return rows.astype(np.int64)
-    if rows.dtype.kind not in "iu" and not (
-        rows.dtype == object and all(map(is_integer, rows.flat))
-    ):
+    if not _holds_integers(rows):
         raise IndexError(
             f"Rows are picked by an integer, slice, mask or list of integers, not {index!r:.80}."
         )
-    low, high = int(rows.min()), int(rows.max())
-    if low < -count or high >= count:
-        bad, at = (high, rows.argmax()) if high >= count else (low, rows.argmin())
-        where = f" (number {at:,} of those asked for)" * (rows.size > 1)
-        raise IndexError(f"Row {bad}{where} is out of range for {count:,} rows.")
+    lowest = int(rows.min())
+    highest = int(rows.max())
+    if highest >= count:
+        raise _out_of_range(rows, int(rows.argmax()), count)
+    if lowest < -count:
+        raise _out_of_range(rows, int(rows.argmin()), count)
     rows = rows.astype(np.int64, copy=False)
-    return rows % count if low < 0 else rows
+    if lowest < 0:
+        rows = rows % count
+    return rows
+
+
+def _holds_integers(array: NDArray[Any]) -> bool:
+    if array.dtype == object:  # as NumPy keeps integers that do not fit in 64 bits
+        return all(map(is_integer, array.flat))
+    return array.dtype.kind in "iu"
+
+
+def _out_of_range(rows: NDArray[Any], position: int, count: int) -> IndexError:
+    subject = f"Row {rows.flat[position]}"
+    if rows.size > 1:
+        subject += f" (number {position:,} of those asked for)"
+    return IndexError(f"{subject} is out of range for {count:,} rows.")

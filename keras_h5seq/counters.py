@@ -9,10 +9,12 @@ from typing import NamedTuple
 from keras_h5seq import system
 
 BYTES_READ, BYTES_FETCHED, CHUNKS_DECODED = range(3)
-# Each process adds to a line of its own in memory that forks share, so no lock is needed.
-_LINES, _WIDTH = 251, 8
-_table = memoryview(mmap.mmap(-1, _LINES * _WIDTH * 8)).cast("q")
-_line = 0
+# The counters are a table in memory that forks share. Each process adds to a line of its own, so
+# no lock is needed. A line fills one cache line of the processor.
+_LINES = 251
+_LINE_WIDTH = 8
+_table = memoryview(mmap.mmap(-1, _LINES * _LINE_WIDTH * 8)).cast("q")
+_line_start = 0
 
 
 class Counts(NamedTuple):
@@ -29,19 +31,22 @@ class Counts(NamedTuple):
 
 
 def add(counter: int, amount: int) -> None:
-    _table[_line + counter] += amount
+    _table[_line_start + counter] += amount
 
 
 def own(counter: int) -> int:
     """The count of this process alone."""
-    return _table[_line + counter]
+    return _table[_line_start + counter]
 
 
 def totals() -> Counts:
-    return Counts(*(sum(_table[counter::_WIDTH]) for counter in range(len(Counts._fields))))
+    """The counts of this process and of all its forks together."""
+    columns = [_table[counter::_LINE_WIDTH] for counter in range(len(Counts._fields))]
+    return Counts(*map(sum, columns))
 
 
 @system.after_fork
 def _take_a_new_line() -> None:
-    global _line
-    _line = (1 + os.getpid() % (_LINES - 1)) * _WIDTH
+    global _line_start
+    line = 1 + os.getpid() % (_LINES - 1)  # line 0 belongs to the first process
+    _line_start = line * _LINE_WIDTH

@@ -15,7 +15,8 @@ import psutil
 from keras_h5seq import system
 
 BUDGET_VARIABLE = "KERAS_H5SEQ_LOOKAHEAD_BYTES"
-_CGROUP_ROOT, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
 # In version 2 of control groups and in version 1: the limit, the use, and the prefix of the
 # statistics that include groups below. Past `memory.high`, a process is slowed almost to a halt.
 _CGROUP_MEMORY = (
@@ -32,7 +33,7 @@ _LOCAL = (
     *("apfs", "hfs", "ntfs", "ntfs3", "refs", "exfat", "vfat"),
 )
 
-# File systems whose bytes come over a network. So may those of any FUSE program but these few.
+# File systems whose bytes come over a network. Any FUSE program counts too, but for these few.
 _NETWORK = (
     *("nfs", "nfs4", "cifs", "smb3", "smbfs", "afs", "afpfs", "webdav", "ceph"),
     *("lustre", "gpfs", "beegfs", "panfs", "wekafs", "fuse", "macfuse", "osxfuse", "remote"),
@@ -49,7 +50,8 @@ def limits(**assumed: int) -> Iterator[None]:
     For tests and benchmarks. Forked workers inherit them.
     """
     global _assumed
-    before, _assumed = _assumed, _assumed | assumed
+    before = _assumed
+    _assumed = before | assumed
     try:
         yield
     finally:
@@ -61,7 +63,9 @@ def format_size(nbytes: float) -> str:
         if nbytes < 1000 or unit == "TB":
             break
         nbytes /= 1000
-    return f"{nbytes:,.0f} B" if unit == "B" else f"{nbytes:,.1f} {unit}"
+    if unit == "B":
+        return f"{nbytes:,.0f} B"
+    return f"{nbytes:,.1f} {unit}"
 
 
 def memory_limit() -> float:
@@ -96,7 +100,9 @@ def given_budget() -> int | None:
 def memory_budget() -> int:
     """The bytes that rows which are read ahead may take, however little memory is free."""
     given = given_budget()
-    return int(memory_limit() / 8) if given is None else given
+    if given is not None:
+        return given
+    return int(memory_limit() / 8)
 
 
 def require_memory(nbytes: int, what: str, remedy: str) -> None:
@@ -110,13 +116,16 @@ def require_memory(nbytes: int, what: str, remedy: str) -> None:
 
 def usable_cores() -> int:
     """The cores that this process may run on, or the share of them that its container may use."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    shares = []
+    if hasattr(os, "sched_getaffinity"):
+        allowed = [len(os.sched_getaffinity(0))]
+    else:
+        allowed = [os.cpu_count() or 1]
     for folder in _cgroups("cpu"):
-        older = [_text(folder / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
-        quota, period = _text(folder / "cpu.max").split() or older
-        shares += [math.ceil(int(quota) / int(period))] if quota.isdigit() else []
-    return _assumed.get("cores") or min([cores or 1, *shares])
+        version_1 = [_text(folder / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
+        quota, period = _text(folder / "cpu.max").split() or version_1
+        if quota.isdigit():
+            allowed.append(math.ceil(int(quota) / int(period)))
+    return _assumed.get("cores") or min(allowed)
 
 
 def handle_budget() -> int:
@@ -127,7 +136,7 @@ def handle_budget() -> int:
 
 
 def free_space(folder: str, reclaimable: int = 0) -> float:
-    """The bytes that `folder` could take without `reclaimable` ones. A tmpfs spends memory."""
+    """The free bytes in `folder`, plus `reclaimable`. A tmpfs is bounded by free memory too."""
     free: float = shutil.disk_usage(folder).free
     if _file_system_of(folder) in _IN_MEMORY:
         free = min(free, free_memory())
@@ -148,13 +157,17 @@ def is_mounted(path: str) -> bool:
 @functools.lru_cache(maxsize=64)
 def _file_system_of(folder: str) -> str:
     """A name such as 'ext4'; empty where the system does not say."""
-    place, kinds = os.path.join(os.path.realpath(folder), ""), {"": ""}
+    path = os.path.join(os.path.realpath(folder), "")
+    kinds = {"": ""}  # by each mount point above the folder
     for mount in psutil.disk_partitions(all=True):
-        if place.startswith(os.path.join(mount.mountpoint, "")):
-            # Windows gives a network drive the kind of the disk behind it.
-            is_network_drive = "remote" in mount.opts.split(",")
-            kinds[mount.mountpoint] = "remote" if is_network_drive else mount.fstype
-    return kinds[max(kinds, key=len)].lower()
+        if not path.startswith(os.path.join(mount.mountpoint, "")):
+            continue
+        kinds[mount.mountpoint] = mount.fstype
+        # Windows gives a network drive the kind of the disk behind it.
+        if "remote" in mount.opts.split(","):
+            kinds[mount.mountpoint] = "remote"
+    innermost = max(kinds, key=len)
+    return kinds[innermost].lower()
 
 
 def _cgroup_memory() -> Iterator[tuple[int, int]]:
@@ -164,8 +177,9 @@ def _cgroup_memory() -> Iterator[tuple[int, int]]:
             limit = _text(folder / limit_name)
             if limit.isdigit() and int(limit) < _NO_LIMIT:
                 stats = dict(map(str.split, _text(folder / "memory.stat").splitlines()))
-                cached = (stats.get(f"{prefix}{age}_file", 0) for age in ("active", "inactive"))
-                yield int(limit), int(_text(folder / used_name) or 0) - sum(map(int, cached))
+                cached = [stats.get(f"{prefix}{age}_file", 0) for age in ("active", "inactive")]
+                used = int(_text(folder / used_name) or 0)
+                yield int(limit), used - sum(map(int, cached))
 
 
 def _cgroups(controller: str) -> list[Path]:
@@ -175,7 +189,7 @@ def _cgroups(controller: str) -> list[Path]:
         _, controllers, place = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             own = Path(place.lstrip("/"))
-            folders += [_CGROUP_ROOT / controllers / each for each in (own, *own.parents)]
+            folders += [_CGROUP_ROOT / controllers / group for group in (own, *own.parents)]
     return list(dict.fromkeys(folders))
 
 

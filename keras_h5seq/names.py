@@ -12,7 +12,8 @@ import numpy as np
 
 Text = TypeVar("Text", bound=str)
 
-_LISTED = 12
+_MOST_LISTED = 12
+# Python refuses to convert more than about 4,000 digits to an integer.
 _NUMBERS = re.compile(r"(\d{1,4000})")
 
 
@@ -27,8 +28,11 @@ def decoded(name: bytes) -> str:
 
 def as_text(label: Any) -> Any:
     """A label as a Python value, with bytes as `str`, so that both spellings compare equal."""
-    label = label.item() if isinstance(label, np.generic) else label
-    return decoded(label) if isinstance(label, bytes) else label
+    if isinstance(label, np.generic):
+        label = label.item()
+    if isinstance(label, bytes):
+        return decoded(label)
+    return label
 
 
 def is_pattern(name: str) -> bool:
@@ -44,6 +48,7 @@ def spellings(name: str) -> list[str]:
 
 
 def natural_key(name: str) -> tuple[list[Any], str]:
+    """A sort key that compares runs of digits as numbers."""
     parts: list[Any] = _NUMBERS.split(name)
     parts[1::2] = map(int, parts[1::2])
     return parts, name
@@ -55,19 +60,27 @@ def natural_sorted(names: Iterable[Text]) -> list[Text]:
 
 
 def shortened(text: str) -> str:
-    return text if len(text) < 200 else f"{text[:80]}...{text[-80:]}"
+    """`text` without its middle, if it is too long for a message."""
+    if len(text) < 200:
+        return text
+    return f"{text[:80]}...{text[-80:]}"
 
 
 def listing(names: Sequence[object]) -> str:
-    shown = ", ".join(map(shortened, map(repr, names[:_LISTED])))
-    return f"{shown} and more" if len(names) > _LISTED else shown
+    """The first few names, quoted, for a message."""
+    shown = ", ".join(shortened(repr(name)) for name in names[:_MOST_LISTED])
+    if len(names) > _MOST_LISTED:
+        return f"{shown} and more"
+    return shown
 
 
 def suggestion(wanted: object, names: Iterable[object]) -> str:
     """A sentence, with a leading space, that offers the nearest of `names`; or nothing."""
     target = str(wanted).casefold()
-    folded = {str(name).casefold(): name for name in names}
-    same = [name for name in folded if name == target]
-    inside = [name for name in folded if name.endswith(f"/{target}")]
-    nearest = same or inside or difflib.get_close_matches(target, folded, n=1)
-    return f" Did you mean {shortened(repr(folded[nearest[0]]))}?" if nearest else ""
+    by_folded_name = {str(name).casefold(): name for name in names}
+    same = [name for name in by_folded_name if name == target]
+    in_a_group = [name for name in by_folded_name if name.endswith(f"/{target}")]
+    nearest = same or in_a_group or difflib.get_close_matches(target, by_folded_name, n=1)
+    if not nearest:
+        return ""
+    return f" Did you mean {shortened(repr(by_folded_name[nearest[0]]))}?"

@@ -11,6 +11,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("keras_h5seq")
 
+# Work that ends sooner than this shows no progress bar.
 QUIET_SECONDS = 0.3
 _REDRAW_SECONDS = 0.1
 _on_screen: list[Progress] = []
@@ -25,15 +27,23 @@ _on_screen: list[Progress] = []
 
 def warn(message: str) -> None:
     """Warn at the user's own line, however deep in this package or in Keras we are."""
-    frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").split(".")[0] in ("keras", "keras_h5seq"):
-        frame, level = frame.f_back, level + 1
+    frame = inspect.currentframe()
+    level = 1
+    while frame and package_of(frame) in ("keras", "keras_h5seq"):
+        frame = frame.f_back
+        level += 1
     warnings.warn(message, UserWarning, stacklevel=level)
+
+
+def package_of(frame: FrameType) -> str:
+    """The top-level package whose code runs in `frame`."""
+    module: str = frame.f_globals.get("__name__", "")
+    return module.partition(".")[0]
 
 
 @dataclasses.dataclass
 class WarnOnce:
-    """Calling it warns, but only the first time."""
+    """A function that warns the first time that it is called, and then stays silent."""
 
     is_spent: bool = False
 
@@ -70,10 +80,11 @@ def progress(title: str, total: int | None) -> Iterator[Callable[[int], None]]:
 
 
 def _start_bar(title: str, total: int | None) -> Progress | None:
+    """A new bar on the screen. None if another is showing, or if no one would see it."""
     in_notebook = "ipykernel" in sys.modules
     stream = sys.stdout if in_notebook else sys.stderr
-    watched = in_notebook or (stream is not None and stream.isatty())
-    if _on_screen or not watched or multiprocessing.current_process().daemon:
+    is_watched = in_notebook or (stream is not None and stream.isatty())
+    if _on_screen or not is_watched or multiprocessing.current_process().daemon:
         return None
 
     from rich import progress as widgets

@@ -21,8 +21,13 @@ def h5_file(tmp_path_factory: pytest.TempPathFactory) -> Callable[..., Path]:
     """`h5_file(**arrays)` writes a new HDF5 file with those datasets and returns its path."""
     from keras_h5seq import write_h5
 
-    folder, numbers = tmp_path_factory.mktemp("h5_file"), itertools.count()
-    return lambda **arrays: write_h5(folder / f"data{next(numbers)}.h5", arrays)
+    folder = tmp_path_factory.mktemp("h5_file")
+    numbers = itertools.count()
+
+    def make(**arrays: Any) -> Path:
+        return write_h5(folder / f"data{next(numbers)}.h5", arrays)
+
+    return make
 
 
 @pytest.fixture
@@ -31,7 +36,8 @@ def h5_loader(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Callable[...
     from keras_h5seq.sequence.core import is_initialised
     from keras_h5seq.testing import make_loader
 
-    folder, loaders = tmp_path_factory.mktemp("h5_loader"), []
+    folder = tmp_path_factory.mktemp("h5_loader")
+    loaders = []
 
     def make(x: Any, y: Any = None, **options: Any) -> H5Sequence:
         loader: H5Sequence = make_loader(folder, x, y, **options)

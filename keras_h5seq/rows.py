@@ -20,6 +20,16 @@ BLOCK_BYTES = 16 * 2**20
 _MOST_CELLS_FOR_A_RUN = 4
 
 
+def ceil_div(dividend: Any, divisor: Any) -> Any:
+    """Division that rounds up, exactly, for integers or arrays of them."""
+    return (dividend + divisor - 1) // divisor
+
+
+def round_up(number: int, step: int) -> int:
+    """The least multiple of `step` that is not below `number`."""
+    return (number + step - 1) // step * step
+
+
 def as_rows(rows: range | Rows) -> Rows:
     if isinstance(rows, range):
         return np.arange(rows.start, rows.stop, rows.step, dtype=np.int64)
@@ -38,7 +48,10 @@ def run_of(bounds: Rows, rows: Any) -> Rows:
 
 
 class RunFinder:
-    """Does what `run_of` does for rows in range, in a fifth of the time if the runs are alike.
+    """Finds the run that holds each row, as `run_of` does, for rows that are known to be in range.
+
+    Where the runs are of like length, a table with a cell for every few rows replaces the binary
+    search, and takes a fifth of its time.
 
     Attributes:
         stops: The row after the last of each run.
@@ -48,7 +61,7 @@ class RunFinder:
         counts = np.asarray(counts, np.int64)
         self.stops = np.cumsum(counts)
         num_rows = int(counts.sum())
-        # In a cell of this many rows, at most one run ends before the last row of all.
+        # Cells are as short as the shortest run, so that at most one run ends inside each.
         self._cell_rows = int(counts[:-1].min(initial=num_rows))
         has_equal_runs = bool((counts[:-1] == self._cell_rows).all())
         self._is_regular = has_equal_runs and 0 < num_rows <= self._cell_rows * len(counts)
@@ -71,17 +84,20 @@ class RunFinder:
 def spanned(starts: Rows, lengths: Rows) -> Rows:
     """`arange(start, start + length)` for each pair, end to end."""
     stops = np.cumsum(lengths)
-    rows: Rows = np.repeat(starts - (stops - lengths), lengths) + np.arange(lengths.sum())
+    shifts = starts - (stops - lengths)
+    rows: Rows = np.repeat(shifts, lengths) + np.arange(lengths.sum())
     return rows
 
 
 def grouped(labels: NDArray[np.integer[Any]]) -> Iterator[tuple[int, NDArray[np.intp]]]:
     """Each distinct label, ascending, with the positions that hold it."""
+    if not len(labels):
+        return
     order = labels.argsort(kind="stable")
-    ranked = labels[order]
-    cuts = [0, *(np.flatnonzero(ranked[1:] != ranked[:-1]) + 1).tolist(), len(order)]
-    for low, high in itertools.pairwise(cuts if len(order) else ()):
-        yield int(ranked[low]), order[low:high]
+    sorted_labels = labels[order]
+    changes = np.flatnonzero(sorted_labels[1:] != sorted_labels[:-1]) + 1
+    for start, stop in itertools.pairwise([0, *changes.tolist(), len(order)]):
+        yield int(sorted_labels[start]), order[start:stop]
 
 
 def objects(items: Any) -> Array:

@@ -26,8 +26,12 @@ IS_WINDOWS = sys.platform == "win32"
 BINARY = getattr(os, "O_BINARY", 0)
 CAN_MAP_AT_ADDRESS = not IS_WINDOWS and sys.maxsize > 2**32
 # From mman.h, glibc's malloc.h and winioctl.h.
-_MAP_FIXED, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _FSCTL_SET_SPARSE = 0x10, -1, -3, 0x900C4
+_MAP_FIXED = 0x10
 _MFD_CLOEXEC = 1
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_FSCTL_SET_SPARSE = 0x900C4
+
 _STREAMED_AT_ONCE = 2**22
 
 # A file's inode, size, modification time and change time. Windows has no change time: its
@@ -57,11 +61,16 @@ def soft_limit(name: str) -> float:
     if sys.platform == "win32":
         return math.inf
     limit = resource.getrlimit(getattr(resource, name))[0]
-    return math.inf if limit == resource.RLIM_INFINITY else limit
+    if limit == resource.RLIM_INFINITY:
+        return math.inf
+    return limit
 
 
 def disk_reads() -> int:
-    """Rises whenever this thread (on macOS, process) reads from a disk; 0 on Windows."""
+    """A count that rises whenever this thread (on macOS, process) reads from a disk.
+
+    On Windows it is always 0.
+    """
     if sys.platform == "win32":
         return 0
     usage = resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF))
@@ -80,7 +89,9 @@ def keep_freed_memory() -> None:
 def umask() -> int:
     """The umask, found without setting it, which other threads would feel."""
     with contextlib.suppress(OSError, IndexError):
-        return int(Path("/proc/self/status").read_text().split("Umask:")[1].split()[0], 8)
+        status = Path("/proc/self/status").read_text()
+        digits = status.split("Umask:")[1].split()[0]
+        return int(digits, 8)
     return 0o022
 
 
@@ -105,7 +116,7 @@ def advise_file(descriptor: int, advice: str, offset: int = 0, size: int = 0) ->
 
 
 def read_into_page_cache(descriptor: int, start: int, stop: int) -> None:
-    """Read a range and discard it. Linux sends it to nowhere, without a copy."""
+    """Read a range and discard it. On Linux it goes to /dev/null, without being copied."""
     with open(os.devnull, "wb", buffering=0) as nowhere:
         for offset in range(start, stop, _STREAMED_AT_ONCE):
             size = min(_STREAMED_AT_ONCE, stop - offset)
@@ -116,9 +127,10 @@ def read_into_page_cache(descriptor: int, start: int, stop: int) -> None:
 
 
 def make_sparse(descriptor: int) -> None:
-    """NTFS fills the gap before a write with zeros, unless the file is marked as sparse."""
+    """Mark a file as sparse on Windows, where a write would else fill the gap before it."""
     if sys.platform == "win32":
-        handle, count = ctypes.c_void_p(msvcrt.get_osfhandle(descriptor)), ctypes.c_ulong()
+        handle = ctypes.c_void_p(msvcrt.get_osfhandle(descriptor))
+        count = ctypes.c_ulong()
         control = ctypes.windll.kernel32.DeviceIoControl
         control(handle, _FSCTL_SET_SPARSE, None, 0, None, 0, ctypes.byref(count), None)
 
@@ -128,7 +140,9 @@ def allocated_bytes(path: str) -> int:
     if sys.platform == "win32":
         high = ctypes.c_ulong()
         low = ctypes.windll.kernel32.GetCompressedFileSizeW(path, ctypes.byref(high))
-        return 0 if low == -1 else high.value * 2**32 + low % 2**32
+        if low == -1:
+            return 0
+        return high.value * 2**32 + low % 2**32
     try:
         return os.stat(path).st_blocks * 512
     except OSError:
@@ -150,9 +164,9 @@ def is_owned_by_another(status: os.stat_result) -> bool:
 
 
 # From the C library, since conda's builds of Python lack `os.memfd_create`.
-_memfd_create = (
-    getattr(ctypes.CDLL(None), "memfd_create", None) if sys.platform == "linux" else None
-)
+_memfd_create = None
+if sys.platform == "linux":
+    _memfd_create = getattr(ctypes.CDLL(None), "memfd_create", None)
 
 
 def nameless_file(name: str = "keras_h5seq") -> int:
@@ -182,13 +196,21 @@ def map_at(address: int, descriptor: int, size: int) -> None:
 if CAN_MAP_AT_ADDRESS:
     _mmap = ctypes.CDLL(None, use_errno=True).mmap
     _mmap.restype = ctypes.c_void_p
-    _mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64
+    _mmap.argtypes = (
+        ctypes.c_void_p,  # address
+        ctypes.c_size_t,  # length
+        ctypes.c_int,  # protection
+        ctypes.c_int,  # flags
+        ctypes.c_int,  # descriptor
+        ctypes.c_int64,  # offset
+    )
 
 
 class SharedMemory:
-    """Zeroed memory that a pickled copy shares with its maker, in any process. Raises `OSError`.
+    """Zeroed memory that is shared with every unpickled copy, in any process. Raises `OSError`.
 
-    A copy whose maker has gone gets memory of its own. /dev/shm and its size play no part.
+    If the original is gone, a copy gets memory of its own. The memory is not in /dev/shm, which
+    containers keep small.
     """
 
     def __init__(self, size: int, address: tuple[str, str] | None = None) -> None:
@@ -196,20 +218,24 @@ class SharedMemory:
         if sys.platform == "win32":
             self.map = mmap.mmap(-1, size, name)
         else:
-            # The process id and the descriptor in a path may have been used again since.
-            if os.path.exists(path) and name in os.path.realpath(path):
-                descriptor = os.open(path, os.O_RDWR)
-            elif _memfd_create and os.path.isdir("/proc/self/fd"):
-                descriptor = nameless_file(name)
-                path = f"/proc/{os.getpid()}/fd/{descriptor}"
-            else:
-                descriptor, path = tempfile.mkstemp(prefix=name)
-                weakref.finalize(self, _unlink_in, os.getpid(), path)
+            descriptor, path = self._open_file(name, path)
             weakref.finalize(self, os.close, descriptor).atexit = False
             if not os.fstat(descriptor).st_size:
                 os.ftruncate(descriptor, size)
             self.map = mmap.mmap(descriptor, size)
-        self._address = name, path
+        self._address = (name, path)
+
+    def _open_file(self, name: str, path: str) -> tuple[int, str]:
+        """A descriptor of the file behind the memory, and a path by which others can open it."""
+        # The process id and the descriptor in a path may have been used again since.
+        if os.path.exists(path) and name in os.path.realpath(path):
+            return os.open(path, os.O_RDWR), path
+        if _memfd_create and os.path.isdir("/proc/self/fd"):
+            descriptor = nameless_file(name)
+            return descriptor, f"/proc/{os.getpid()}/fd/{descriptor}"
+        descriptor, path = tempfile.mkstemp(prefix=name)
+        weakref.finalize(self, _unlink_if_owner, os.getpid(), path)
+        return descriptor, path
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SharedMemory, (len(self.map), self._address)
@@ -220,6 +246,6 @@ class SharedMemory:
             advise(self.map, "MADV_REMOVE", start)
 
 
-def _unlink_in(owner: int, path: str) -> None:
+def _unlink_if_owner(owner: int, path: str) -> None:
     if os.getpid() == owner:
         Path(path).unlink(missing_ok=True)

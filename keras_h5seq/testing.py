@@ -35,23 +35,32 @@ def make_loader(
     """
     arrays: dict[str, Any] = {}
 
-    def stored(values: Any, name: str) -> str:
-        key = name if name in ("x", "y") else f"{name[0]}{len(arrays)}"
-        arrays[key] = values if isinstance(values, list) else in_memory(values, name)
+    def store(values: Any, name: str) -> str:
+        """Add one array to those that will be written, and return the name of its dataset."""
+        key = name
+        if name not in ("x", "y"):  # one of several inputs or targets
+            key = f"{name[0]}{len(arrays)}"
+        if not isinstance(values, list):
+            values = in_memory(values, name)
+        arrays[key] = values
         return key
 
-    # A list of strings is data here, where the loader would take it for names.
-    keys = [
-        stored(part, name)
-        if _is_text(part) or _is_ragged(part)
-        else nests.built(stored, part, name)
-        for name, part in ([("x", x)] if y is None else [("x", x), ("y", y)])
-    ]
+    keys = []
+    for name, part in _given(x, y).items():
+        # A list of strings is data here, where the loader would take it for names.
+        if _is_text(part) or _is_ragged(part):
+            keys.append(store(part, name))
+        else:
+            keys.append(nests.built(store, part, name))
     path = write_h5(Path(directory, f"{uuid.uuid4().hex}.h5"), arrays)
+
+    def padded_if_ragged(key: str) -> H5Array | str:
+        if _is_ragged(arrays[key]):
+            return H5Array(path, key).pad()
+        return key
+
     if cls.preprocess is H5Sequence.preprocess and cls.__getitem__ is H5Sequence.__getitem__:
-        keys = nests.mapped(
-            lambda key: H5Array(path, key).pad() if _is_ragged(arrays[key]) else key, keys
-        )
+        keys = nests.mapped(padded_if_ragged, keys)
     return cls(path, *keys, **options)
 
 
@@ -61,12 +70,13 @@ def assert_matches_arrays(loader: H5Sequence, x: Any, y: Any = None) -> None:
     That is the loader's `ordered()` view, after `preprocess`. Floats may differ by rounding.
     """
     __tracebackhide__ = True
-    given = (x,) if y is None else (x, y)
-    parts = [nests.built(in_memory, *pair) for pair in zip(given, "xy", strict=False)]
-    expected, view, start = dict(nests.batch_leaves(parts)), loader.ordered(), 0
+    parts = [nests.built(in_memory, part, name) for name, part in _given(x, y).items()]
+    expected = dict(nests.batch_leaves(parts))
+    view = loader.ordered()
     for name, values in expected.items():
         if len(values) != view.num_samples:
             raise AssertionError(f"The loader has {view.num_samples} rows, `{name}` {len(values)}.")
+    start = 0
     for index in range(len(view)):
         actual = dict(nests.batch_leaves(view[index][: len(parts)]))
         if actual.keys() != expected.keys():
@@ -76,20 +86,27 @@ def assert_matches_arrays(loader: H5Sequence, x: Any, y: Any = None) -> None:
         start += len(leaf)
 
 
+def _given(x: Any, y: Any) -> dict[str, Any]:
+    if y is None:
+        return {"x": x}
+    return {"x": x, "y": y}
+
+
 def _is_text(values: Any) -> bool:
     return isinstance(values, list) and bool(values) and isinstance(values[0], str | bytes)
 
 
 def _is_ragged(values: Any) -> bool:
-    """Several inputs would all have the same length."""
-    if not isinstance(values, list) and not (
-        isinstance(values, np.ndarray) and values.dtype == object
-    ):
-        return False
-    are_samples = all(
-        isinstance(each, list | tuple | np.ndarray) and np.ndim(each) for each in values
-    )
-    return are_samples and (len({len(each) for each in values}) > 1 or not isinstance(values, list))
+    """Whether `values` holds samples of differing lengths, and not several inputs of one length."""
+    if isinstance(values, np.ndarray) and values.dtype == object:
+        return all(map(_has_axes, values))
+    if isinstance(values, list) and all(map(_has_axes, values)):
+        return len({len(sample) for sample in values}) > 1
+    return False
+
+
+def _has_axes(sample: Any) -> bool:
+    return isinstance(sample, list | tuple | np.ndarray) and np.ndim(sample) > 0
 
 
 def _assert_rows_match(name: str, actual: Any, expected: Any, start: int) -> None:
