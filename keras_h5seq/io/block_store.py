@@ -27,7 +27,7 @@ from keras_h5seq import system
 from keras_h5seq.io import page_cache
 from keras_h5seq.io.cache_paths import CachePath, NoRoomError, digest_of, mapped_by
 from keras_h5seq.io.file import ByteSource, Located
-from keras_h5seq.rows import Array, Rows
+from keras_h5seq.rows import Array, Rows, round_up
 
 _ENTRY = np.dtype([("checksum", "<u4"), ("claim", "<u4")])
 _TRAILER = struct.Struct("<q16s64s")
@@ -37,7 +37,7 @@ _spending = threading.Lock()
 
 
 class BlockStore(ByteSource):
-    """Open the file at `path`, or make it. Raises `NoRoomError` if that fails.
+    """Opens the cache file at `path`, or makes it. Raises `NoRoomError` if that fails.
 
     Args:
         count: The blocks wanted. Without room for all, the store holds the first `self.count`.
@@ -57,22 +57,30 @@ class BlockStore(ByteSource):
     ) -> None:
         name = digest_of((os.path.basename(path.path), count, block_bytes))
         self._title = f"\nkeras_h5seq block store 2 {name}\n".encode().ljust(64, b"\0")
-        self.block_bytes, self._is_sparse = block_bytes, is_sparse
+        self.block_bytes = block_bytes
+        self._is_sparse = is_sparse
         self._sealed_at: int | None = None
-        if not self._map_file(path) or self._can_grow(path, count):
+        if not self._map_if_adequate(path, count):
             with path.locked():
-                if not self._map_file(path) or self._can_grow(path, count):
+                if not self._map_if_adequate(path, count):  # whoever held the lock may have made it
                     self._create(path, count, least or count)
                     if not self._map_file(path):
                         raise NoRoomError(
                             f"{path.path} cannot be mapped or did not stay as written"
                         )
-        self.size, self.identity = self.count * block_bytes, self._map[-_TRAILER.size :]
+        self.size = self.count * block_bytes
+        # The trailer holds a random name, and so tells this file from any that replaces it.
+        self.identity = self._map[-_TRAILER.size :]
         self.data: Array = np.ndarray(self.size, np.uint8, self._map)
         self.buffer = memoryview(self._map)
-        table: Array = np.ndarray(self.count, _ENTRY, self._map, self._table_at(self.count))
-        self._checksums, self._claims = table["checksum"], table["claim"]
-        self._is_good = self._checksums if path.is_private else np.zeros(self.count, np.uint8)
+        table: Array = np.ndarray(self.count, _ENTRY, self._map, self._table_start(self.count))
+        self._checksums = table["checksum"]
+        self._claims = table["claim"]
+        # Not zero for each block that this process may use.
+        if path.is_private:
+            self._is_good = self._checksums
+        else:
+            self._is_good = np.zeros(self.count, np.uint8)
         mapped_by[self] = path.path
         self.path = path  # set last and so dropped last: a private file is then no longer mapped
 
@@ -83,7 +91,7 @@ class BlockStore(ByteSource):
         except OSError:
             return False
         return (
-            (status.st_ino, status.st_size) == self._file
+            (status.st_ino, status.st_size) == (self._inode, len(self._map))
             and self._sealed_at in (None, status.st_mtime_ns)
             and self._map[-_TRAILER.size :] == self.identity
         )
@@ -97,10 +105,14 @@ class BlockStore(ByteSource):
         return self.buffer[number * self.block_bytes : (number + 1) * self.block_bytes]
 
     def missing(self, blocks: Rows, content: Callable[[int], Any] | None = None) -> Rows:
-        """Those of `blocks` that are yet to be filled. `content` stands in for `self.block`."""
+        """Those of `blocks` that are yet to be filled.
+
+        `content(block)` gives the bytes that a block's checksum covers; by default the whole block.
+        """
         lacking: Rows = blocks[self._is_good[blocks] == 0]
         if len(lacking) and not self.path.is_private:
-            for block in np.unique(lacking[self._checksums[lacking] != 0]).tolist():
+            unverified = np.unique(self.recorded(lacking))
+            for block in unverified.tolist():
                 checksum = _checksum((content or self.block)(block))
                 self._is_good[block] = self._checksums[block] == checksum
             lacking = lacking[self._is_good[lacking] == 0]
@@ -117,7 +129,7 @@ class BlockStore(ByteSource):
     def write(self, pieces: Sequence[tuple[int, Any]]) -> int:
         """Put each buffer at its offset while there is room, and return how many fitted.
 
-        It is quicker than assigning to pages that were never touched.
+        Writing is quicker than assigning to pages of `data` that were never touched.
         """
         lock = _spending if self._is_sparse else contextlib.nullcontext()
         with lock, self.path.writing(), open(self.open(), "r+b", buffering=0) as stream:
@@ -131,13 +143,19 @@ class BlockStore(ByteSource):
         return len(pieces)
 
     def record(self, blocks: Rows, content: Callable[[int], Any] | None = None) -> None:
-        """Note that these blocks have been written."""
-        contents = () if self.path.is_private else map(content or self.block, blocks.tolist())
-        self._checksums[blocks] = self.path.is_private or list(map(_checksum, contents))
+        """Note that these blocks have been written. `content` is as for `missing`."""
+        if self.path.is_private:
+            self._checksums[blocks] = 1
+        else:
+            contents = map(content or self.block, blocks.tolist())
+            self._checksums[blocks] = list(map(_checksum, contents))
         self._is_good[blocks] = 1
 
     def claim(self, blocks: Rows, seconds: int) -> Rows:
-        """Those of `blocks` that no one else is filling. Only speed depends on claims."""
+        """Claim and return those of `blocks` that no one else is filling.
+
+        A claim lapses after `seconds`. Claims only save repeated work: values never depend on them.
+        """
         free: Rows = blocks[self._claims[blocks] <= time.time()]
         self._claims[free] = int(time.time()) + seconds
         return free
@@ -147,7 +165,7 @@ class BlockStore(ByteSource):
 
     def open(self) -> int:
         descriptor = os.open(self.path.path, os.O_RDWR | system.BINARY)
-        if os.fstat(descriptor).st_ino != self._file[0]:
+        if os.fstat(descriptor).st_ino != self._inode:
             os.close(descriptor)
             raise FileNotFoundError(2, "it was replaced", self.path.path)
         return descriptor
@@ -164,23 +182,29 @@ class BlockStore(ByteSource):
     def load(self, offsets: Rows, sizes: Rows | int, stop: threading.Event | None = None) -> None:
         page_cache.load(self, offsets, sizes)
 
-    def _table_at(self, count: int) -> int:
-        return -(-count * self.block_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    def _table_start(self, count: int) -> int:
+        return round_up(count * self.block_bytes, mmap.PAGESIZE)
 
     def _file_size(self, count: int) -> int:
-        return self._table_at(count) + count * _ENTRY.itemsize + _TRAILER.size
+        return self._table_start(count) + count * _ENTRY.itemsize + _TRAILER.size
+
+    def _map_if_adequate(self, path: CachePath, count: int) -> bool:
+        return self._map_file(path) and not self._can_grow(path, count)
 
     def _map_file(self, path: CachePath) -> bool:
+        """Map the file at `path`. False if there is none that is whole, ours and of this data."""
         with (
             contextlib.suppress(OSError, ValueError, struct.error),
             open(path.path, "r+b") as stream,
         ):
-            status, mapping = os.fstat(stream.fileno()), mmap.mmap(stream.fileno(), 0)
+            status = os.fstat(stream.fileno())
+            mapping = mmap.mmap(stream.fileno(), 0)
             count, _, title = _TRAILER.unpack(mapping[-_TRAILER.size :])
             is_whole = title == self._title and len(mapping) == self._file_size(count)
             if is_whole and not path.is_foreign(status):
                 system.advise(mapping, "MADV_RANDOM")
-                self._map, self._file = mapping, (status.st_ino, len(mapping))
+                self._map = mapping
+                self._inode = status.st_ino
                 self.count: int = count
                 return True
         return False
@@ -196,12 +220,15 @@ class BlockStore(ByteSource):
                 if not path.spend(count * _ENTRY.itemsize):
                     path.require_room(count * _ENTRY.itemsize)
                 system.make_sparse(descriptor)
+                reserved_from = self._table_start(count)
             else:
                 path.require_room(self._file_size(least))
-                spare = path.room() - self._file_size(0) - mmap.PAGESIZE
-                count = min(count, max(least, int(spare // (self.block_bytes + _ENTRY.itemsize))))
+                spare_bytes = path.room() - self._file_size(0) - mmap.PAGESIZE
+                fitting = int(spare_bytes // (self.block_bytes + _ENTRY.itemsize))
+                count = min(count, max(least, fitting))
+                reserved_from = 0
             size = self._file_size(count)
-            system.reserve(descriptor, self._table_at(count) * self._is_sparse, size)
+            system.reserve(descriptor, reserved_from, size)
             os.lseek(descriptor, size - _TRAILER.size, os.SEEK_SET)
             os.write(descriptor, _TRAILER.pack(count, os.urandom(16), self._title))
             # Where there are no locks, another job may have got there first.
@@ -211,6 +238,7 @@ class BlockStore(ByteSource):
 
 
 def _checksum(content: Any) -> int:
+    """A CRC that is never 0, since 0 marks a block that is not filled."""
     return int(imagecodecs.deflate_crc32(content)) or 1
 
 

@@ -47,7 +47,10 @@ def file_of(identifier: Any, locking: bool | None, cache: CacheSetting) -> Local
 
 
 def inodes_open_in_hdf5() -> set[int]:
-    """Of the files that this process has open through h5py, whose bytes on disk may lag behind."""
+    """The inodes of the files that this process is writing through h5py.
+
+    What is on disk may lag behind what h5py shows of them.
+    """
     inodes = set()
     for identifier in h5py.h5f.get_obj_ids(types=h5py.h5f.OBJ_FILE):
         with contextlib.suppress(Exception):  # other drivers have no descriptor
@@ -61,4 +64,6 @@ def _fingerprint_at(path: str) -> tuple[int, ...]:
     if status.st_dev not in _is_mounted:
         _is_mounted[status.st_dev] = machine.is_mounted(path)
     fingerprint = system.fingerprint_of(status)
-    return (ANY_INODE, *fingerprint[1:]) if _is_mounted[status.st_dev] else fingerprint
+    if _is_mounted[status.st_dev]:
+        return (ANY_INODE, *fingerprint[1:])
+    return fingerprint

@@ -27,6 +27,7 @@ PREFIX = "keras_h5seq-"
 _DIGEST_LENGTH = 24
 # With more cache files than this, their folder is not searched again for each.
 _FEW_PATHS = 32
+# How long a measurement of the free space is trusted.
 _MEASURED_SECONDS = 1
 
 
@@ -36,7 +37,10 @@ class NoRoomError(Exception):
 
 @dataclasses.dataclass(frozen=True)
 class CachePath:
-    """A private file is removed when its owner exits or drops this object. A kept one stays.
+    """The path of a cache file.
+
+    A private file is removed when the process that owns it exits or drops this object. A kept file,
+    in a folder that the user named, stays for later runs.
 
     All the cache files that a process uses in one folder share one allowance of disk: half of the
     space that would be free without them.
@@ -71,12 +75,12 @@ class CachePath:
         return self.mode == 0o600 and system.is_owned_by_another(status)
 
     def room(self) -> float:
-        """What is left of the allowance."""
+        """The bytes that are left of the allowance of this file's folder."""
         folder = self.folder
-        paths = {path for each in _in_use.valuerefs() if (path := getattr(each(), "path", ""))}
-        used = sum(
-            system.allocated_bytes(each) for each in paths if os.path.dirname(each) == folder
-        )
+        # `valuerefs` is a snapshot, which other threads cannot change under the loop.
+        in_use = [reference() for reference in _in_use.valuerefs()]
+        paths = {cache.path for cache in in_use if cache and cache.folder == folder}
+        used = sum(map(system.allocated_bytes, paths))
         with self.writing():
             os.makedirs(folder, exist_ok=True)
             return machine.free_space(folder, used) / 2 - used
@@ -90,18 +94,27 @@ class CachePath:
             )
 
     def spend(self, size: int) -> bool:
-        """Whether `size` more bytes may be written. It measures the disk only now and then."""
-        credit, due = _credits.get(self.folder, (0, 0))
-        if time.monotonic() > due or 0 < credit < size:
-            # Other processes draw on the same allowance, so each takes a small part at a time.
-            room, due = self.room(), time.monotonic() + _MEASURED_SECONDS
-            credit = size + room / 16 if room >= size else 0
-        _credits[self.folder] = credit - size * (credit >= size), due
-        return credit >= size
+        """Take `size` bytes from the allowance, and return whether they were left.
+
+        The disk is measured only now and then. Between measurements, a credit is drawn on.
+        """
+        credit, expiry = _credits.get(self.folder, (0, 0))
+        if time.monotonic() > expiry or 0 < credit < size:
+            room = self.room()
+            expiry = time.monotonic() + _MEASURED_SECONDS
+            credit = 0
+            if room >= size:
+                # Other processes draw on the same allowance, so each takes a small part at a time.
+                credit = size + room / 16
+        is_granted = credit >= size
+        if is_granted:
+            credit -= size
+        _credits[self.folder] = (credit, expiry)
+        return is_granted
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
-        """Tell the cache's own failures from the source's, which must reach the user."""
+        """Turn an `OSError` into `NoRoomError`. Only the errors of users' files must reach them."""
         try:
             yield
         except OSError as error:
@@ -109,7 +122,7 @@ class CachePath:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Wait for whoever is writing this file. Without locks, work is repeated."""
+        """Wait for whoever is writing this file. Where locks do not work, both do the work."""
         with self.writing():
             os.makedirs(self.folder, exist_ok=True)
         with contextlib.ExitStack() as stack:
@@ -134,6 +147,7 @@ class CachePath:
             scratch.remove(path)
 
     def publish(self, draft: str) -> None:
+        """Give a finished draft this path."""
         with self.writing():
             scratch.remove(self.path)
             try:
@@ -170,11 +184,12 @@ mapped_by: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 
 def private_path(path: str | None = None) -> CachePath:
+    """A new temporary path; or `path` again, if the process that owns it is alive on this host."""
     if path is None or scratch.local_owner(path) is None:
         path = os.path.join(tempfile.gettempdir(), scratch.new_name(PREFIX))
     known = _private.get(path)
     if known is None:
-        known = _private[path] = CachePath(path, True)
+        known = _private[path] = CachePath(path, is_private=True)
         if scratch.local_owner(path) == os.getpid():
             # Unlike atexit, this also runs when a multiprocessing child ends, and never in a fork.
             # A negative priority puts it after the end of the workers, which could write again.
@@ -199,8 +214,9 @@ def _source_of(path: str) -> str:
 
 
 def _remove_all(path: str) -> None:
-    # A lock is left only by a worker that was ended while it wrote.
-    drafts = glob.glob(f"{glob.escape(path)}.*") if os.path.exists(f"{path}.lock") else []
+    drafts = []
+    if os.path.exists(f"{path}.lock"):  # left only by a worker that was ended while it wrote
+        drafts = glob.glob(f"{glob.escape(path)}.*")
     scratch.remove(path, *drafts)
     if os.path.exists(path):  # Windows removes no file that is still mapped, as it is at exit
         for holder in [holder for holder, mapped in mapped_by.items() if mapped == path]:
@@ -211,17 +227,22 @@ def _remove_all(path: str) -> None:
 def cache_path_for(
     cache: CacheSetting, what: object, version: object, is_secret: bool, *, is_mapped: bool = True
 ) -> CachePath | None:
-    """None for `cache=False`. In a folder, a new `version` of `what` replaces the old.
+    """Where to cache `what`, or None for `cache=False`. A new `version` replaces the old one.
 
-    Hosts never share a file that `is_mapped`: over NFS, each writes whole pages back, and would put
-    zeros over a block that another has just written.
+    Args:
+        is_secret: Whether only this user may read the file.
+        is_mapped: Whether the file is written through a map. Hosts never share such a file: over
+            NFS, each writes whole pages back, and would put zeros over another's new block.
     """
-    if not cache or cache == "auto":
-        return private_path() if cache else None
-    what = (what, scratch.HOST) if is_mapped and machine.may_be_shared(cache) else what
+    if not cache:
+        return None
+    if cache == "auto":
+        return private_path()
+    if is_mapped and machine.may_be_shared(cache):
+        what = (what, scratch.HOST)
     name = f"{PREFIX}{digest_of(what)}-{digest_of(version)}"
     mode = 0o600 if is_secret else 0o666 & ~system.umask()
-    return CachePath(os.path.join(cache, name), False, mode)
+    return CachePath(os.path.join(cache, name), is_private=False, mode=mode)
 
 
 def digest_of(plain: object) -> str:

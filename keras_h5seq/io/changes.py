@@ -19,7 +19,10 @@ from keras_h5seq.rows import Rows, RunFinder, spanned
 # A number of consecutive rows, and the files that they depend on.
 RowGroup = tuple[int, tuple[File, ...]]
 
-_FEW_FILES, _FILES_CHECKED_AT_ONCE = 4, 64
+# Up to this many files, checking all is quicker than finding out which lie under the rows.
+_FEW_FILES = 4
+# So many files get their first check, which samples their content, when an array is opened.
+_FILES_CHECKED_AT_ONCE = 64
 
 _detectors: weakref.WeakValueDictionary[Any, FileChangeDetector] = weakref.WeakValueDictionary()
 
@@ -31,7 +34,7 @@ class FileChangeDetector:
         self._files = [files for _, files in groups]
         self._group_finder = RunFinder([count for count, _ in groups])
         self.files = tuple(dict.fromkeys(itertools.chain.from_iterable(self._files)))
-        # A file's first check samples its content. With many files, that waits for a read.
+        # The other files get their first check when one of their rows is read.
         first_changed(self.files[:_FILES_CHECKED_AT_ONCE])
 
     def files_under(self, starts: Rows, lengths: Rows | int = 1) -> Iterable[File]:
@@ -49,15 +52,22 @@ class FileChangeDetector:
 
 def detector_for(groups: Iterable[RowGroup]) -> FileChangeDetector:
     """Arrays whose rows lie alike share one detector, so that a batch checks each file once."""
-    merged = tuple(
-        (sum(count for count, _ in run), files if len(files) == 1 else tuple(dict.fromkeys(files)))
-        for files, run in itertools.groupby(groups, key=lambda group: group[1])
-    )
-    return _detectors.get(merged) or _detectors.setdefault(merged, FileChangeDetector(merged))
+    merged = []
+    for files, run in itertools.groupby(groups, key=lambda group: group[1]):
+        row_count = sum(count for count, _ in run)
+        if len(files) > 1:
+            files = tuple(dict.fromkeys(files))
+        merged.append((row_count, files))
+    key = tuple(merged)
+    return _detectors.get(key) or _detectors.setdefault(key, FileChangeDetector(key))
 
 
 def first_changed(files: Iterable[File], *, may_be_late: bool = False) -> File | None:
-    """With `may_be_late`, no mount is waited for. What its mirror holds is still of one version."""
+    """The first of `files` that has changed, if any has.
+
+    With `may_be_late`, no mount is waited for, so a change may show some seconds later. What a
+    mirror holds is of one version all the same.
+    """
     for file in files:
         is_unchanged = file.seems_unchanged() if may_be_late else file.is_unchanged()
         if not is_unchanged:
@@ -66,6 +76,6 @@ def first_changed(files: Iterable[File], *, may_be_late: bool = False) -> File |
 
 
 def require_unchanged(files: Iterable[File]) -> None:
-    """For long jobs, such as a pass over all rows."""
+    """Raise if one of `files` has changed. It is for long jobs, such as a pass over all rows."""
     if changed := first_changed(files, may_be_late=True):
         raise changed.change_error()

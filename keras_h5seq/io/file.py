@@ -7,7 +7,7 @@ import contextlib
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, ClassVar, Literal, TypeVar
 
 import h5py
@@ -34,7 +34,7 @@ class ByteSource(abc.ABC):
 
     @property
     def request_bytes(self) -> int:
-        """What the storage streams in the time of one more request."""
+        """The bytes that the storage streams in the time that one more request takes."""
         return DISK_REQUEST_BYTES
 
     @abc.abstractmethod
@@ -47,7 +47,7 @@ class ByteSource(abc.ABC):
 
     @abc.abstractmethod
     def view(self, offsets: Rows, sizes: Rows | int) -> Located:
-        """The ranges, to be copied from at once: they may lie in a map."""
+        """A buffer with the ranges, and where they lie in it. Copy them soon: it may be a map."""
 
     @abc.abstractmethod
     def expect(self, offsets: Rows, sizes: Rows | int) -> None:
@@ -67,7 +67,8 @@ class ByteSource(abc.ABC):
     def pieces(self, offsets: Rows, sizes: Rows) -> Iterator[bytes | memoryview]:
         """Each range in turn, for a decoder."""
         buffer, starts = self.view(offsets, sizes)
-        return map(buffer.__getitem__, map(slice, starts.tolist(), (starts + sizes).tolist()))
+        stops = starts + sizes
+        return map(buffer.__getitem__, map(slice, starts.tolist(), stops.tolist()))
 
 
 class File(ByteSource):
@@ -80,11 +81,13 @@ class File(ByteSource):
         path: The file's name in messages. That of a remote file holds no secrets.
         key: The file's name in caches.
         fingerprint: Plain data that tells this version from any other.
-        writer: The id of the process that scanned the file, if that had it open for writing.
+        writer: The id of the process that scanned the file, if it had the file open for writing.
         is_confined: Whether links to other files are refused, as from a server or an archive.
         cache: The user's setting, which the files that this one links to take over.
         has_copy: Whether reading may make a temporary copy of the file, which `close` removes.
         can_settle: Whether waiting a moment can make `is_settled` true.
+        is_scanned_by_thread: Whether a scan mostly waits for a server, and so gets a thread.
+        was_downloaded_whole: Whether a server ignored a request for a range, since last noticed.
     """
 
     path: str
@@ -96,11 +99,13 @@ class File(ByteSource):
     cache: str | Literal[False] = "auto"
     has_copy = False
     can_settle = True
+    is_scanned_by_thread = False
+    was_downloaded_whole = False
     # Rises when a remote file's mirror is lost, so that readers check again what is in mirrors.
     generation: ClassVar[int] = 0
 
     def __init__(self) -> None:
-        self._handles: dict[Any, Any] = {}
+        self._handles: dict[Hashable, Any] = {}
 
     @abc.abstractmethod
     def is_unchanged(self) -> bool:
@@ -111,7 +116,8 @@ class File(ByteSource):
         return self.is_unchanged()
 
     @abc.abstractmethod
-    def change_error(self) -> OSError: ...
+    def change_error(self) -> OSError:
+        """The error to raise once the file has changed, which says how it did."""
 
     @abc.abstractmethod
     def is_settled(self) -> bool:
@@ -133,11 +139,15 @@ class File(ByteSource):
         """Run `action`, which reads this file by its path, again after any passing fault."""
         return action()
 
+    def scanned(self, scan: Callable[[], T]) -> T:
+        """Run `scan`, which reads this file through h5py, without keeping h5py from others."""
+        return scan()
+
     def location(self) -> tuple[File, int]:
         """The file that holds this one's bytes, and where they start in it."""
         return self, 0
 
-    def handle(self, kind: Any, make: Callable[[], T]) -> T:
+    def handle(self, kind: Hashable, make: Callable[[], T]) -> T:
         """A handle that is kept until the file is closed, or too many others are open."""
         handle: T | None = self._handles.get(kind)
         if handle is None:

@@ -15,7 +15,8 @@ from keras_h5seq.io.h5py_files import HDF5_ERRORS, explain
 
 class FileObject(io.RawIOBase):
     def __init__(self, file: ByteSource) -> None:
-        self._file, self._position = file, 0
+        self._file = file
+        self._position = 0
 
     def __repr__(self) -> str:
         return "a remote or archived file"  # h5py takes this for its name
@@ -27,7 +28,8 @@ class FileObject(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        position = offset + (0, self._position, self._file.size)[whence]
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._file.size}
+        position = origins[whence] + offset
         if position < 0:
             raise OSError(22, "Invalid argument")
         self._position = position
@@ -37,16 +39,20 @@ class FileObject(io.RawIOBase):
         target = memoryview(target).cast("B")
         size = max(0, min(len(target), self._file.size - self._position))
         if size:
-            (target[:size],) = self._file.pieces(np.array([self._position]), np.array([size]))
+            (piece,) = self._file.pieces(np.array([self._position]), np.array([size]))
+            target[:size] = piece
         target[size:] = bytes(len(target) - size)  # HDF5 expects zeros past the end
         self._position += size
         return size
 
 
 def open_as_hdf5(file: File, stream: FileObject) -> h5py.File:
+    """Open `stream`, which reads `file`, or raise an `OSError` that gives the cause."""
     try:
         return h5py.File(stream, "r", rdcc_nbytes=0)
     except HDF5_ERRORS as error:
-        if file.location()[0].path in str(error):
+        holder, _ = file.location()
+        if holder.path in str(error):  # reading failed, and the message is already ours
             raise
-        raise explain(file.path, error, FileObject(file).read(512) or b"", file.size) from error
+        head = FileObject(file).read(512) or b""
+        raise explain(file.path, error, head, file.size) from error

@@ -24,6 +24,7 @@ if "netCDF4" in os.environ.get("HDF5_PLUGIN_PATH", ""):
 HDF5_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError)
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
+# What is often mistaken for HDF5: a pattern for its first bytes, what it is, and the remedy.
 _OTHER_FORMATS = (
     (rb"\x1f\x8b", "a gzip archive", "Give it a name that ends in .gz, or unpack it with gunzip."),
     (rb"(?s).{257}ustar", "a tar archive", "Name its members, as in 'tar://*.h5::data.tar'."),
@@ -48,7 +49,10 @@ _OTHER_FORMATS = (
 
 
 def open_hdf5(path: str, locking: bool | None, *, despite_writers: bool = False) -> h5py.File:
-    """Open `path` read-only, or raise an `OSError` that gives the cause and the remedy."""
+    """Open `path` read-only, or raise an `OSError` that gives the cause and the remedy.
+
+    With `despite_writers`, a file that another program has locked is opened without locking.
+    """
     try:
         return _open(path, locking, despite_writers)
     except HDF5_ERRORS as error:
@@ -78,7 +82,7 @@ def _open(path: str, locking: bool | None, despite_writers: bool) -> h5py.File:
         return h5py.File(path, "r", locking=locking, rdcc_nbytes=0)
     except OSError as error:
         if despite_writers and is_locked(error):
-            return _open(path, False, False)
+            return _open(path, locking=False, despite_writers=False)
         if "flag values don't match" not in str(error):
             raise
         # This process has the file open already, and HDF5 insists on the same setting.
@@ -141,14 +145,14 @@ def explain(path: str, error: Exception, head: bytes, size: int) -> OSError:
 
 def is_locked(error: Exception) -> bool:
     """Whether another program holds a lock. On Windows, HDF5 gives only the number of the error."""
-    return isinstance(error, BlockingIOError) or bool(
-        re.search(r"GetLastError\(\) = 33\b", str(error))
-    )
+    if isinstance(error, BlockingIOError):
+        return True
+    return re.search(r"GetLastError\(\) = 33\b", str(error)) is not None
 
 
 def was_raised_by_h5py(error: BaseException) -> bool:
-    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    return bool(frame.f_globals.get("__name__", "").startswith("h5py"))
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return bool(frames[-1].f_globals.get("__name__", "").startswith("h5py"))
 
 
 def damaged(what: str, cause: object) -> OSError:

@@ -24,15 +24,19 @@ from keras_h5seq.rows import Rows
 
 # For more ranges than this, mapping a file is quicker than reading each.
 _FEW_RANGES = 8
-# A file's content is sampled in so many bytes for each step of its size, in at most so many places.
-_SAMPLE_BYTES, _SAMPLE_STEP, _MOST_SAMPLES = 2**16, 2**24, 16
+# A file's content is sampled in one place for each step of its size, up to a number of places.
+_SAMPLE_BYTES = 2**16
+_SAMPLE_STEP = 2**24
+_MOST_SAMPLES = 16
+# The parts of a local file's fingerprint.
+_INODE, _SIZE, _MODIFIED, _CHANGED = range(4)
 
 _known: weakref.WeakValueDictionary[tuple[str, bool | None, CacheSetting], LocalFile]
 _known = weakref.WeakValueDictionary()
 
 
 class LocalFile(File):
-    """Get one from `file_at`, so that all readers share its handles."""
+    """A file on a local disk. Get one from `file_at`, so that all readers share its handles."""
 
     @classmethod
     def shared(
@@ -61,14 +65,16 @@ class LocalFile(File):
         self.locking = locking
         self.cache = cache
         self.fingerprint = fingerprint
-        self.size = fingerprint[1]
+        self.size = fingerprint[_SIZE]
         self.has_other_content = False
         # The latest fingerprint that was found to be of this version, and a sample's checksum.
         self._accepted: tuple[int, ...] | None = None
         self._checksum: int | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        state = {} if self._checksum is None else {"_checksum": self._checksum}
+        state = {}
+        if self._checksum is not None:
+            state["_checksum"] = self._checksum
         arguments = (self.path, self.locking, self.fingerprint, self.writer, self.cache)
         return _unpickled, (type(self), *arguments), state
 
@@ -89,7 +95,7 @@ class LocalFile(File):
         return True
 
     def has_our_inode(self, fingerprint: tuple[int, ...]) -> bool:
-        return bool(fingerprint[0] == self.fingerprint[0])
+        return bool(fingerprint[_INODE] == self.fingerprint[_INODE])
 
     def is_same_inode(self) -> bool:
         now = self._present_fingerprint()
@@ -97,8 +103,10 @@ class LocalFile(File):
 
     def is_settled(self) -> bool:
         # File systems keep time by a coarse clock, and some in steps of two seconds.
-        changed: int = self.fingerprint[3]
-        return time.time_ns() - changed > (20 * 10**6 if changed % 10**9 else 2 * 10**9)
+        changed: int = self.fingerprint[_CHANGED]
+        counts_whole_seconds = changed % 10**9 == 0
+        tick_ns = 2 * 10**9 if counts_whole_seconds else 20 * 10**6
+        return time.time_ns() - changed > tick_ns
 
     def change_error(self) -> OSError:
         now = self._present_fingerprint()
@@ -109,22 +117,25 @@ class LocalFile(File):
             )
         if not self.has_our_inode(now):
             how = "replaced"
+        elif now[_SIZE] < self.size:
+            how = "truncated"
         else:
-            how = "truncated" if now[1] < self.size else "modified, or opened for writing"
+            how = "modified, or opened for writing"
         return OSError(
             f"{self.path} has changed since it was opened: it was {how}, so its rows may no longer "
             "be the same. Finish writing the file, then create the H5Sequence or H5Array again."
         )
 
     def view(self, offsets: Rows, sizes: Rows | int) -> Located:
-        if (offsets.size > _FEW_RANGES or True in self._handles) and (buffer := self.mapped()):
+        prefers_map = offsets.size > _FEW_RANGES or "random_map" in self._handles
+        if prefers_map and (buffer := self.mapped()):
             return buffer, offsets
         sizes = np.broadcast_to(sizes, offsets.shape).ravel()
         buffer = memoryview(b"".join(self.pieces(offsets.ravel(), sizes)))
         return buffer, (sizes.cumsum() - sizes).reshape(offsets.shape)
 
     def pieces(self, offsets: Rows, sizes: Rows) -> Iterator[bytes | memoryview]:
-        """Never from a map: a decoder is slow, and a file cut short under it would be SIGBUS."""
+        """Each range by `pread`. From a map, a file cut short under a slow decoder means SIGBUS."""
         with page_cache.opened(self) as descriptor:
             for offset, size in zip(offsets.tolist(), sizes.tolist(), strict=True):
                 yield self.read_exactly(descriptor, size, offset)
@@ -169,8 +180,9 @@ class LocalFile(File):
         return descriptor
 
     def mapped(self, *, random: bool = True) -> memoryview | None:
+        kind = "random_map" if random else "sequential_map"
         try:
-            return self._handles.get(random) or self.handle(random, lambda: self._new_map(random))
+            return self._handles.get(kind) or self.handle(kind, lambda: self._new_map(random))
         except (OSError, ValueError):  # a few file systems refuse, as does a tight `ulimit -v`
             return None
 
@@ -182,10 +194,14 @@ class LocalFile(File):
         return memoryview(mapping)
 
     def _may_be_this_version(self, fingerprint: tuple[int, ...]) -> bool:
-        has_our_size_and_time = fingerprint[1:3] == self.fingerprint[1:3]
-        return has_our_size_and_time and self.has_our_inode(fingerprint)
+        if not fingerprint:
+            return False
+        has_our_size = fingerprint[_SIZE] == self.size
+        has_our_time = fingerprint[_MODIFIED] == self.fingerprint[_MODIFIED]
+        return has_our_size and has_our_time and self.has_our_inode(fingerprint)
 
     def _present_fingerprint(self) -> tuple[int, ...]:
+        """The fingerprint of whatever is at the path now; empty if nothing is."""
         try:
             return system.fingerprint_of(os.stat(self.path))
         except (FileNotFoundError, NotADirectoryError):
@@ -200,5 +216,5 @@ class LocalFile(File):
 
 
 def _unpickled(kind: type[LocalFile], *arguments: Any) -> LocalFile:
-    """cloudpickle would copy the class method `shared` by value, with every file that is known."""
+    """Call `kind.shared`. cloudpickle would copy that method by value, with every known file."""
     return kind.shared(*arguments)

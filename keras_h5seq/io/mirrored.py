@@ -30,6 +30,7 @@ from keras_h5seq.rows import Rows, spanned
 _THREADS = 48
 _REQUESTS_AT_ONCE = 64
 _BYTES_AT_ONCE = 2**25
+# Up to these numbers of ranges and pages, plain Python finds the pages sooner than NumPy does.
 _FEW_RANGES = 8
 _FEW_PAGES = 64
 # The fraction of a load that may be fetched again, where that joins ranges into one request.
@@ -94,7 +95,10 @@ class MirroredFile(File):
     # Changes
 
     def seems_unchanged(self) -> bool:
-        """Asks in the background now and then, since reads from the mirror send no requests."""
+        """Whether no change has been seen. The server is asked in the background, now and then.
+
+        Reads from the mirror send no requests, and so would never notice a change.
+        """
         if time.monotonic() - self._checked_at > _RECHECK_SECONDS:
             self._checked_at = time.monotonic()
             background().submit(self.recheck)
@@ -124,9 +128,11 @@ class MirroredFile(File):
         if mirror:
             held |= {page: mirror.block(page) for page in wanted.tolist() if page not in held}
         joined = b"".join(held[page] for page in wanted.tolist())
-        return memoryview(joined), wanted.searchsorted(offsets // PAGE) * PAGE + offsets % PAGE
+        places = wanted.searchsorted(offsets // PAGE) * PAGE + offsets % PAGE
+        return memoryview(joined), places
 
     def pieces(self, offsets: Rows, sizes: Rows) -> Iterator[bytes | memoryview]:
+        # A `MountedFile` is also a `LocalFile`, whose own method would read from the mount.
         return ByteSource.pieces(self, offsets, sizes)
 
     def obtain(self, wanted: Rows) -> tuple[BlockStore | None, dict[int, bytes | memoryview]]:
@@ -185,6 +191,7 @@ class MirroredFile(File):
     # Pages
 
     def mirror(self) -> BlockStore | None:
+        """The store of fetched pages. None if caching is off, or if there is no room for it."""
         path = self.cache_path
         if path is None:
             return None
@@ -212,7 +219,8 @@ class MirroredFile(File):
         if offsets.size <= _FEW_RANGES:  # as with a batch over many files, where NumPy is slower
             runs = list(map(range, first_pages.ravel().tolist(), end_pages.ravel().tolist()))
             if sum(map(len, runs)) <= _FEW_PAGES:
-                return np.array(sorted(set().union(*runs)), np.int64)
+                page_numbers = set().union(*runs)
+                return np.array(sorted(page_numbers), np.int64)
         firsts, ends = ranges.merged(first_pages, end_pages, 0)
         return spanned(firsts, np.maximum(0, ends - firsts))
 
@@ -221,7 +229,9 @@ class MirroredFile(File):
         mirror = self.mirror()
         lacking = mirror.missing(wanted) if mirror else wanted
         held = pages.recall(self._name, lacking.tolist())
-        return np.setdiff1d(lacking, list(held), assume_unique=True) if held else lacking
+        if not held:
+            return lacking
+        return np.setdiff1d(lacking, list(held), assume_unique=True)
 
     def claim(self, wanted: Rows, seconds: int = pages.CLAIM_SECONDS) -> Rows:
         """Those of the pages that no one else is fetching, which the caller now must."""
@@ -307,10 +317,13 @@ def room_for_mirrors(files: Iterable[File], wanted: float) -> float:
     """The bytes that the mirrors of these files may take, counting what they hold already."""
     mirrored = _mirrored(files)
     paths = [file.cache_path for file in mirrored if file.cache_path]
-    room = max(0, paths[0].room()) if paths else 0
+    room: float = 0
+    if paths:
+        room = max(0, paths[0].room())
     if room >= wanted:
         return room
-    return room + PAGE * sum(mirror.filled() for file in mirrored if (mirror := file.mirror()))
+    mirrors = [file.mirror() for file in mirrored]
+    return room + PAGE * sum(mirror.filled() for mirror in mirrors if mirror)
 
 
 def recheck_all(files: Iterable[File]) -> None:

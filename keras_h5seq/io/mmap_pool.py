@@ -13,7 +13,7 @@ import numpy as np
 from keras_h5seq import system
 from keras_h5seq.io import page_cache
 from keras_h5seq.io.file import ByteSource, File
-from keras_h5seq.rows import Rows, bounds_of
+from keras_h5seq.rows import Rows, bounds_of, round_up
 
 # Half of what Linux allows a process by default.
 _MOST_MAPS = 32_000
@@ -26,20 +26,23 @@ class MmapPool:
     """File `k` lies at `starts[k]` in `buffer`, once `open` has been called for it."""
 
     def __init__(self, files: tuple[ByteSource, ...]) -> None:
-        self.files, self.generation = files, File.generation
-        self.starts = bounds_of([-(-file.size // mmap.PAGESIZE) * mmap.PAGESIZE for file in files])
+        self.files = files
+        self.generation = File.generation
+        self.starts = bounds_of([round_up(file.size, mmap.PAGESIZE) for file in files])
         # Addresses only, with no memory behind them. Unmapping them unmaps the files too.
         self._region = mmap.mmap(-1, int(self.starts[-1]), mmap.MAP_PRIVATE, mmap.PROT_READ)
         self.buffer = memoryview(self._region)
         self._address = np.frombuffer(self._region, np.uint8).ctypes.data
-        self._is_mapped, self._is_whole = np.zeros(len(files), bool), False
+        self._is_mapped = np.zeros(len(files), bool)
+        self._is_whole = False
 
     def open(self, owners: Rows) -> None:
         """Map the files with these numbers. Raises `OSError`."""
         if self._is_whole:
             return
         for owner in np.unique(owners[~self._is_mapped[owners]]).tolist():
-            file, start = self.files[owner], int(self.starts[owner])
+            file = self.files[owner]
+            start = int(self.starts[owner])
             with page_cache.opened(file) as descriptor:
                 system.map_at(self._address + start, descriptor, file.size)
             system.advise(self._region, "MADV_RANDOM", start, file.size)
@@ -52,7 +55,8 @@ def mmap_pool_of(files: tuple[ByteSource, ...]) -> MmapPool | None:
     pool = _pools.get(files)
     if pool and pool.generation == File.generation:
         return pool
-    if not system.CAN_MAP_AT_ADDRESS or len(files) + sum(map(len, list(_pools))) > _MOST_MAPS:
+    other_maps = sum(map(len, list(_pools)))
+    if not system.CAN_MAP_AT_ADDRESS or other_maps + len(files) > _MOST_MAPS:
         return None
     pool = _pools[files] = MmapPool(files)
     return pool

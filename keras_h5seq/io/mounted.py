@@ -59,7 +59,7 @@ system.after_fork(_readers.cache_clear)
 
 
 class _Descriptor:
-    """Closed when the last thread that reads from it has let go."""
+    """A file descriptor that is closed when the last thread that reads from it has let go."""
 
     def __init__(self, number: int) -> None:
         self.number = number
@@ -75,7 +75,7 @@ def _close(descriptor: int) -> None:
 
 
 class MountedFile(MirroredFile, LocalFile):
-    """Get one from `file_at`."""
+    """A file on a network mount. Get one from `file_at`."""
 
     def __init__(
         self, path: str, locking: bool | None, fingerprint: tuple[int, ...], cache: CacheSetting
@@ -119,7 +119,9 @@ class MountedFile(MirroredFile, LocalFile):
         return open_as_hdf5(self, FileObject(self))
 
     def for_one_pass(self) -> File:
-        return MountedFile.shared(self.path, self.locking, self.fingerprint, self.writer, False)
+        return MountedFile.shared(
+            self.path, self.locking, self.fingerprint, self.writer, cache=False
+        )
 
     def retried(self, action: Callable[[], T]) -> T:
         for attempt in range(ATTEMPTS):
@@ -167,11 +169,11 @@ class MountedFile(MirroredFile, LocalFile):
         return self.retried(read)
 
     def _descriptor(self) -> _Descriptor:
-        """One for all reads: on FUSE, opening a file drops the pages that the system has of it."""
+        """The one descriptor for all reads. On FUSE, each `open` drops the file's cached pages."""
         return self.handle("descriptor", lambda: _Descriptor(LocalFile.open(self)))
 
     def _place_for_mirror(self) -> CachePath | None:
-        """A mirror is mapped, and so must not lie on a mount itself."""
+        """Where the mirror goes, if anywhere. It is mapped, so it must not lie on a mount itself."""
         cache = self.cache
         if not cache or not self.size:
             return None
@@ -187,7 +189,9 @@ def _passing_error_in(error: BaseException | None) -> int | None:
     while error is not None:
         # For a failed read, h5py raises various types, with the number only in the message.
         in_message = re.search(r"\berrno = (\d+)", str(error))
-        number = int(in_message[1]) if in_message else getattr(error, "errno", None)
+        number: int | None = getattr(error, "errno", None)
+        if in_message:
+            number = int(in_message[1])
         if number in _PASSING_ERRORS:
             return number
         error = error.__cause__

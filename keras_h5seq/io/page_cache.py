@@ -21,7 +21,9 @@ from keras_h5seq.io.file import DISK_REQUEST_BYTES, ByteSource
 from keras_h5seq.io.ranges import merged
 from keras_h5seq.rows import Rows
 
+# A read that is quicker than this did not wait for a disk.
 _SLOW_SECONDS = 300e-6
+# After a read that waited, this many must go by without waiting before announcing stops.
 _READS_TO_WARM_UP = 3
 # Linux cuts each announcement down to the device's read-ahead size, which is often this.
 _LONGEST_ANNOUNCEMENT = 128 * 1024
@@ -44,7 +46,10 @@ class ColdReadDetector:
             waits = system.disk_reads() + counters.own(counters.BYTES_FETCHED)
             before = self._waits.get(threading.get_ident())
             self._waits[threading.get_ident()] = waits
-            self.cold = _READS_TO_WARM_UP if waits != before else max(0, self.cold - 1)
+            if waits != before:
+                self.cold = _READS_TO_WARM_UP
+            elif self.cold > 0:
+                self.cold -= 1
 
 
 @contextlib.contextmanager
@@ -83,6 +88,6 @@ def load(source: ByteSource, offsets: Rows, sizes: Rows | int) -> None:
     counters.add(counters.BYTES_READ, int((stops - starts).sum()))
     is_short = stops - starts <= _LONGEST_ANNOUNCEMENT
     with opened(source) as descriptor:
-        announce(descriptor, starts[is_short], (stops - starts)[is_short])
+        announce(descriptor, starts[is_short], stops[is_short] - starts[is_short])
         for start, stop in zip(starts[~is_short].tolist(), stops[~is_short].tolist(), strict=True):
             system.read_into_page_cache(descriptor, start, stop)

@@ -11,7 +11,8 @@ from keras_h5seq import machine, system
 PAGE = 2**13
 # How long others wait for pages that someone has asked for, before they ask too.
 CLAIM_SECONDS = 4
-_LEAST_HELD, _MOST_HELD = 2**20, 2**27
+_LEAST_HELD_BYTES = 2**20
+_MOST_HELD_BYTES = 2**27
 
 _lock = threading.Lock()
 # By owner and page number: the pages, least recently used first, and the deadlines of claims.
@@ -21,10 +22,11 @@ _claims: dict[tuple[object, int], float] = {}
 
 def capacity() -> int:
     """The bytes that each process holds, of all remote files together."""
-    return min(max(machine.memory_budget() // 4, _LEAST_HELD), _MOST_HELD)
+    return min(max(machine.memory_budget() // 4, _LEAST_HELD_BYTES), _MOST_HELD_BYTES)
 
 
 def recall(owner: object, pages: list[int]) -> dict[int, bytes]:
+    """The contents of those of `pages` that are in memory."""
     with _lock:
         found = {page: _recent[owner, page] for page in pages if (owner, page) in _recent}
         for page in found:
@@ -33,10 +35,12 @@ def recall(owner: object, pages: list[int]) -> dict[int, bytes]:
 
 
 def remember(owner: object, offset: int, content: bytes) -> dict[int, bytes]:
+    """Keep `content`, which starts a page at `offset`, and return it cut into pages."""
     pages = {(offset + at) // PAGE: content[at : at + PAGE] for at in range(0, len(content), PAGE)}
     most = capacity() // PAGE
     with _lock:
-        _recent.update(((owner, page), each) for page, each in pages.items())
+        for page, page_content in pages.items():
+            _recent[owner, page] = page_content
         while len(_recent) > most:
             _recent.popitem(last=False)
     return pages

@@ -19,56 +19,76 @@ from keras_h5seq.rows import Rows, grouped, spanned
 # A file, and the offsets and sizes of some ranges in it.
 FileRanges = tuple[ByteSource, Rows, Rows]
 Ranges = Iterator[FileRanges]
+# For each range, the number of its file. It may be None where there is only one file.
+Owners = Rows | None
 
+# While a remote array is being fetched, asking whether it is complete takes at most this share of
+# the time, and is done at most this often.
+_RETRY_SHARE = 1 / 50
 _RETRY_SECONDS = 0.05
 
 
 class RangeReader:
-    """Serves an array whose bytes are `sizes[e]` at `offsets[e]` in `files[owners[e]]`.
+    """Reads ranges of an array whose bytes are `sizes[i]` at `offsets[i]` in `files[owners[i]]`.
 
-    It reads from maps once all those bytes can be mapped: at once, or after a download. With one
-    file, `owners` may be None, here and in every method.
+    It reads from maps as soon as all those bytes can be mapped: at once for local files, and after
+    they have been fetched for remote ones.
     """
 
-    def __init__(self, files: Sequence[ByteSource], owners: Any, offsets: Rows, sizes: Any) -> None:
-        self.files, self._extents = tuple(files), (owners, offsets, sizes)
+    def __init__(
+        self, files: Sequence[ByteSource], owners: Owners, offsets: Rows, sizes: Rows | int
+    ) -> None:
+        self.files = tuple(files)
         self.detector = page_cache.ColdReadDetector()
+        self._extents = (owners, offsets, sizes)
         self._is_remote = any(file.is_remote for file in self.files)
         self._pool: MmapPool | None = None
-        # The `File.generation` in which maps were found to hold everything, and when to look again.
-        self._mappable_in, self._due = -1, 0.0
+        # The `File.generation` in which the maps were found to hold everything.
+        self._mappable_in = -1
+        self._next_try_at = 0.0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RangeReader, (self.files, *self._extents)
 
     def extents(self) -> Ranges:
+        """All the bytes of the array, file by file."""
         return self.by_file(*self._extents)
 
-    def by_file(self, owners: Any, offsets: Rows, sizes: Rows | int) -> Ranges:
-        """`offsets` has a line of one or more for each of `owners`."""
+    def by_file(self, owners: Owners, offsets: Rows, sizes: Rows | int) -> Ranges:
+        """The ranges, file by file. `offsets` has one value or a line of them for each owner."""
         sizes = np.broadcast_to(sizes, offsets.shape)
-        for owner, where in grouped(owners) if len(self.files) > 1 else [(0, slice(None))]:
+        if len(self.files) == 1:
+            yield self.files[0], offsets.ravel(), sizes.ravel()
+            return
+        assert owners is not None
+        for owner, where in grouped(owners):
             yield self.files[owner], offsets[where].ravel(), sizes[where].ravel()
 
-    def mapped(self, owners: Any, offsets: Rows, random: bool = True) -> Located | None:
+    def mapped(self, owners: Owners, offsets: Rows, random: bool = True) -> Located | None:
         """A map that holds all of the array, and where these offsets lie in it."""
         if self._mappable_in != File.generation and not self._try_maps():
             return None
         if len(self.files) == 1:
             buffer = self.files[0].mapped(random=random)
         elif pool := self._pool:
+            assert owners is not None
             try:
                 pool.open(owners)
             except OSError:  # plain reads will tell if a file is at fault
                 self._pool = None
                 return None
-            buffer, offsets = pool.buffer, (offsets.T + pool.starts[owners]).T
+            buffer = pool.buffer
+            offsets = (offsets.T + pool.starts[owners]).T
         else:
             return None
-        is_lost = self._is_remote and self._mappable_in != File.generation
-        return None if buffer is None or is_lost else (buffer, offsets)
+        has_lost_mirror = self._is_remote and self._mappable_in != File.generation
+        if buffer is None or has_lost_mirror:
+            return None
+        return buffer, offsets
 
-    def view(self, owners: Any, offsets: Rows, sizes: Rows | int, random: bool = True) -> Located:
+    def view(
+        self, owners: Owners, offsets: Rows, sizes: Rows | int, random: bool = True
+    ) -> Located:
         """Ranges to be copied from at once, from maps if possible."""
         if located := self.mapped(owners, offsets, random):
             if self.detector.cold and (random or len(self.files) > 1):
@@ -76,26 +96,41 @@ class RangeReader:
             return located
         if len(self.files) == 1:
             return self.files[0].view(offsets, sizes)
-        ranges = list(self.by_file(owners, offsets, sizes))
-        for file, starts, lengths in ranges if self.detector.cold or self._is_remote else ():
-            file.expect(starts, lengths)
-        pieces = [piece for file, *each in ranges for piece in file.pieces(*each)]
-        # The pieces come file by file, each file's in the order asked for.
-        order, width = owners.argsort(kind="stable"), offsets.size // len(owners)
-        places, lengths = np.empty(offsets.size, np.int64), np.concatenate([r[2] for r in ranges])
-        places[spanned(order * width, np.full(len(order), width))] = lengths.cumsum() - lengths
-        return memoryview(b"".join(pieces)), places.reshape(offsets.shape)
+        assert owners is not None
+        return self._read_from_each_file(owners, offsets, sizes)
 
     def close(self) -> None:
-        self._pool, self._mappable_in, self._due = None, -1, 0.0
+        self._pool = None
+        self._mappable_in = -1
+        self._next_try_at = 0.0
+
+    def _read_from_each_file(self, owners: Rows, offsets: Rows, sizes: Rows | int) -> Located:
+        ranges = list(self.by_file(owners, offsets, sizes))
+        if self.detector.cold or self._is_remote:
+            for file, starts, lengths in ranges:
+                file.expect(starts, lengths)
+        pieces = [
+            piece for file, starts, lengths in ranges for piece in file.pieces(starts, lengths)
+        ]
+        # The pieces come file by file, and those of each file in the order asked for.
+        piece_sizes = np.concatenate([lengths for _, _, lengths in ranges])
+        order = owners.argsort(kind="stable")
+        ranges_per_owner = offsets.size // len(owners)
+        positions = spanned(order * ranges_per_owner, np.full(len(order), ranges_per_owner))
+        places = np.empty(offsets.size, np.int64)
+        places[positions] = piece_sizes.cumsum() - piece_sizes
+        return memoryview(b"".join(pieces)), places.reshape(offsets.shape)
 
     def _try_maps(self) -> bool:
-        began, generation = time.monotonic(), File.generation
+        """Whether all the array's bytes can be mapped by now. If so, make the maps ready."""
+        began = time.monotonic()
+        generation = File.generation
         if self._is_remote:
-            if began < self._due:
+            if began < self._next_try_at:
                 return False
             if not all(file.can_map(offsets, sizes) for file, offsets, sizes in self.extents()):
-                self._due = began + max(_RETRY_SECONDS, 50 * (time.monotonic() - began))
+                seconds = time.monotonic() - began
+                self._next_try_at = began + max(_RETRY_SECONDS, seconds / _RETRY_SHARE)
                 return False
         if len(self.files) > 1:
             self._pool = None
@@ -106,7 +141,7 @@ class RangeReader:
 
 
 def load_ranges(ranges: Iterable[FileRanges], stop: threading.Event) -> None:
-    """Load them all and wait. Remote files are asked together."""
+    """Load all the ranges, and wait for that. Remote files are asked side by side."""
     futures = []
     for file, offsets, sizes in ranges:
         if file.is_remote:

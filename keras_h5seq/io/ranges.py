@@ -27,7 +27,7 @@ def merged(starts: Rows, stops: Rows, gap: int) -> tuple[Rows, Rows]:
 
 
 def _ascending(offsets: Rows) -> Rows:
-    """A pass in file order gives sorted offsets, and checking takes a 70th of the time to sort."""
+    """`offsets`, sorted. They often are already, and checking takes a 70th of a sort's time."""
     if (offsets[:-1] <= offsets[1:]).all():
         return offsets
     return np.sort(offsets)

@@ -13,6 +13,7 @@ import time
 import psutil
 
 HOST = hashlib.sha256(socket.gethostname().encode()).hexdigest()[:8]
+# What `new_name` adds to a prefix: the host, the process id and a random part.
 _TAG = re.compile(r"([0-9a-f]{8})-(\d{1,9})-[0-9a-f]{24}")
 # Whether a process on another machine is alive cannot be known, so its files are judged by age.
 _ABANDONED_SECONDS = 7 * 24 * 3600
@@ -25,17 +26,19 @@ def new_name(prefix: str) -> str:
 def local_owner(path: str) -> int | None:
     """The id of the living process on this machine that named `path`, if there is one."""
     tags = _TAG.findall(os.path.basename(path))
-    if not tags or tags[0][0] != HOST:
+    if not tags:
         return None
-    owner = int(tags[0][1])
-    return owner if psutil.pid_exists(owner) else None
+    host, process_id = tags[0]
+    if host != HOST or not psutil.pid_exists(int(process_id)):
+        return None
+    return int(process_id)
 
 
 def remove_abandoned(folder: str, prefix: str) -> None:
     """Remove what dead processes left in `folder` under `new_name(prefix)`."""
     for name in os.listdir(folder):
-        tag = _TAG.match(name, len(prefix)) if name.startswith(prefix) else None
-        if tag is None:
+        tag = _TAG.match(name, len(prefix))
+        if tag is None or not name.startswith(prefix):
             continue
         path = os.path.join(folder, name)
         with contextlib.suppress(OSError):

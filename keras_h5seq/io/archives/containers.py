@@ -56,47 +56,58 @@ class ArchiveEntry:
     info: Any = None
 
 
+Unpack = Callable[[ArchiveEntry, Write], None]
+
+
 def entries_of(file: File, kind: str) -> list[ArchiveEntry]:
-    """`kind` is "zip", "tar", a key of `CODECS`, or "http" for a Content-Encoding."""
+    """The members of `file`. `kind` is "zip", "tar", a key of `CODECS`, or "http".
+
+    The last is for a file that a server sends with a Content-Encoding. Like a compressed file, it
+    counts as an archive with one member that has no name.
+    """
     if kind not in ("zip", "tar"):
-        return [ArchiveEntry("", None)]
+        return [ArchiveEntry(name="", size=None)]
     with _explained(file, kind), FileObject(file) as stream:
         if kind == "zip":
-            members = [each for each in zipfile.ZipFile(stream).infolist() if not each.is_dir()]
-            return [
-                ArchiveEntry(e.filename, e.file_size, _zip_start(e, stream), e) for e in members
-            ]
-        try:
-            found, is_plain = tarfile.TarFile.open(fileobj=stream, mode="r:").getmembers(), True
-        except tarfile.ReadError:
-            found, is_plain = tarfile.TarFile.open(fileobj=_buffered(file)).getmembers(), False
-        return [
-            ArchiveEntry(
-                e.name, e.size, e.offset_data if is_plain and not e.issparse() else None, e
-            )
-            for e in found
-            if e.isfile()
-        ]
+            return _zip_entries(stream)
+        return _tar_entries(file, stream)
+
+
+def _zip_entries(stream: FileObject) -> list[ArchiveEntry]:
+    return [
+        ArchiveEntry(info.filename, info.file_size, _zip_start(info, stream), info)
+        for info in zipfile.ZipFile(stream).infolist()
+        if not info.is_dir()
+    ]
+
+
+def _tar_entries(file: File, stream: FileObject) -> list[ArchiveEntry]:
+    try:
+        infos = tarfile.TarFile.open(fileobj=stream, mode="r:").getmembers()
+        is_compressed = False
+    except tarfile.ReadError:
+        infos = tarfile.TarFile.open(fileobj=_buffered(file)).getmembers()
+        is_compressed = True
+    entries = []
+    for info in infos:
+        if info.isfile():
+            start = None if is_compressed or info.issparse() else info.offset_data
+            entries.append(ArchiveEntry(info.name, info.size, start, info))
+    return entries
 
 
 @contextlib.contextmanager
-def unpacker(file: File, kind: str) -> Iterator[Callable[[ArchiveEntry, Write], None]]:
-    """A function that unpacks one entry. In a compressed tar, only their own order is quick."""
+def unpacker(file: File, kind: str) -> Iterator[Unpack]:
+    """Yield a function that unpacks one entry. Unpack a compressed tar's entries in their order."""
     if kind == "http":
         assert isinstance(file, RemoteFile)
         yield lambda _, write: transport.download(file.url, file.version, write)
         return
     with _explained(file, kind), _buffered(file) as stream:
-        archive: Any = zipfile.ZipFile(stream) if kind == "zip" else None
-        archive = tarfile.TarFile.open(fileobj=stream) if kind == "tar" else archive
-
-        def opener(info: Any) -> Any:
-            if kind in CODECS:
-                return CODECS[kind].open(stream)
-            return archive.open(info) if kind == "zip" else archive.extractfile(info)
+        open_member = _member_opener(stream, kind)
 
         def unpack(entry: ArchiveEntry, write: Write) -> None:
-            with opener(entry.info) as member:
+            with open_member(entry.info) as member:
                 offset = 0
                 while piece := member.read(_PIECE):
                     write(offset, piece)
@@ -105,7 +116,17 @@ def unpacker(file: File, kind: str) -> Iterator[Callable[[ArchiveEntry, Write], 
         yield unpack
 
 
+def _member_opener(stream: IO[bytes], kind: str) -> Callable[[Any], Any]:
+    """A function that opens a member as a Python file, given its `ArchiveEntry.info`."""
+    if kind == "zip":
+        return zipfile.ZipFile(stream).open
+    if kind == "tar":
+        return tarfile.TarFile.open(fileobj=stream).extractfile
+    return lambda _: CODECS[kind].open(stream)
+
+
 def _zip_start(info: zipfile.ZipInfo, stream: FileObject) -> int | None:
+    """Where a member's bytes lie in the zip file; None if they are compressed or encrypted."""
     if info.compress_type != zipfile.ZIP_STORED or info.flag_bits & 1:  # the flag for encryption
         return None
     stream.seek(info.header_offset)
@@ -119,6 +140,7 @@ def _buffered(file: File) -> IO[bytes]:
 
 @contextlib.contextmanager
 def _explained(file: File, kind: str) -> Iterator[None]:
+    """Turn the errors of the standard library's readers into an `OSError` that names `file`."""
     try:
         yield
     except (*_ERRORS, struct.error, RuntimeError, OSError) as error:  # zipfile raises RuntimeError

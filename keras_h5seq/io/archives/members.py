@@ -10,7 +10,7 @@ import struct
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import h5py
@@ -40,10 +40,15 @@ _archives: weakref.WeakValueDictionary[Any, Archive] = weakref.WeakValueDictiona
 
 
 class Archive:
-    """Get one from `archive_of`. Arrays over the same archive share its listing and its members."""
+    """An archive or a compressed file. Arrays over one archive share its listing and its members.
+
+    Get one from `archive_of`.
+    """
 
     def __init__(self, file: File, kind: str, cache: CacheSetting) -> None:
-        self.file, self.kind, self.cache = file, kind, cache
+        self.file = file
+        self.kind = kind
+        self.cache = cache
         self._members: weakref.WeakValueDictionary[str, Member] = weakref.WeakValueDictionary()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -54,37 +59,38 @@ class Archive:
         return containers.entries_of(self.file, self.kind)
 
     def member(self, entry: ArchiveEntry, name: str, copy: CachePath | None = None) -> Member:
-        """`name` is for messages. `copy` is where the parent process has unpacked it."""
+        """The member as a `File`. `name` is for messages; `copy` is where it was unpacked before."""
         member = self._members.get(entry.name)
         if member is None:
-            member = (
-                Member(self, entry, name)
-                if entry.start is not None
-                else Unpacked(self, entry, name, copy)
-            )
+            if entry.start is None:
+                member = UnpackedMember(self, entry, name, copy)
+            else:
+                member = Member(self, entry, name)
             self._members[entry.name] = member
         return member
 
     def unpack(self) -> None:
         """Unpack the members in use that have no copy yet, in one pass."""
-        due = [e for e in list(self._members.values()) if isinstance(e, Unpacked) and not e.local()]
+        members = list(self._members.values())
+        due = [member for member in members if isinstance(member, UnpackedMember)]
+        due = [member for member in due if not member.local()]
         if not due:
             return
-        due.sort(key=lambda each: getattr(each.entry.info, "offset", 0))
-        total = sum(each.entry.size or 0 for each in due)
+        due.sort(key=lambda member: getattr(member.entry.info, "offset", 0))
+        total = sum(member.entry.size or 0 for member in due)
         try:
             _require_room(due[0].copy, total)
             with (
                 notify.progress("Unpacking", total or None) as advance,
                 containers.unpacker(self.file, self.kind) as unpack,
             ):
-                for each in due:
-                    with each.copy.locked():
-                        if not each.local():
-                            each.write(unpack, advance)
+                for member in due:
+                    with member.copy.locked():
+                        if not member.local():  # whoever held the lock may have unpacked it
+                            member.write_copy(unpack, advance)
         except BaseException as error:
-            for each in due:
-                each.close()
+            for member in due:
+                member.close()
             if not isinstance(error, NoRoomError):
                 raise
             raise OSError(
@@ -93,9 +99,14 @@ class Archive:
 
 
 def archive_of(file: File, kind: str, cache: CacheSetting) -> Archive:
-    """There is no way to a packed row but a copy, so even `cache=False` gets a temporary one."""
-    setting = cache if cache and cache != "auto" and can_tell_changes([file]) else "auto"
-    key = file.key, file.fingerprint, kind, setting
+    """The `Archive` of `file` that all arrays share.
+
+    Compressed rows can only be read from a copy, so even `cache=False` gets a temporary one.
+    """
+    setting: CacheSetting = "auto"
+    if cache and cache != "auto" and can_tell_changes([file]):
+        setting = cache
+    key = (file.key, file.fingerprint, kind, setting)
     return _archives.get(key) or _archives.setdefault(key, Archive(file, kind, setting))
 
 
@@ -106,16 +117,16 @@ class Member(File):
 
     def __init__(self, archive: Archive, entry: ArchiveEntry, name: str) -> None:
         super().__init__()
-        self.archive, self.entry, self.path, self.size = archive, entry, name, entry.size or 0
+        self.archive = archive
+        self.entry = entry
+        self.path = name
+        self.size = entry.size or 0
         self.key = digest_of((archive.file.key, entry.name))
         self.fingerprint = archive.file.fingerprint
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return (
-            self.archive.member,
-            (self.entry, self.path, getattr(self, "copy", None)),
-            {"size": self.size},
-        )
+        arguments = (self.entry, self.path, getattr(self, "copy", None))
+        return self.archive.member, arguments, {"size": self.size}
 
     def is_unchanged(self) -> bool:
         return self.archive.file.is_unchanged()
@@ -159,10 +170,11 @@ class Member(File):
         file.load(offsets + start, sizes, stop)
 
     def _bytes(self) -> tuple[File, int]:
+        """The file to read from, and where the member starts in it."""
         return self.location()
 
 
-class Unpacked(Member):
+class UnpackedMember(Member):
     """A member that is read from a copy in the cache, which is made again if it is lost."""
 
     has_copy = True
@@ -173,7 +185,7 @@ class Unpacked(Member):
         super().__init__(archive, entry, name)
         self._local: File | None = None
         copy = copy or cache_path_for(
-            archive.cache, self.key, self.fingerprint, True, is_mapped=False
+            archive.cache, self.key, self.fingerprint, is_secret=True, is_mapped=False
         )
         assert copy is not None
         self.copy = copy
@@ -196,7 +208,8 @@ class Unpacked(Member):
         return self._bytes()[0].mapped(random=random)
 
     def close(self) -> None:
-        local, self._local = self._local, None
+        local = self._local
+        self._local = None
         super().close()
         if local:
             local.close()
@@ -206,16 +219,23 @@ class Unpacked(Member):
         """The copy, if there is a whole one."""
         if self._local is None:
             with contextlib.suppress(OSError, struct.error), open(self.copy.path, "rb") as stream:
-                status, size = os.fstat(stream.fileno()), stream.seek(-_TRAILER.size, os.SEEK_END)
-                if _TRAILER.unpack(stream.read()) == (
-                    status.st_mtime_ns,
-                ) and not self.copy.is_foreign(status):
+                status = os.fstat(stream.fileno())
+                size = stream.seek(-_TRAILER.size, os.SEEK_END)
+                (written_at,) = _TRAILER.unpack(stream.read())
+                if written_at == status.st_mtime_ns and not self.copy.is_foreign(status):
                     fingerprint = system.fingerprint_of(status)
-                    self._local = LocalFile.shared(self.copy.path, False, fingerprint, 0, "auto")
-                    self.size, mapped_by[self._local] = size, self.copy.path
+                    self._local = LocalFile.shared(
+                        self.copy.path,
+                        locking=False,
+                        fingerprint=fingerprint,
+                        writer=0,
+                        cache="auto",
+                    )
+                    self.size = size
+                    mapped_by[self._local] = self.copy.path
         return self._local
 
-    def write(self, unpack: Any, advance: Any) -> None:
+    def write_copy(self, unpack: containers.Unpack, advance: Callable[[int], None]) -> None:
         copy = self.copy
         with (
             copy.draft() as (descriptor, draft),
@@ -223,19 +243,20 @@ class Unpacked(Member):
         ):
 
             def write(offset: int, piece: bytes) -> None:
-                _require_room(
-                    copy,
-                    len(piece) if offset or self.entry.size else _declared_size(self.path, piece),
-                )
+                needed = len(piece)
+                if not offset and not self.entry.size:
+                    needed = _declared_size(self.path, piece)
+                _require_room(copy, needed)
                 with copy.writing():
-                    stream.truncate(stream.seek(offset))
+                    stream.seek(offset)
+                    stream.truncate()
                     rest = memoryview(piece)
                     while rest:
                         rest = rest[stream.write(rest) :]
                 advance(len(piece))
 
             unpack(self.entry, write)
-            # Earlier than any later edit, and exact on file systems that count in two-second steps.
+            # This time is before any later edit, and exact on disks that count in steps of 2 s.
             modified = (int(time.time()) // 2 - 1) * 2 * 10**9
             with copy.writing():
                 stream.write(_TRAILER.pack(modified))
@@ -267,7 +288,7 @@ def _declared_size(name: str, head: bytes) -> int:
     except HDF5_ERRORS as error:
         if declared := re.search(r"stored_eof = (\d+)", str(error)):
             return int(declared[1])
-        # It may be gigabytes of something else.
+        # Refuse now, before unpacking what may be gigabytes of something other than HDF5.
         if len(head) >= 2**20 and "signature not found" in str(error):
             raise explain(name, error, head, len(head)) from None
     return len(head)

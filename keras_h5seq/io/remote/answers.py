@@ -20,6 +20,8 @@ class Version:
 
 
 class ObjectChanged(OSError):
+    """The object on the server is no longer the version that was opened."""
+
     @staticmethod
     def at(url: str) -> ObjectChanged:
         return ObjectChanged(
@@ -29,7 +31,7 @@ class ObjectChanged(OSError):
 
 
 class RangesIgnored(Exception):
-    pass
+    """The server sends the whole object when it is asked for a range."""
 
 
 class Retry(Exception):

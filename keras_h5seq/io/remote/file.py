@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import threading
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import h5py
 import numpy as np
@@ -24,10 +25,12 @@ from keras_h5seq.io.pages import PAGE
 from keras_h5seq.io.ranges import ByteSpan
 from keras_h5seq.io.remote import transport
 from keras_h5seq.io.remote.answers import ObjectChanged, RangesIgnored, Version
-from keras_h5seq.io.remote.file_object import RemoteFileObject
+from keras_h5seq.io.remote.file_object import RemoteFileObject, without_holding_h5py
 from keras_h5seq.io.remote.rate_limits import RateLimit, rate_limit_of
 from keras_h5seq.io.remote.urls import Url
 from keras_h5seq.rows import Rows
+
+T = TypeVar("T")
 
 # Under a rate limit, each request asks for this much. At 133 requests a minute, that is 37 MB/s.
 LARGE_REQUEST = 2**24
@@ -37,11 +40,14 @@ _known: weakref.WeakValueDictionary[Any, RemoteFile] = weakref.WeakValueDictiona
 
 
 class RemoteFile(MirroredFile):
-    """Get one from `remote_file`. Under a server's rate limit, it makes few, large requests."""
+    """An object on a server. Get one from `remote_file`.
+
+    Once its server has shown a rate limit, it is fetched in few, large requests.
+    """
 
     is_confined = True
     can_settle = False
-    was_downloaded_whole = False
+    is_scanned_by_thread = True
 
     def __init__(self, url: Url, version: Version, cache_path: CachePath | None) -> None:
         super().__init__(cache_path)
@@ -51,22 +57,29 @@ class RemoteFile(MirroredFile):
         self.key = url.key
         self.fingerprint = (version.size, version.tag)
         self.size = version.size
-        self._last_resort: CachePath | None = None
+        # Where the object was downloaded to, in case `cache_path` is given up for lack of room.
+        self._download_path: CachePath | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _shared, (self.url, self.version, self.cache_path)
 
     @property
     def request_bytes(self) -> int:
-        return LARGE_REQUEST if self._rate_limit.is_in_force else super().request_bytes
+        if self._rate_limit.is_in_force:
+            return LARGE_REQUEST
+        return super().request_bytes
 
     @property
     def longest_request(self) -> int:
-        return LARGE_REQUEST if self._rate_limit.is_in_force else super().longest_request
+        if self._rate_limit.is_in_force:
+            return LARGE_REQUEST
+        return super().longest_request
 
     @property
     def widest_gap(self) -> int:
-        return LARGE_REQUEST if self._rate_limit.is_in_force else 0
+        if self._rate_limit.is_in_force:
+            return LARGE_REQUEST
+        return super().widest_gap
 
     def is_unchanged(self) -> bool:
         return self.seems_unchanged()
@@ -88,6 +101,9 @@ class RemoteFile(MirroredFile):
     def hdf5(self, *, despite_writers: bool = False) -> h5py.File:
         return open_as_hdf5(self, RemoteFileObject(self))
 
+    def scanned(self, scan: Callable[[], T]) -> T:
+        return without_holding_h5py(self, scan)
+
     def wait_for_server(self, stop: threading.Event | None) -> None:
         self._rate_limit.wait(stop)
 
@@ -96,7 +112,7 @@ class RemoteFile(MirroredFile):
             super().expect(offsets, sizes)
 
     def claim(self, wanted: Rows, seconds: int = pages.CLAIM_SECONDS) -> Rows:
-        """Under a rate limit, also the pages around those wanted, if the mirror can keep them."""
+        """Under a rate limit, claim the pages around those wanted too, if there is a mirror."""
         if not self._rate_limit.is_in_force:
             return super().claim(wanted, seconds)
         if self.mirror():
@@ -120,8 +136,9 @@ class RemoteFile(MirroredFile):
 
     def _download(self) -> None:
         """Fetch the whole object into a mirror, whatever `cache` says: there is no other way."""
-        path = self.cache_path or self._last_resort or private_path()
-        self.cache_path = self._last_resort = path
+        path = self.cache_path or self._download_path or private_path()
+        self.cache_path = path
+        self._download_path = path
         everything = self.pages_under(np.zeros(1, np.int64), self.size)
 
         def write(offset: int, content: bytes) -> None:
@@ -147,17 +164,20 @@ class RemoteFile(MirroredFile):
 def remote_file(url: Url, cache: CacheSetting) -> RemoteFile:
     """The object as it is now. Arrays over one version share one mirror."""
     version = transport.version_of(url)
-    # With no tag, a later run could not tell whether what was kept is still true.
-    setting = cache and (cache if version.tag else "auto")
-    key = url.key, version, setting
-    file = _known.get(key) if version.tag else None
-    if file is None:
-        path = cache_path_for(setting, url.key, version, is_secret=True) if version.size else None
+    if cache and not version.tag:  # a later run could not tell whether a kept mirror is still true
+        cache = "auto"
+    key = (url.key, version, cache)
+    file = _known.get(key)
+    if file is None or not version.tag:
+        path = None
+        if version.size:
+            path = cache_path_for(cache, url.key, version, is_secret=True)
         file = _known[key] = RemoteFile(url, version, path)
     file.url = url  # its signature may be newer
     return file
 
 
 def _shared(url: Url, version: Version, path: CachePath | None) -> RemoteFile:
-    key = url.key, version, path and path.path
+    """Unpickle a `RemoteFile`, as one object for all the arrays that use it."""
+    key = (url.key, version, path and path.path)
     return _known.get(key) or _known.setdefault(key, RemoteFile(url, version, path))

@@ -19,43 +19,52 @@ T = TypeVar("T")
 # Metadata that belongs together tends to lie together.
 _READ_AHEAD = 2**14
 _MOST_RESTARTS = 6
-# In a node of a version 1 B-tree: the header, and each child's address.
-_NODE_HEADER, _ADDRESS = 24, 8
-_CHUNK_NODE_CHILDREN, _GROUP_KEY = 64, 8
+# The parts of a node in HDF5's version 1 B-trees, in bytes.
+_NODE_HEADER = 24
+_ADDRESS = 8
+_GROUP_KEY = 8
+# A node of a chunk index has room for this many children, and one more key.
+_CHUNK_NODE_CHILDREN = 64
 
+# Inside `without_holding_h5py`: the pages that a read lacked, and so failed for.
 _misses: contextvars.ContextVar[list[Rows] | None]
 _misses = contextvars.ContextVar("misses", default=None)
 
 
 class RemoteFileObject(FileObject):
-    """Fetches ahead of HDF5's small reads."""
+    """A `FileObject` that fetches ahead of HDF5's small reads."""
 
     _file: MirroredFile
 
     def readinto(self, target: Any) -> int:
-        file, target, at = self._file, memoryview(target).cast("B"), np.array([self._position])
+        file = self._file
+        target = memoryview(target).cast("B")
+        offset = np.array([self._position])
         size = max(0, min(len(target), file.size - self._position))
-        if size and len(file.absent(file.pages_under(at, size))):
-            wanted = file.absent(file.pages_under(at, max(size, _READ_AHEAD)))
+        if size and len(file.absent(file.pages_under(offset, size))):
+            size_ahead = max(size, _READ_AHEAD)
             misses = _misses.get()
             if misses is not None:
-                misses.append(wanted)
+                misses.append(file.absent(file.pages_under(offset, size_ahead)))
                 raise BlockingIOError("not fetched yet")
-            file.expect(at, max(size, _READ_AHEAD))
+            file.expect(offset, size_ahead)
         super().readinto(target)
         if target[:4] == b"TREE":
             self._expect_children(target)
         return size
 
     def _expect_children(self, node: memoryview) -> None:
-        """HDF5 walks an index one node at a time, and a large one has hundreds, far apart."""
+        """Start fetching a B-tree node's children, which HDF5 would ask for one at a time."""
         with contextlib.suppress(struct.error):
             is_of_chunks, level, count = struct.unpack_from("<BBH", node, 4)
             if is_of_chunks and not level:  # its children are the data
                 return
-            room = len(node) - _NODE_HEADER - _CHUNK_NODE_CHILDREN * _ADDRESS
-            key = room // (_CHUNK_NODE_CHILDREN + 1) if is_of_chunks else _GROUP_KEY
-            places = (_NODE_HEADER + key + child * (key + _ADDRESS) for child in range(count))
+            key_size = _GROUP_KEY
+            if is_of_chunks:
+                all_keys = len(node) - _NODE_HEADER - _CHUNK_NODE_CHILDREN * _ADDRESS
+                key_size = all_keys // (_CHUNK_NODE_CHILDREN + 1)
+            first_place = _NODE_HEADER + key_size
+            places = [first_place + child * (key_size + _ADDRESS) for child in range(count)]
             children = [struct.unpack_from("<q", node, place)[0] for place in places]
             inside = [child for child in children if 0 < child < self._file.size]
             self._file.expect(np.array(inside, np.int64), len(node))

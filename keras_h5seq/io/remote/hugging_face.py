@@ -16,7 +16,7 @@ _addresses: weakref.WeakKeyDictionary[Any, dict[str, Url]] = weakref.WeakKeyDict
 
 
 def web_address_of(url: Url) -> Url:
-    """With the user's token among its options, if there is one."""
+    """The HTTP address of an `hf://` file, with the user's token among its options."""
     from huggingface_hub.utils import build_hf_headers
 
     store, path = stores.system_for(url)

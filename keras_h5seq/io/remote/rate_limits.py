@@ -95,6 +95,7 @@ def pause_asked_in(headers: Mapping[str, str]) -> float:
     if retry_after.isdecimal():
         return int(retry_after)
     with contextlib.suppress(ValueError):
-        return max(0, email.utils.parsedate_to_datetime(retry_after).timestamp() - time.time())
+        resume_at = email.utils.parsedate_to_datetime(retry_after)
+        return max(0, resume_at.timestamp() - time.time())
     policies = _POLICY.findall(headers.get("RateLimit", ""))
     return max((int(seconds) for left, seconds in policies if int(left) == 0), default=0)

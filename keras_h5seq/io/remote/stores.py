@@ -31,15 +31,19 @@ def _leave_the_parents_systems() -> None:
 def system_for(url: Url) -> tuple[Any, str]:
     """fsspec's file system and its name for the object."""
     whole, options = url.revealed()
-    key = "/".join(whole.split("/")[:3]), _identity(options)
+    server = "/".join(whole.split("/")[:3])
+    key = (server, _identity(options))
     if key not in _systems:
         with _making:
             _systems[key] = _systems.get(key) or _new_system(url)
     store = _systems[key]
-    return store, whole if url.is_http else store._strip_protocol(whole)
+    if url.is_http:
+        return store, whole
+    return store, store._strip_protocol(whole)
 
 
-def _identity(options: dict[str, Any]) -> Any:
+def _identity(options: dict[str, Any]) -> bytes | str:
+    """A key that is equal for equal storage options."""
     try:
         return pickle.dumps(options)
     except Exception:
@@ -48,10 +52,12 @@ def _identity(options: dict[str, Any]) -> Any:
 
 def _new_system(url: Url) -> Any:
     whole, options = url.revealed()
+    is_s3 = whole.startswith(("s3://", "s3a://"))
+    kind: type[Exception]
     try:
         import fsspec
 
-        if whole.startswith(("s3://", "s3a://")):
+        if is_s3:
             # Retries are ours to count, and botocore's ten connections are too few.
             tuning = {
                 "max_pool_connections": _MOST_CONNECTIONS,
@@ -61,23 +67,28 @@ def _new_system(url: Url) -> Any:
         if url.is_http:  # a redirect often leads to a signed URL
             client = {"requote_redirect_url": False, **(options.get("client_kwargs") or {})}
             options = {**options, "client_kwargs": client}
-        store = fsspec.core.url_to_fs(whole, skip_instance_cache=True, **options)[0]
-        if whole.startswith(("s3://", "s3a://")):
+        store, _ = fsspec.core.url_to_fs(whole, skip_instance_cache=True, **options)
+        if is_s3:
             store.retries = 1
         return store
     except ImportError as error:
-        kind, cause = ImportError, str(error)
+        kind = ImportError
+        cause = str(error)
         remedy = (
             'Install the extra for HTTP and S3 with pip install "keras_h5seq[remote]"; other '
             "stores need their own fsspec package, such as gcsfs."
         )
     except Exception as error:
-        kind, cause, remedy = ValueError, str(error), "Check the URL and `storage_options`."  # type: ignore[assignment]
+        kind = ValueError
+        cause = str(error)
+        remedy = "Check the URL and `storage_options`."
+    # Raised outside of `except`, so that no library's message, with its URL, is chained on.
     raise kind(f"{url} cannot be opened: {url.scrubbed(cause)}. {remedy}")
 
 
 def call(url: Url, method: str, *arguments: Any, size: int = 0, **options: Any) -> Any:
-    store = system_for(url)[0]
+    """Call a method of the file system, with a time limit that allows for `size` bytes."""
+    store, _ = system_for(url)
     if store.async_impl:
         waits = 6 if method == "glob" else 1
         options["timeout"] = waits * SILENCE_SECONDS + size / SLOWEST_BYTES_A_SECOND

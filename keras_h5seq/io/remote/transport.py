@@ -25,20 +25,21 @@ _VERSION_NAMES = ("ETag", "etag", "VersionId", "generation", "LastModified", "mt
 
 
 def version_of(url: Url) -> Version:
-    stores.system_for(url)
+    stores.system_for(url)  # raises at once for a missing package or bad options
     return _retried(url, lambda: _version(url))
 
 
 def exists(url: Url) -> bool:
     """Whether an object has this very name, though it looks like a glob."""
     try:
-        return version_of(url) is not None
+        version_of(url)
     except OSError:
         return False
+    return True
 
 
 def _version(url: Url) -> Version:
-    if address := _web_address_of(url):  # not HEAD, which a URL that was signed for GET refuses
+    if address := _web_address_of(url):
         version: Version = web.run(address, web.version_of(address))
         return version
     store, path = stores.system_for(url)
@@ -46,14 +47,17 @@ def _version(url: Url) -> Version:
     info = stores.call(url, "info", path)
     if info["type"] == "directory":
         raise IsADirectoryError(path)
-    return Version(info["size"], " ".join(str(info[n]) for n in _VERSION_NAMES if info.get(n)))
+    tag = " ".join(str(info[name]) for name in _VERSION_NAMES if info.get(name))
+    return Version(info["size"], tag)
 
 
 def _web_address_of(url: Url) -> Url | None:
-    """None for a store that is not read by plain HTTP."""
+    """The address at which `url` is read by plain HTTP; None for other stores."""
     if url.startswith("hf://"):
         return hugging_face.web_address_of(url)
-    return url if url.is_http else None
+    if url.is_http:
+        return url
+    return None
 
 
 def fetch(url: Url, version: Version, spans: Sequence[ByteSpan]) -> dict[ByteSpan, bytes]:
@@ -90,7 +94,8 @@ def _results_for(url: Url, version: Version, spans: list[ByteSpan]) -> list[Any]
         requests = [web.bytes_of(address, version, span) for span in spans]
         return list(web.run(address, web.all_of(requests)))
     store, path = stores.system_for(url)
-    starts, stops = map(list, zip(*spans, strict=True))
+    starts = [start for start, _ in spans]
+    stops = [stop for _, stop in spans]
     # A store with no requests for ranges opens a file, which by default reads megabytes ahead.
     options = {} if store.async_impl else {"cache_type": "none"}
     size = sum(stops) - sum(starts)
@@ -107,12 +112,13 @@ def _urgency_of(fault: BaseException) -> int:
     """Of several faults, the one with the lowest number is acted on."""
     if isinstance(fault, ObjectChanged | RangesIgnored):
         return 0
-    return 1 if isinstance(fault, Refused) else 2
+    if isinstance(fault, Refused):
+        return 1
+    return 2
 
 
 def download(url: Url, version: Version, write: Callable[[int, bytes], None]) -> None:
     """Pass the whole object to `write(offset, piece)`, decoded if it has a Content-Encoding."""
-
     address = _web_address_of(url) or url
     _retried(url, lambda: web.run(address, web.download(address, version, write)))
 
@@ -120,15 +126,21 @@ def download(url: Url, version: Version, write: Callable[[int, bytes], None]) ->
 def matches(url: Url, pattern: str) -> list[Url]:
     """The files that `pattern`, a glob on the same server, stands for."""
     whole, options = url.revealed()
-    query = split_query(whole)[1]
+    _, query = split_query(whole)
     store, path = stores.system_for(Url.of(pattern, options))
     store.invalidate_cache()
     found = _retried(url, lambda: stores.call(url, "glob", path, detail=True))
     # fsspec leaves the user and host out of the names of some stores.
-    stem = re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
-    root = re.split(r"[*?\[]", path)[0].rpartition("/")[0]
-    names = [name[len(root) :] for name, info in found.items() if info["type"] != "directory"]
-    return [Url.of(stem + name + f"?{query}" * bool(query), options) for name in names]
+    prefix = _folder_before_wildcard(pattern)
+    stores_prefix = _folder_before_wildcard(path)
+    suffix = f"?{query}" if query else ""
+    names = [name for name, info in found.items() if info["type"] != "directory"]
+    return [Url.of(prefix + name[len(stores_prefix) :] + suffix, options) for name in names]
+
+
+def _folder_before_wildcard(pattern: str) -> str:
+    before_wildcard = re.split(r"[*?\[]", pattern)[0]
+    return before_wildcard.rpartition("/")[0]
 
 
 def _retried(url: Url, ask: Callable[[], T]) -> T:
@@ -146,7 +158,8 @@ def _attempted(url: Url, ask: Callable[[], T]) -> T:
     """Try `ask` again after passing faults. Raises `Refused` once a pause has begun."""
     for attempt in range(ATTEMPTS):
         if attempt:
-            time.sleep(FIRST_PAUSE_SECONDS * 2 ** (attempt - 1) * random.Random().uniform(0.5, 1))
+            pause = FIRST_PAUSE_SECONDS * 2 ** (attempt - 1)
+            time.sleep(pause * random.Random().uniform(0.5, 1))
         try:
             return ask()
         except ObjectChanged:
@@ -181,12 +194,13 @@ def _failure(url: Url, kind: type[Exception], cause: str, was_retried: bool) -> 
 
 
 def _is_passing(error: Exception) -> bool:
+    """Whether another attempt might succeed."""
     if isinstance(error, FileNotFoundError | PermissionError | IsADirectoryError):
         return False
-    is_of_network = type(error).__module__.split(".")[0] in ("aiohttp", "botocore", "aiobotocore")
-    is_of_setup = any(
-        word in type(error).__name__ for word in ("Credential", "Invalid", "Param", "Cert")
-    )
-    return not is_of_setup and (
-        is_of_network or isinstance(error, Retry | OSError | EOFError | asyncio.TimeoutError)
-    )
+    setup_words = ("Credential", "Invalid", "Param", "Cert")
+    if any(word in type(error).__name__ for word in setup_words):
+        return False
+    if isinstance(error, Retry | OSError | EOFError | asyncio.TimeoutError):
+        return True
+    package = type(error).__module__.split(".")[0]
+    return package in ("aiohttp", "botocore", "aiobotocore")

@@ -11,6 +11,7 @@ from keras_h5seq.io.cache_paths import digest_of
 
 _SCHEME = re.compile(r"[a-zA-Z][\w+.:-]+://")
 _USER = re.compile(r"(?<=://)[^/]*@")
+# The storage options that say which server is meant.
 _ADDRESSING = ("endpoint_url", "account_name", "host", "port")
 _SIGNATURE = re.compile(r"(?i)(x-amz-|x-goog-)?signature|sig")
 # The parameters beside a signature, which change from run to run while the object stays the same.
@@ -21,7 +22,7 @@ _SIGNING = re.compile(
 
 
 class Url(str):
-    """As text, it has no user part and no query, so that it is safe in any message or name.
+    """A URL whose text has no user part and no query, so that it is safe in any message or name.
 
     Attributes:
         key: Tells this object from others, and gives no secret away.
@@ -35,7 +36,8 @@ class Url(str):
     def of(whole: str, options: Mapping[str, Any] | None) -> Url:
         address, query = split_query(whole)
         url = Url(_USER.sub("", address))
-        url._whole, url._options = whole, dict(options or {})
+        url._whole = whole
+        url._options = dict(options or {})
         parts = [(part.partition("=")[0], part) for part in query.split("&")]
         is_signed = any(_SIGNATURE.fullmatch(name) for name, _ in parts)
         kept = [part for name, part in parts if not (is_signed and _SIGNING.fullmatch(name))]
@@ -56,17 +58,22 @@ class Url(str):
     def scrubbed(self, text: str) -> str:
         """`text`, from a library or a server, without any of the secrets."""
         address, query = split_query(self._whole)
-        user = _USER.search(address)
-        parts = [*re.split("[:@]", user[0] if user else ""), *re.split("[&=]", query)]
-        text = re.sub(r"\?[^\s'\"]+", "", _USER.sub("", text))
-        for secret in sorted([*parts, *_texts_in(self._options)], key=len, reverse=True):
+        secrets = []
+        if user := _USER.search(address):
+            secrets += re.split("[:@]", user[0])
+        secrets += re.split("[&=]", query)
+        secrets += _texts_in(self._options)
+        text = _USER.sub("", text)
+        text = re.sub(r"\?[^\s'\"]+", "", text)
+        for secret in sorted(secrets, key=len, reverse=True):
             for form in {secret, urllib.parse.unquote(secret), urllib.parse.quote(secret, "")}:
-                text = text.replace(form, "***") if len(form) > 3 else text
+                if len(form) > 3:  # a shorter one would match ordinary words
+                    text = text.replace(form, "***")
         return text
 
 
 def as_sent(whole: str) -> str:
-    """A web address with only what must be quoted: a signature covers its very spelling."""
+    """A web address with only what must be quoted, since a signature covers its very spelling."""
     origin = re.match(r"[^/]*//[^/?#]*", whole)
     assert origin is not None
     rest = re.sub(r"%(?![0-9a-fA-F]{2})", "%25", whole[origin.end() :])
@@ -78,15 +85,23 @@ def is_url(name: str) -> bool:
 
 
 def split_query(whole: str) -> tuple[str, str]:
-    """On the web a `?` starts the query. Elsewhere it is a glob, unless a `name=` follows."""
+    """A URL's address and its query.
+
+    On the web, a `?` starts the query. Elsewhere it is a wildcard, unless a `name=` follows.
+    """
     address, _, query = whole.partition("?")
-    is_query = whole.lower().startswith("http") or re.match(r"[\w-]+=", query)
-    return (address, query) if is_query else (whole, "")
+    if whole.lower().startswith("http") or re.match(r"[\w-]+=", query):
+        return address, query
+    return whole, ""
 
 
-def _texts_in(options: Any) -> Iterator[str]:
+def _texts_in(options: object) -> Iterator[str]:
+    """Each string in nested storage options, and each of its words."""
     if isinstance(options, str):
-        yield from (options, *options.split())
-    elif isinstance(options, Mapping | list | tuple):
-        for each in options.values() if isinstance(options, Mapping) else options:
-            yield from _texts_in(each)
+        yield options
+        yield from options.split()
+    elif isinstance(options, Mapping):
+        yield from _texts_in(list(options.values()))
+    elif isinstance(options, list | tuple):
+        for option in options:
+            yield from _texts_in(option)

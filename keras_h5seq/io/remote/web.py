@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Coroutine, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from keras_h5seq.io.ranges import ByteSpan
 from keras_h5seq.io.remote import stores
@@ -13,26 +13,36 @@ from keras_h5seq.io.remote.answers import ObjectChanged, RangesIgnored, Refused,
 from keras_h5seq.io.remote.rate_limits import pause_asked_in
 from keras_h5seq.io.remote.urls import Url, as_sent
 
+if TYPE_CHECKING:
+    from aiohttp import ClientResponse
+    from yarl import URL
+
+T = TypeVar("T")
+
 # Status 416 means that the object has shrunk, which its caller reports as a change.
 _WITH_DATA = (200, 206, 416)
 
 # By the key of a URL: where its latest redirect led.
-_redirects: dict[str, Any] = {}
+_redirects: dict[str, URL] = {}
 
 
-def run(url: Url, work: Any) -> Any:
-    return asyncio.run_coroutine_threadsafe(work, stores.system_for(url)[0].loop).result()
+def run(url: Url, request: Coroutine[Any, Any, T]) -> T:
+    """Run `request` on the event loop of the URL's file system, and wait for its result."""
+    store, _ = stores.system_for(url)
+    return asyncio.run_coroutine_threadsafe(request, store.loop).result()
 
 
-async def all_of(works: list[Any]) -> list[Any]:
-    return await asyncio.gather(*works, return_exceptions=True)
+async def all_of(requests: Sequence[Coroutine[Any, Any, T]]) -> list[T | BaseException]:
+    return await asyncio.gather(*requests, return_exceptions=True)
 
 
-async def _get(url: Url, span: ByteSpan | None, *, may_skip_redirect: bool = True) -> Any:
+async def _get(
+    url: Url, span: ByteSpan | None, *, may_skip_redirect: bool = True
+) -> ClientResponse:
     """An answer with data. A redirect's target is asked directly, for as long as it answers."""
     whole, _ = url.revealed()
-    target = _redirects.get(url.key) if may_skip_redirect else None
-    if target is not None:
+    target = _redirects.get(url.key)
+    if target is not None and may_skip_redirect:
         with contextlib.suppress(OSError):  # the target's server may be gone
             response = await _request(url, target, span)
             if response.status in _WITH_DATA:
@@ -50,8 +60,8 @@ async def _get(url: Url, span: ByteSpan | None, *, may_skip_redirect: bool = Tru
     return response
 
 
-async def _request(url: Url, address: Any, span: ByteSpan | None) -> Any:
-    """fsspec's own calls hide the status and the headers, so this uses its session directly."""
+async def _request(url: Url, address: URL, span: ByteSpan | None) -> ClientResponse:
+    """Send one GET through fsspec's session, since fsspec's own calls hide status and headers."""
     import aiohttp
 
     store, whole = stores.system_for(url)
@@ -81,7 +91,7 @@ async def _request(url: Url, address: Any, span: ByteSpan | None) -> Any:
     return await session.get(address, headers=headers, **options)
 
 
-def _address_of(whole: str) -> Any:
+def _address_of(whole: str) -> URL:
     import yarl
 
     return yarl.URL(as_sent(whole), encoded=whole.split("/")[2].isascii())
@@ -92,12 +102,16 @@ def _is_credential(header: str) -> bool:
 
 
 async def _may_go_straight(url: Url) -> bool:
-    """False if the session itself holds credentials, which it would send to any server."""
-    session = await stores.system_for(url)[0].set_session()
+    """Whether a redirect's target may be asked directly.
+
+    It may not if the session itself holds credentials, which it would send to any server.
+    """
+    store, _ = stores.system_for(url)
+    session = await store.set_session()
     return session.auth is None and not any(map(_is_credential, session.headers))
 
 
-def _error_for(response: Any) -> Exception:
+def _error_for(response: ClientResponse) -> Exception:
     status = response.status
     if status in (429, 503) and (seconds := pause_asked_in(response.headers)):
         return Refused(seconds)
@@ -110,27 +124,30 @@ def _error_for(response: Any) -> Exception:
     return ValueError(f"status {status}")
 
 
-def _version_in(response: Any) -> Version:
+def _version_in(response: ClientResponse) -> Version:
+    """The version that an answer is of. Its size is -1 if the server does not give one."""
     headers = response.headers
-    size = (
-        headers.get("Content-Length", "")
-        if response.status == 200
-        else headers.get("Content-Range", "").rpartition("/")[2]
-    )
+    if response.status == 200:
+        size = headers.get("Content-Length", "")
+    else:
+        size = headers.get("Content-Range", "").rpartition("/")[2]
     # A proxy may weaken a tag in one answer and not in the next.
     tag = headers.get("ETag", "").removeprefix("W/") or headers.get("Last-Modified") or ""
     if headers.get("Content-Encoding", "identity").lower() != "identity":
         return Version(0, tag, is_encoded=True)
-    return Version(int(size) if size.isdigit() else -1, tag)
+    if not size.isdigit():
+        return Version(-1, tag)
+    return Version(int(size), tag)
 
 
-def _require_same(url: Url, version: Version, response: Any) -> None:
+def _require_same(url: Url, version: Version, response: ClientResponse) -> None:
     seen = _version_in(response)
     if response.status == 416 or seen.tag != version.tag or seen.size not in (version.size, -1):
         raise ObjectChanged.at(url)
 
 
 async def version_of(url: Url) -> Version:
+    # This asks for one byte, since a URL that was signed for GET refuses HEAD.
     # A redirect's target may stay as it is, while the URL comes to lead elsewhere.
     async with await _get(url, (0, 1), may_skip_redirect=False) as response:
         version = _version_in(response)
@@ -142,14 +159,15 @@ async def version_of(url: Url) -> Version:
 
 
 async def bytes_of(url: Url, version: Version, span: ByteSpan) -> bytes:
+    start, stop = span
     async with await _get(url, span) as response:
         _require_same(url, version, response)
         if response.status == 200 and span != (0, version.size):
             raise RangesIgnored
         given = response.headers.get("Content-Range", "")
-        if response.status == 206 and not given.startswith(f"bytes {span[0]}-{span[1] - 1}/"):
+        if response.status == 206 and not given.startswith(f"bytes {start}-{stop - 1}/"):
             raise Retry("the answer was not of the range asked for")
-        body: bytes = await response.content.readexactly(span[1] - span[0])
+        body: bytes = await response.content.readexactly(stop - start)
         return body
 
 
