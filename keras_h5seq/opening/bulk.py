@@ -11,7 +11,7 @@ from keras_h5seq.index.dataset import Dataset, bytes_are_values, label_of
 from keras_h5seq.index.describe import Group, record_of
 from keras_h5seq.io.file import File
 from keras_h5seq.opening.request import ArrayRequest
-from keras_h5seq.readers.contiguous import Contiguous
+from keras_h5seq.readers.contiguous import Contiguous, Extents
 from keras_h5seq.readers.scattered import Scattered
 from keras_h5seq.readers.source import Source
 from keras_h5seq.rows import Rows
@@ -77,7 +77,7 @@ def in_bulk(found: DatasetList, request: ArrayRequest) -> tuple[Source, Rows] | 
         return None
     if not is_ragged and len(set(samples)) == 1:
         counts = ones if request.stack else np.array([each.shape[0] for each in kinds])[kind_of]
-        return Contiguous(files, (owners, offsets, counts), samples[0], dtype), counts
+        return Contiguous(files, Extents(owners, offsets, counts), samples[0], dtype), counts
     if is_ragged and request.stack and request.select is None and len(set(map(len, samples))) == 1:
         shapes = np.array(samples, np.int64)[kind_of]
         return Scattered(files, owners, offsets, shapes, dtype), ones

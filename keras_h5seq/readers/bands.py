@@ -7,14 +7,32 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
-from keras_h5seq.rows import Rows
+from keras_h5seq.rows import Array, Rows, ceil_div
 
-# A band's number, the positions in the result that it fills, and its rows for them, ascending.
-Band: TypeAlias = tuple[int, slice | Rows, slice | Rows]
+
+class Band(NamedTuple):
+    """The rows that are wanted from one band.
+
+    Attributes:
+        in_result: The positions in the result that the rows fill.
+        in_band: The rows, ascending, counted from the band's first.
+    """
+
+    number: int
+    in_result: slice | Rows
+    in_band: slice | Rows
+
+
+class AxisCut(NamedTuple):
+    """Along one axis: a chunk's number, the part of it that is wanted, and where that goes."""
+
+    number: int
+    in_chunk: slice
+    in_result: slice
 
 
 def is_run(rows: Rows) -> bool:
@@ -23,39 +41,55 @@ def is_run(rows: Rows) -> bool:
 
 
 def bands_of(rows: Rows, height: int, first: int = 0) -> list[Band]:
-    """Group `rows`, which fill the result from position `first`, by band.
+    """Group `rows`, which fill the result from position `first`, into bands of `height` rows.
 
     It gives slices wherever possible, since NumPy copies those far faster.
     """
     if len(rows) == 1:
-        number, at = divmod(rows.item(), height)
-        return [(number, slice(first, first + 1), slice(at, at + 1))]
-    follow_on = is_run(rows)
-    order = np.arange(len(rows)) if follow_on else rows.argsort()
-    numbers, inside = np.divmod(rows[order], height)
-    order += first
-    firsts = np.flatnonzero(np.diff(numbers, prepend=-1))
-    table = np.stack([numbers[firsts], order[firsts], inside[firsts], firsts]).T.tolist()
-    bands: list[Band] = []
-    for (number, to, at, low), high in zip(table, [*firsts[1:].tolist(), len(rows)], strict=True):
-        count = high - low
-        if follow_on or count == 1:
-            bands.append((number, slice(to, to + count), slice(at, at + count)))
+        number, row = divmod(rows.item(), height)
+        return [Band(number, slice(first, first + 1), slice(row, row + 1))]
+    are_consecutive = is_run(rows)
+    order = np.arange(len(rows)) if are_consecutive else rows.argsort()
+    numbers, in_band = np.divmod(rows[order], height)
+    in_result = order + first
+    starts = np.flatnonzero(np.diff(numbers, prepend=-1))
+    stops = [*starts[1:].tolist(), len(rows)]
+    # One conversion to Python's integers is much quicker than one for each value.
+    table = np.stack([starts, numbers[starts], in_result[starts], in_band[starts]]).T.tolist()
+    bands = []
+    for (start, number, position, row), stop in zip(table, stops, strict=True):
+        count = stop - start
+        if are_consecutive or count == 1:
+            bands.append(Band(number, slice(position, position + count), slice(row, row + count)))
         else:
-            bands.append((number, order[low:high], inside[low:high]))
+            bands.append(Band(number, in_result[start:stop], in_band[start:stop]))
     return bands
 
 
-def cuts_of(cut: slice, step: int) -> list[tuple[int, slice, slice]]:
-    """Along one axis, each chunk under `cut`: its number, the part wanted, and where that goes."""
+def cuts_of(wanted: slice, chunk_length: int) -> list[AxisCut]:
+    """The chunks under `wanted`, along one axis."""
     cuts = []
-    for number in range(cut.start // step, -(-cut.stop // step)):
-        start = number * step
-        low, high = max(cut.start, start), min(cut.stop, start + step)
-        cuts.append(
-            (number, slice(low - start, high - start), slice(low - cut.start, high - cut.start))
-        )
+    for number in range(wanted.start // chunk_length, ceil_div(wanted.stop, chunk_length)):
+        chunk_start = number * chunk_length
+        start = max(wanted.start, chunk_start)
+        stop = min(wanted.stop, chunk_start + chunk_length)
+        in_chunk = slice(start - chunk_start, stop - chunk_start)
+        in_result = slice(start - wanted.start, stop - wanted.start)
+        cuts.append(AxisCut(number, in_chunk, in_result))
     return cuts
+
+
+def untiled(tiles: Array, rank: int, first_axis: int = 0) -> Array:
+    """Put tiles together. From `first_axis` on, `rank` axes count tiles, and `rank` lie in one."""
+    before = tiles.shape[:first_axis]
+    grid = tiles.shape[first_axis : first_axis + rank]
+    tile = tiles.shape[first_axis + rank : first_axis + 2 * rank]
+    after = tiles.shape[first_axis + 2 * rank :]
+    order = list(range(first_axis))
+    for axis in range(first_axis, first_axis + rank):
+        order += [axis, axis + rank]
+    order += range(first_axis + 2 * rank, tiles.ndim)
+    return tiles.transpose(order).reshape(*before, *np.multiply(grid, tile), *after)
 
 
 def tiles_of(shape: Sequence[int], tile: Sequence[int]) -> list[tuple[slice, ...]]:

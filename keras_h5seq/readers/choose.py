@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection
 
 import numpy as np
@@ -16,6 +17,8 @@ from keras_h5seq.readers.fallback import Fallback
 from keras_h5seq.readers.source import Source, files_of
 from keras_h5seq.readers.tiles import read_in_place
 from keras_h5seq.readers.vlen import Vlen, descriptors_of
+
+_LARGEST_DECODED_CHUNK = 2**31 - 1  # the codecs' limit
 
 
 def readers_for(
@@ -34,44 +37,34 @@ def readers_for(
 
 
 def _direct(dataset: Dataset, axis: int, fields: Collection[str] | None) -> Source | None:
+    """A reader that needs no h5py; None if the dataset's type or storage allows none."""
     if not dataset.nbytes or not bytes_are_values(dataset.datatype, fields):
         return None
     if dataset.offset is not None and dataset.offset + dataset.nbytes <= dataset.file.size:
         whole = Contiguous.at(dataset.file, dataset.offset, dataset.shape, dataset.dtype)
-        return whole.viewed(lambda array: np.moveaxis(array, axis, 0)) if axis else whole
+        if axis == 0:
+            return whole
+        return whole.viewed(lambda array: np.moveaxis(array, axis, 0))
     if dataset.index is None or not filters.can_decode(dataset.used_filters):
         return None
     if not dataset.filters and axis == 0 and dataset.index.is_complete:
         return read_in_place(dataset)
-    return Chunked(dataset, axis) if dataset.chunk_bytes < 2**31 else None  # the codecs' limit
+    if dataset.chunk_bytes > _LARGEST_DECODED_CHUNK:
+        return None
+    return Chunked(dataset, axis)
 
 
 def _virtual(dataset: Dataset, axis: int, fields: Collection[str] | None) -> list[Source]:
     """Read the sources themselves where they simply follow one another; else ask HDF5."""
-    pieces: list[tuple[range, list[Source]]] = []
-    every: list[Source] = []
-    is_plain = axis == 0
-    for _, source, rows in dataset.sources:
-        readers = readers_for(source, axis if source.rank == dataset.rank else 0, fields)
-        every += readers
-        if (
-            rows is None
-            or source.dtype != dataset.dtype
-            or source.dtype.metadata != dataset.dtype.metadata
-        ):
-            is_plain = False
-        elif source.rank == dataset.rank:
-            pieces.append((rows, readers))
-        elif len(readers) == 1:
-            pieces.append((rows, [as_one_row(readers[0])]))
-        else:
-            is_plain = False
+    readers_by_source = []
+    for source in dataset.sources:
+        source_axis = axis if source.dataset.rank == dataset.rank else 0
+        readers_by_source.append(readers_for(source.dataset, source_axis, fields))
+    if axis == 0 and (in_order := _end_to_end(dataset, readers_by_source)):
+        return in_order
 
-    pieces.sort(key=lambda piece: piece[0].start)
-    starts = [*(rows.start for rows, _ in pieces), dataset.shape[0]]
-    if is_plain and starts == [0, *(rows.stop for rows, _ in pieces)]:
-        return [reader for _, readers in pieces for reader in readers]
-    files = tuple({*files_of(every), *(source.dataset.origin for source in dataset.sources)})
+    readers = list(itertools.chain.from_iterable(readers_by_source))
+    files = {*files_of(readers), *(source.dataset.origin for source in dataset.sources)}
     if len(files) > machine.handle_budget():
         raise OSError(
             f"{dataset.label} is a virtual dataset over {len(files):,} files. HDF5 keeps them all "
@@ -80,5 +73,30 @@ def _virtual(dataset: Dataset, axis: int, fields: Collection[str] | None) -> lis
             "files themselves."
         )
     row_bytes = dataset.nbytes / max(1, dataset.shape[axis])
-    files = tuple(sorted(files, key=lambda file: file.path))
-    return [Fallback(dataset, axis, files, max(each.waste for each in every) * row_bytes)]
+    cost = row_bytes * max(reader.waste for reader in readers)
+    return [Fallback(dataset, axis, tuple(sorted(files, key=lambda file: file.path)), cost)]
+
+
+def _end_to_end(dataset: Dataset, readers_by_source: list[list[Source]]) -> list[Source] | None:
+    """The sources' readers in order, if together they are exactly the virtual dataset's rows."""
+    pieces = []
+    for (_, source, rows), readers in zip(dataset.sources, readers_by_source, strict=True):
+        if rows is None or source.dtype != dataset.dtype:
+            return None
+        if source.dtype.metadata != dataset.dtype.metadata:
+            return None
+        if source.rank != dataset.rank:  # the whole source is one row
+            if len(readers) != 1:
+                return None
+            readers = [as_one_row(readers[0])]
+        pieces.append((rows, readers))
+    in_order = []
+    next_row = 0
+    for rows, readers in sorted(pieces, key=lambda piece: piece[0].start):
+        if rows.start != next_row:
+            return None
+        in_order += readers
+        next_row = rows.stop
+    if next_row != dataset.shape[0]:
+        return None
+    return in_order

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-
 import numpy as np
 
 from keras_h5seq.index.dataset import Dataset, axis_first
@@ -11,12 +9,12 @@ from keras_h5seq.io.h5py_files import damaged
 from keras_h5seq.io.range_reader import RangeReader
 from keras_h5seq.readers import filters
 from keras_h5seq.readers.bands import bands_of, cuts_of
-from keras_h5seq.readers.codecs import Unfamiliar
+from keras_h5seq.readers.blosc import UnfamiliarChunk
 from keras_h5seq.readers.execute import DamagedChunk, Layout, execute
 from keras_h5seq.readers.fallback import Fallback
 from keras_h5seq.readers.plans import ChunkPart, ChunkPlan, ReadPlan, dense_strides
 from keras_h5seq.readers.selection import Selection
-from keras_h5seq.rows import Array
+from keras_h5seq.rows import Array, Box
 
 
 class Chunked(Layout):
@@ -26,52 +24,77 @@ class Chunked(Layout):
 
     def __init__(self, dataset: Dataset, axis: int) -> None:
         assert dataset.index is not None
-        self.files, self.dtype, self.cost = (dataset.file,), dataset.dtype, dataset.cost(axis)
-        self.shape, self.chunk = axis_first(dataset.shape, axis), axis_first(dataset.chunk, axis)
+        self.files = (dataset.file,)
+        self.dtype = dataset.dtype
+        self.shape = axis_first(dataset.shape, axis)
+        self.chunk = axis_first(dataset.chunk, axis)
+        self.cost = dataset.cost(axis)
         self.is_encoded = any(map(filters.compresses, dataset.used_filters))
-        self._dataset, self._index, self._axis = dataset, dataset.index, axis
+        self._dataset = dataset
+        self._index = dataset.index
+        self._axis = axis
         self.range_reader = RangeReader(self.files, None, self._index.offsets, self._index.sizes)
         self._chunk_strides = axis_first(dense_strides(dataset.chunk, self.dtype.itemsize), axis)
         # How far apart the numbers of neighbouring chunks are, along each axis.
-        self._steps = axis_first(dense_strides(dataset.grid, 1), axis)
+        self._number_strides = axis_first(dense_strides(dataset.grid, 1), axis)
         is_row_a_chunk = self.chunk == (1, *self.shape[1:]) and self._index.is_complete
         self._decodes_rows = is_row_a_chunk and bool(dataset.filters)
 
     def plan(self, selection: Selection) -> ReadPlan:
-        form = self._dataset, selection.shape_from(self.shape), (self.chunk, self._chunk_strides)
+        shape = selection.shape_from(self.shape)
         if self._decodes_rows and not selection.size:
-            return ChunkPlan(*form, selection.rows)
-        parts: dict[int, list[ChunkPart]] = {}
-        for first, rows, box in selection.by_box(self.shape):
-            # For each chunk that a band has in the box: its number in the band, the part that is
-            # wanted, and where that goes.
-            tiles = [
-                (
-                    sum(cut[0] * step for cut, step in zip(cuts, self._steps[1:], strict=True)),
-                    tuple(cut[1] for cut in cuts),
-                    tuple(cut[2] for cut in cuts),
-                )
-                for cuts in itertools.product(*map(cuts_of, box, self.chunk[1:]))
-            ]
-            for band, target, inside in bands_of(rows, self.band, first):
-                for number, wanted, place in tiles:
-                    part = (inside, *wanted), (target, *place)
-                    parts.setdefault(band * self._steps[0] + number, []).append(part)
-        places = self._index.find(np.fromiter(parts, np.int64, len(parts)))
-        listed = list(zip(places.tolist(), parts.values(), strict=True))
-        written = [each for place, each in listed if place >= 0]
-        unwritten = [part for place, each in listed if place < 0 for part in each]
-        return ChunkPlan(*form, places[places >= 0], written, unwritten)
+            return ChunkPlan(self._dataset, shape, self.chunk, self._chunk_strides, selection.rows)
+        parts_by_chunk = self._parts_by_chunk(selection)
+        places = self._index.find(np.fromiter(parts_by_chunk, np.int64, len(parts_by_chunk)))
+        written = []
+        unwritten = []
+        for place, parts in zip(places.tolist(), parts_by_chunk.values(), strict=True):
+            if place >= 0:
+                written.append(parts)
+            else:
+                unwritten += parts
+        places = places[places >= 0]
+        return ChunkPlan(
+            self._dataset, shape, self.chunk, self._chunk_strides, places, written, unwritten
+        )
 
     def read(self, selection: Selection) -> Array:
         plan = self.plan(selection)
         try:
             values: Array = execute(plan, self.range_reader)
-        except Unfamiliar:
+        except UnfamiliarChunk:
             return Fallback(self._dataset, self._axis).read(selection)
         except DamagedChunk as error:
             assert isinstance(plan, ChunkPlan)
-            number, cause = error.args
-            rows = selection.rows[number if plan.parts is None else plan.parts[number][0][1][0]]
-            raise damaged(f"Row {rows.min():,} of {self._dataset.label}", cause) from None
+            position, cause = error.args
+            if plan.parts is not None:
+                position = plan.parts[position][0].in_result[0]
+            row = selection.rows[position].min()
+            raise damaged(f"Row {row:,} of {self._dataset.label}", cause) from None
         return values
+
+    def _parts_by_chunk(self, selection: Selection) -> dict[int, list[ChunkPart]]:
+        """The parts of each chunk under the selection, by the chunk's number."""
+        parts: dict[int, list[ChunkPart]] = {}
+        for first, rows, box in selection.by_box(self.shape):
+            tiles = self._tiles_under(box)
+            for band in bands_of(rows, self.band, first):
+                first_chunk = band.number * self._number_strides[0]
+                for number, in_chunk, in_result in tiles:
+                    part = ChunkPart((band.in_band, *in_chunk), (band.in_result, *in_result))
+                    parts.setdefault(first_chunk + number, []).append(part)
+        return parts
+
+    def _tiles_under(self, box: Box) -> list[tuple[int, Box, Box]]:
+        """Each chunk of one band under `box`: its number there, the part wanted, and its place."""
+        tiles: list[tuple[int, Box, Box]] = [(0, (), ())]
+        for wanted, length, stride in zip(
+            box, self.chunk[1:], self._number_strides[1:], strict=True
+        ):
+            cuts = cuts_of(wanted, length)
+            tiles = [
+                (number + cut.number * stride, (*in_chunk, cut.in_chunk), (*place, cut.in_result))
+                for number, in_chunk, place in tiles
+                for cut in cuts
+            ]
+        return tiles

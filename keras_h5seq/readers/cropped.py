@@ -2,31 +2,29 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 
 import numpy as np
 
 from keras_h5seq.io.range_reader import Ranges
-from keras_h5seq.readers.bands import cuts_of
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Source, SourceReads, Wrapper
-from keras_h5seq.rows import BLOCK_BYTES, Array, Box, size_of
+from keras_h5seq.rows import BLOCK_BYTES, Array, Box, ceil_div, size_of
+
+# A box that covers less of each sample than this is not worth loading the whole dataset for.
+_LEAST_SHARE_LOADED = 1 / 8
 
 
 class Cropped(Wrapper):
-    """`box` covers every axis of a sample."""
+    """The same box of each sample of `whole`. The box has a slice for every axis of a sample."""
 
     shapes = Source.shapes
 
     def __init__(self, whole: Source, box: Box) -> None:
         super().__init__(whole)
-        self.shape, self._corner = (whole.shape[0], *size_of(box)), [cut.start for cut in box]
-        steps = (whole.chunk or (1,) * len(whole.shape))[1:]
-        self._share = math.prod(
-            len(cuts_of(cut, step) if step > 1 else range(cut.start, cut.stop)) / -(-size // step)
-            for cut, step, size in zip(box, steps, whole.shape[1:], strict=True)
-        )
+        self.shape = (whole.shape[0], *size_of(box))
+        self._corner = [cut.start for cut in box]
+        self._share = _share_under(box, whole)
         self.cost = whole.cost * self._share
 
     def read(self, selection: Selection) -> Array:
@@ -36,11 +34,14 @@ class Cropped(Wrapper):
         return [(self.source, self._in_whole(selection))]
 
     def ranges(self, selection: Selection | None = None) -> Ranges:
-        return super().ranges(selection) if selection or self._share > 1 / 8 else iter(())
+        if selection is None and self._share <= _LEAST_SHARE_LOADED:
+            return iter(())
+        return super().ranges(selection)
 
     def blocks(self, nbytes: int = BLOCK_BYTES) -> Iterator[range]:
-        is_joined = len(self.source.inputs) > 1  # whose parts each start a band
-        return self.source.blocks(nbytes) if is_joined else Source.blocks(self, nbytes)
+        if len(self.source.inputs) > 1:  # joined parts each start a band, as only the source knows
+            return self.source.blocks(nbytes)
+        return Source.blocks(self, nbytes)
 
     def _in_whole(self, selection: Selection) -> Selection:
         corners = np.full((len(selection.starts), len(self._corner)), self._corner, np.int64)
@@ -48,3 +49,13 @@ class Cropped(Wrapper):
             corners[:, : len(selection.size)] += selection.corners
         size = selection.shape_from(self.shape)[1:]
         return Selection(selection.starts, selection.lengths, corners, size)
+
+
+def _share_under(box: Box, whole: Source) -> float:
+    """The fraction of a sample's chunks that lie under `box`; without chunks, of its values."""
+    chunk = whole.chunk or (1,) * len(whole.shape)
+    share = 1.0
+    for cut, chunk_length, length in zip(box, chunk[1:], whole.shape[1:], strict=True):
+        touched = ceil_div(cut.stop, chunk_length) - cut.start // chunk_length
+        share *= touched / ceil_div(length, chunk_length)
+    return share

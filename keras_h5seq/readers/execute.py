@@ -17,21 +17,23 @@ from keras_h5seq.io.file import ByteSource
 from keras_h5seq.io.range_reader import RangeReader, Ranges
 from keras_h5seq.io.ranges import gather
 from keras_h5seq.readers import filters
-from keras_h5seq.readers.plans import ChunkPlan, CopyPlan, ReadPlan, SpanPlan, run_length
+from keras_h5seq.readers.plans import ChunkPlan, CopyPlan, ReadPlan, SpanPlan, footprint, run_length
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Source
-from keras_h5seq.rows import Array
+from keras_h5seq.rows import Array, Rows
 
 # Shorter runs of bytes are copied faster by NumPy's own strided loops.
 _SHORTEST_RUN = 16
 _CPU_CACHE_BYTES = 2**18
+# Strided items are gathered several at a time if at least this many fit in the processor's cache.
+_FEWEST_GATHERED = 8
 
 # Threads that decode quick chunks side by side spend longer handing the GIL over than decoding.
 _quick_decoding = threading.Lock()
 
 
 class Layout(Source):
-    """Stored data. A subclass sets `range_reader`, and does the arithmetic in `plan`."""
+    """The base of stored data. A subclass sets `range_reader`, and does the arithmetic in `plan`."""
 
     range_reader: RangeReader
 
@@ -52,66 +54,65 @@ class Layout(Source):
 
 
 class DamagedChunk(Exception):
-    """Its arguments are the chunk's position in the plan, and the cause."""
+    """A chunk cannot be decoded. The arguments are its position in the plan, and the cause."""
 
 
 def execute(plan: ReadPlan, reader: RangeReader) -> Any:
-    """A new buffer with the result, in C order."""
+    """A new buffer with the result of `plan`, in C order."""
     began = time.perf_counter()
+    raw: Array | bytearray
     if isinstance(plan, CopyPlan):
-        raw: Any = _copy(plan, reader)
+        raw = _copy(plan, reader)
+    elif isinstance(plan, ChunkPlan):
+        raw = _decode(plan, reader)
     else:
-        raw = _decode(plan, reader) if isinstance(plan, ChunkPlan) else _join(plan, reader)
+        raw = bytearray().join(views(plan, reader))
     reader.detector.update(began)
     return raw
 
 
 def views(plan: SpanPlan, reader: RangeReader) -> list[memoryview]:
     """Each range, perhaps in a map, for a caller that copies it to a place of its own."""
-    buffer, offsets = reader.view(*plan.ranges())
+    buffer, starts = reader.view(*plan.ranges())
     reader.detector.update()
-    buffer, stops = buffer.toreadonly(), offsets + plan.sizes
     counters.add(counters.BYTES_READ, int(plan.sizes.sum()))
-    return [buffer[a:b] for a, b in zip(offsets.tolist(), stops.tolist(), strict=True)]
-
-
-def _join(plan: SpanPlan, reader: RangeReader) -> bytearray:
-    return bytearray().join(views(plan, reader))
+    buffer = buffer.toreadonly()
+    stops = starts + plan.sizes
+    return [buffer[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
 
 
 def _copy(plan: CopyPlan, reader: RangeReader) -> Array:
-    outer_axes, size = run_length(plan.shape, plan.strides, plan.dtype.itemsize)
-    if not outer_axes:
-        raw = gather(*reader.view(plan.owners, plan.offsets, size, not plan.is_sequential), size)
-    elif (size < _SHORTEST_RUN or plan.is_sequential) and (
-        located := reader.mapped(plan.owners, plan.offsets, not plan.is_sequential)
-    ):
-        raw = _copy_strided(plan, *located, reader.detector.cold and not plan.is_sequential)
+    outer_axes, run_bytes = run_length(plan.shape, plan.strides, plan.dtype.itemsize)
+    is_random = not plan.is_sequential
+    suits_numpy = run_bytes < _SHORTEST_RUN or plan.is_sequential
+    if not outer_axes:  # each item is one run of bytes
+        raw = gather(*reader.view(plan.owners, plan.offsets, run_bytes, is_random), run_bytes)
+    elif suits_numpy and (located := reader.mapped(plan.owners, plan.offsets, is_random)):
+        raw = _copy_strided(plan, *located, announce=is_random and reader.detector.cold > 0)
     else:
-        raw = gather(*reader.view(*plan.ranges()), size)
+        raw = gather(*reader.view(*plan.ranges()), run_bytes)
     counters.add(counters.BYTES_READ, raw.nbytes)
     return raw
 
 
-def _copy_strided(plan: CopyPlan, buffer: memoryview, offsets: Array, is_cold: object) -> Array:
-    shape, strides = plan.shape, plan.strides
-    values = np.empty((len(offsets), *shape), plan.dtype)
+def _copy_strided(plan: CopyPlan, buffer: memoryview, offsets: Rows, announce: bool) -> Array:
+    """Copy the items out of a map with NumPy's strided loops."""
+    values = np.empty((len(offsets), *plan.shape), plan.dtype)
     at_once = _CPU_CACHE_BYTES // values[0].nbytes
-    if at_once < 8:
+    if at_once < _FEWEST_GATHERED:
         for item, offset in zip(values, offsets.tolist(), strict=True):
-            item[...] = np.ndarray(shape, plan.dtype, buffer, offset, strides)
+            item[...] = np.ndarray(plan.shape, plan.dtype, buffer, offset, plan.strides)
         return values
-    if is_cold:
-        reaches = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
-        span = min(sum(map(abs, reaches)) + values.itemsize, _CPU_CACHE_BYTES)
-        page_cache.announce_mapped(buffer, offsets + sum(min(0, each) for each in reaches), span)
+    if announce:
+        first_byte, span = footprint(plan.shape, plan.strides, values.itemsize)
+        page_cache.announce_mapped(buffer, offsets + first_byte, min(span, _CPU_CACHE_BYTES))
     # An item starts at every byte. Indexing keeps the file's order of axes; put into C order a
     # little at a time, each piece is still in the processor's cache.
-    low = int(offsets.min())
-    count = int(offsets.max()) - low + 1
-    items: Array = np.ndarray((count, *shape), plan.dtype, buffer, low, (1, *strides))
+    lowest = int(offsets.min())
+    count = int(offsets.max()) - lowest + 1
+    items: Array = np.ndarray((count, *plan.shape), plan.dtype, buffer, lowest, (1, *plan.strides))
     for first in range(0, len(offsets), at_once):
-        values[first : first + at_once] = items[offsets[first : first + at_once] - low]
+        values[first : first + at_once] = items[offsets[first : first + at_once] - lowest]
     return values
 
 
@@ -119,10 +120,10 @@ def _decode(plan: ChunkPlan, reader: RangeReader) -> Array:
     dataset = plan.dataset
     assert dataset.index is not None
     values = np.empty(plan.shape, dataset.dtype)
-    for _, target in plan.unwritten:
+    for part in plan.unwritten:
         extra_axes = dataset.shape[dataset.rank :]
         fill = np.frombuffer(dataset.index.fill, values.dtype, math.prod(extra_axes))
-        values[target] = fill.reshape(extra_axes)
+        values[part.in_result] = fill.reshape(extra_axes)
     (file,) = reader.files
     _, offsets, sizes = plan.ranges()
     if not len(offsets):
@@ -137,7 +138,8 @@ def _decode(plan: ChunkPlan, reader: RangeReader) -> Array:
     counters.add(counters.BYTES_READ, int(sizes.sum()))
     counters.add(counters.CHUNKS_DECODED, len(offsets))
     masks = dataset.index.masks[plan.places]
-    with _quick_decoding if filters.is_quick(dataset) else contextlib.nullcontext():
+    turn = _quick_decoding if filters.is_quick(dataset) else contextlib.nullcontext()
+    with turn:
         if plan.parts is None:
             _decode_rows(plan, file, masks, values)
         else:
@@ -146,13 +148,14 @@ def _decode(plan: ChunkPlan, reader: RangeReader) -> Array:
 
 
 def _decode_rows(plan: ChunkPlan, file: ByteSource, masks: Array, values: Array) -> None:
-    """Each chunk is one whole row of `values`."""
+    """Decode chunks that are each one whole row of `values`."""
     dataset = plan.dataset
     _, offsets, sizes = plan.ranges()
     row_bytes = dataset.chunk_bytes
     rows: Array = np.ndarray((len(offsets), row_bytes), np.uint8, values)
     buffer, starts = file.view(offsets, sizes)
-    stored = map(buffer.__getitem__, map(slice, starts.tolist(), (starts + sizes).tolist()))
+    stops = starts + sizes
+    stored = map(buffer.__getitem__, map(slice, starts.tolist(), stops.tolist()))
     # HDF5 stores a chunk as it is if no filter can shrink it, and marks all filters as skipped.
     all_skipped = 2 ** len(dataset.filters) - 1
     # All bytes leave the map before any is decoded. Decoding is slow, and reading a mapped file
@@ -187,11 +190,10 @@ def _decoded_chunks(plan: ChunkPlan, file: ByteSource, masks: Array) -> Iterator
 
 def _copy_parts(plan: ChunkPlan, chunks: Iterator[Any], values: Array) -> None:
     assert plan.parts is not None
-    shape, strides = plan.chunk
     for parts, buffer in zip(plan.parts, chunks, strict=True):
-        chunk: Array = np.ndarray(shape, values.dtype, buffer, 0, strides)
-        for inside, target in parts:
-            values[target] = chunk[inside]
+        chunk: Array = np.ndarray(plan.chunk_shape, values.dtype, buffer, 0, plan.chunk_strides)
+        for in_chunk, in_result in parts:
+            values[in_result] = chunk[in_chunk]
 
 
 @system.after_fork

@@ -29,55 +29,83 @@ def needs_resolving(dataset: Dataset) -> bool:
 
 
 def open_resolved(
-    dataset: Dataset, opener: Opener, reopen: Callable[[str], h5py.File]
+    dataset: Dataset, open_file: Opener, open_path: Callable[[str], h5py.File]
 ) -> h5py.Dataset:
+    """Open a stand-in for `dataset`. `open_path` opens the temporary file that holds it."""
     path = os.path.join(tempfile.gettempdir(), scratch.new_name(PREFIX))
     try:
         with h5py.File(path, "x", locking=False) as target:
-            name = _add(target, dataset, opener)
-        return reopen(path)[name]
+            name = _add_stand_in(target, dataset, open_file)
+        return open_path(path)[name]
     finally:
         scratch.remove(path)
 
 
-def _add(target: h5py.File, dataset: Dataset, opener: Opener) -> bytes:
-    inner = {
-        source.mapping: _add(target, source.dataset, opener)
+def _add_stand_in(target: h5py.File, dataset: Dataset, open_file: Opener) -> bytes:
+    """Add a dataset with the same mappings and absolute names to `target`, and return its name."""
+    # Sources that are virtual themselves get stand-ins too.
+    stand_ins = {
+        source.mapping: _add_stand_in(target, source.dataset, open_file)
         for source in dataset.sources
         if needs_resolving(source.dataset)
     }
-    with contextlib.closing(opener(dataset.origin)) as root:
+    with contextlib.closing(open_file(dataset.origin)) as root:
         original = root[encoded(dataset.key)]
-        old, new = original.id.get_create_plist(), h5p.create(h5p.DATASET_CREATE)
-        for number, file in enumerate(dataset.raw_files):
-            new.set_external(os.fsencode(file.path), *old.get_external(number)[1:])
-            new.set_fill_time(h5d.FILL_TIME_NEVER)
-        if dataset.sources:
-            new.set_layout(h5d.VIRTUAL)
-            if old.fill_value_defined() == h5d.FILL_VALUE_USER_DEFINED:
-                new.set_fill_value(original.dtype.type(original.fillvalue)[...])
-        for mapping, source in {each.mapping: each.dataset for each in dataset.sources}.items():
-            path, key = os.fsencode(source.origin.path), encoded(source.key)
-            path, key = (b".", inner[mapping]) if mapping in inner else (path, key)
-            path, key = path.replace(b"%", b"%%"), key.replace(b"%", b"%%")
-            names = old.get_virtual_filename(mapping), old.get_virtual_dsetname(mapping)
-            if "%b" in "".join(names):  # numbered sources, all in one folder
-                folder = os.path.dirname(source.origin.path).replace("%", "%%")
-                own = dataset.file.path.replace("%", "%%")
-                pattern = (
-                    own if names[0] == "." else os.path.join(folder, os.path.basename(names[0]))
-                )
-                path, key = os.fsencode(pattern), encoded(names[1])
-            spaces = old.get_virtual_vspace(mapping), old.get_virtual_srcspace(mapping)
-            new.set_virtual(spaces[0], path, key, _with_extent(spaces[1], source))
-        name, space = str(len(target)).encode(), original.id.get_space()
+        properties = h5p.create(h5p.DATASET_CREATE)
+        space = original.id.get_space()
         if dataset.raw_files:
-            space = h5py.h5s.create_simple(original.shape) if original.shape else space
-        h5d.create(target.id, name, original.id.get_type().copy(), space, new)
+            _set_raw_files(properties, original, dataset)
+            if original.shape:
+                space = h5py.h5s.create_simple(original.shape)
+        if dataset.sources:
+            _set_mappings(properties, original, dataset, stand_ins)
+        name = str(len(target)).encode()
+        h5d.create(target.id, name, original.id.get_type().copy(), space, properties)
     return name
 
 
+def _set_raw_files(properties: h5p.PropDCID, original: h5py.Dataset, dataset: Dataset) -> None:
+    old = original.id.get_create_plist()
+    for number, file in enumerate(dataset.raw_files):
+        _, offset, size = old.get_external(number)
+        properties.set_external(os.fsencode(file.path), offset, size)
+    properties.set_fill_time(h5d.FILL_TIME_NEVER)  # or HDF5 would write to the user's files
+
+
+def _set_mappings(
+    properties: h5p.PropDCID, original: h5py.Dataset, dataset: Dataset, stand_ins: dict[int, bytes]
+) -> None:
+    old = original.id.get_create_plist()
+    properties.set_layout(h5d.VIRTUAL)
+    if old.fill_value_defined() == h5d.FILL_VALUE_USER_DEFINED:
+        properties.set_fill_value(original.dtype.type(original.fillvalue)[...])
+    by_mapping = {source.mapping: source.dataset for source in dataset.sources}
+    for mapping, source in by_mapping.items():
+        old_path = old.get_virtual_filename(mapping)
+        old_key = old.get_virtual_dsetname(mapping)
+        if "%b" in old_path + old_key:  # numbered sources, all in one folder
+            key = encoded(old_key)
+            if old_path == ".":
+                path = _escaped(dataset.file.path)
+            else:
+                folder = _escaped(os.path.dirname(source.origin.path))
+                path = os.path.join(folder, os.path.basename(old_path))
+        elif mapping in stand_ins:
+            key = stand_ins[mapping]
+            path = "."
+        else:
+            key = encoded(_escaped(source.key))
+            path = _escaped(source.origin.path)
+        picked = _with_extent(old.get_virtual_srcspace(mapping), source)
+        properties.set_virtual(old.get_virtual_vspace(mapping), os.fsencode(path), key, picked)
+
+
+def _escaped(name: str) -> str:
+    return name.replace("%", "%%")
+
+
 def _with_extent(space: h5py.h5s.SpaceID, source: Dataset) -> h5py.h5s.SpaceID:
-    """A selection of everything is stored without its shape."""
-    is_all = space.get_select_type() == h5py.h5s.SEL_ALL
-    return h5py.h5s.create_simple(source.extent) if is_all and source.extent else space
+    """`space` with the source's shape, which HDF5 leaves out of a selection of everything."""
+    if space.get_select_type() == h5py.h5s.SEL_ALL and source.extent:
+        return h5py.h5s.create_simple(source.extent)
+    return space

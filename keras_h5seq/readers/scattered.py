@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,9 +28,15 @@ class Scattered(Layout):
         shapes: Rows,
         stored: np.dtype[Any],
     ) -> None:
-        self.files, self.shape, self.dtype = tuple(files), (len(shapes),), np.dtype(object)
-        self.element, self.rank, self._stored = stored.newbyteorder("="), shapes.shape[1], stored
-        self._owners, self._offsets, self._shapes = owners, offsets, shapes
+        self.files = tuple(files)
+        self.shape = (len(shapes),)
+        self.dtype = np.dtype(object)
+        self.element = stored.newbyteorder("=")
+        self.rank = shapes.shape[1]
+        self._stored = stored
+        self._owners = owners
+        self._offsets = offsets
+        self._shapes = shapes
         self._sizes = shapes.prod(axis=1) * stored.itemsize
         self.range_reader = RangeReader(files, owners, offsets, self._sizes)
 
@@ -37,23 +44,28 @@ class Scattered(Layout):
         return self._shapes
 
     def plan(self, selection: Selection) -> ReadPlan:
-        selection, itemsize = selection.by_row(), self._stored.itemsize
-        rows, size = selection.starts, selection.size
-        if not size:
+        selection = selection.by_row()
+        rows = selection.starts
+        box = selection.size
+        if not box:
             return SpanPlan(self._owners[rows], self._offsets[rows], self._sizes[rows])
         # Runs end with the box's last axis in every sample, though in some they would run on.
-        shapes, outer = self._shapes[rows].tolist(), size[:-1]
-        starts = np.empty((len(rows), math.prod(outer)), np.int64)
-        for line, shape, corner in zip(starts, shapes, selection.corners.tolist(), strict=True):
+        itemsize = self._stored.itemsize
+        shapes = self._shapes[rows].tolist()
+        outer_axes = box[:-1]
+        run_starts = np.empty((len(rows), math.prod(outer_axes)), np.int64)
+        for line, shape, corner in zip(run_starts, shapes, selection.corners.tolist(), strict=True):
             strides = dense_strides(tuple(shape), itemsize)
-            first = sum(at * stride for at, stride in zip(corner, strides, strict=False))
-            np.add(runs_of(outer, strides[: len(outer)], 0)[0], first, out=line)
-        starts += self._offsets[rows, None]
-        run = size[-1] * math.prod(shapes[0][len(size) :])
-        return CopyPlan(self._owners[rows], starts, (run,), (itemsize,), self._stored)
+            corner_offset = sum(map(operator.mul, corner, strides))
+            from_corner, _ = runs_of(outer_axes, strides[: len(outer_axes)], 0)
+            np.add(from_corner, corner_offset, out=line)
+        run_starts += self._offsets[rows, None]
+        values_in_run = box[-1] * math.prod(shapes[0][len(box) :])
+        return CopyPlan(self._owners[rows], run_starts, (values_in_run,), (itemsize,), self._stored)
 
     def read(self, selection: Selection) -> Array:
-        plan, shapes = self.plan(selection), self._shapes[selection.rows].tolist()
+        plan = self.plan(selection)
+        shapes = self._shapes[selection.rows].tolist()
         if not isinstance(plan, SpanPlan):
             shape = selection.shape_from((0, *shapes[0]))
             return np.ndarray(shape, self._stored, execute(plan, self.range_reader))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -35,12 +36,19 @@ class Selection:
         return type(self.lengths) is int and self.lengths == 1 and not self.size
 
     @property
+    def has_one_length(self) -> bool:
+        """Whether `lengths` is one number for all items, and not an array."""
+        return type(self.lengths) is int
+
+    @property
     def has_spans(self) -> bool:
-        return type(self.lengths) is not int or self.lengths > 1
+        """Whether an item may be longer than one row."""
+        return not self.has_one_length or self.lengths > 1
 
     @property
     def rows(self) -> Rows:
-        if type(self.lengths) is not int:
+        """The number of every row, in the order of the result."""
+        if not self.has_one_length:
             return spanned(self.starts, self.lengths)
         if self.lengths == 1:
             return self.starts
@@ -48,42 +56,59 @@ class Selection:
 
     def __len__(self) -> int:
         """The number of rows."""
-        is_one_length = type(self.lengths) is int
-        return int(len(self.starts) * self.lengths if is_one_length else self.lengths.sum())
+        if self.has_one_length:
+            return int(len(self.starts) * self.lengths)
+        return int(self.lengths.sum())
+
+    def has_like_spans_within(self, limits: Rows) -> bool:
+        """Whether all items have one length, and each ends by its own row among `limits`."""
+        return self.has_one_length and bool((self.starts + self.lengths <= limits).all())
 
     def by_row(self) -> Selection:
         """The same selection, with an item for each row."""
         if not self.has_spans:
             return self
-        corners = self.corners.repeat(self.lengths, axis=0) if self.size else None
-        return Selection(self.rows, 1, corners, self.size)
+        if not self.size:
+            return Selection(self.rows)
+        return Selection(self.rows, 1, self.corners.repeat(self.lengths, axis=0), self.size)
 
-    def moved(self, starts: Rows, items: Any = slice(None)) -> Selection:
+    def moved(self, starts: Rows, items: Rows | slice = slice(None)) -> Selection:
         """Some or all of the items, at other rows."""
-        lengths = self.lengths if type(self.lengths) is int else self.lengths[items]
-        return Selection(starts, lengths, self.corners[items] if self.size else None, self.size)
+        lengths = self.lengths
+        if not self.has_one_length:
+            lengths = lengths[items]
+        if not self.size:
+            return Selection(starts, lengths)
+        return Selection(starts, lengths, self.corners[items], self.size)
 
     def limited(self, axes: int) -> Selection:
-        """The same rows, whole along all but so many leading axes of a sample."""
+        """The same rows, with boxes that cut only the first `axes` axes of a sample."""
         if len(self.size) <= axes:
             return self
-        corners = self.corners[:, :axes] if axes else None
-        return Selection(self.starts, self.lengths, corners, self.size[:axes])
+        if not axes:
+            return Selection(self.starts, self.lengths)
+        return Selection(self.starts, self.lengths, self.corners[:, :axes], self.size[:axes])
 
     def shape_from(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """The shape of the result, from a dense source of that shape."""
         return (len(self), *self.size, *shape[1 + len(self.size) :])
 
     def by_box(self, shape: tuple[int, ...]) -> Iterator[tuple[int, Rows, Box]]:
-        """Runs of rows with one box: their first place in the result, the rows, the whole box."""
-        rows, rest = self.rows, tuple(slice(0, size) for size in shape[1 + len(self.size) :])
+        """Each run of rows that share a box, in a source of that shape.
+
+        It gives the run's first position in the result, its rows, and its box over all axes.
+        """
+        rows = self.rows
+        whole_axes = tuple(slice(0, size) for size in shape[1 + len(self.size) :])
         if not self.size:
-            yield 0, rows, rest
+            yield 0, rows, whole_axes
             return
         corners = self.by_row().corners
-        cuts = [0, *(np.flatnonzero((corners[1:] != corners[:-1]).any(axis=1)) + 1).tolist()]
-        for first, stop in zip(cuts, [*cuts[1:], len(rows)], strict=True):
-            yield first, rows[first:stop], (*box_at(corners[first].tolist(), self.size), *rest)
+        is_new_box = (corners[1:] != corners[:-1]).any(axis=1)
+        changes = np.flatnonzero(is_new_box) + 1
+        for first, stop in itertools.pairwise([0, *changes.tolist(), len(rows)]):
+            box = box_at(corners[first].tolist(), self.size)
+            yield first, rows[first:stop], (*box, *whole_axes)
 
     def crop(self, values: Array, axes_done: int = 0, is_ragged: bool = False) -> Array:
         """Cut the boxes out of `values`, which were read with `self.limited(axes_done)`."""

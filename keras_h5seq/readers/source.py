@@ -14,7 +14,10 @@ from keras_h5seq.io.range_reader import Ranges
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.rows import BLOCK_BYTES, Array, Rows, objects
 
+# What one read asks of other sources.
 SourceReads = Iterable[tuple["Source", Selection]]
+
+_ROWS_READ_FOR_SHAPES = 256
 
 
 class Source:
@@ -23,8 +26,8 @@ class Source:
     A subclass overrides `read`, or only `read_rows` if it has no quicker way to spans and boxes.
 
     Attributes:
-        shape: Rows first.
-        element: The dtype of each row if rows are ragged: arrays that differ in shape.
+        shape: The number of rows, and then the shape of a sample. Ragged rows have only the first.
+        element: The dtype of each row if rows are ragged, which means that they differ in shape.
         rank: How many axes each ragged row has.
         files: The files that the values depend on. The caller checks that they are unchanged.
         inputs: The sources that this one is made of.
@@ -46,6 +49,20 @@ class Source:
     meanings: Sequence[tuple[Any, Any]] = ()
 
     @property
+    def is_ragged(self) -> bool:
+        return self.element is not None
+
+    @property
+    def value_dtype(self) -> np.dtype[Any]:
+        """The dtype of the values in a row. For ragged rows, `dtype` itself is `object`."""
+        return self.dtype if self.element is None else self.element
+
+    @property
+    def sample_rank(self) -> int:
+        """How many axes one row has, whether or not rows are ragged."""
+        return self.rank if self.is_ragged else len(self.shape) - 1
+
+    @property
     def row_bytes(self) -> int:
         return math.prod(self.shape[1:]) * self.dtype.itemsize
 
@@ -57,11 +74,14 @@ class Source:
     @property
     def waste(self) -> float:
         """How many times its own size one shuffled row takes to decode."""
-        return self.cost / self.row_bytes if self.row_bytes else 0
+        if not self.row_bytes:
+            return 0
+        return self.cost / self.row_bytes
 
     def read(self, selection: Selection) -> Array:
         """A new array. Ragged rows in it may be read-only views of a map, in any byte order."""
-        return selection.crop(self.read_rows(selection.rows), 0, self.element is not None)
+        whole_rows = self.read_rows(selection.rows)
+        return selection.crop(whole_rows, is_ragged=self.is_ragged)
 
     def read_rows(self, rows: Rows) -> Array:
         raise NotImplementedError
@@ -72,21 +92,28 @@ class Source:
 
     def translate(self, selection: Selection) -> SourceReads:
         """What `read` asks of the inputs, in its order. Prefetching follows the same requests."""
-        return [(each, selection) for each in self.inputs]
+        return [(source, selection) for source in self.inputs]
 
     def ranges(self, selection: Selection | None = None) -> Ranges:
         """The bytes under a selection, or under all rows, as far as they are known."""
-        requests = self.translate(selection) if selection else [(e, None) for e in self.inputs]
-        for source, part in requests:
-            yield from source.ranges(part)
+        if selection is None:
+            for source in self.inputs:
+                yield from source.ranges(None)
+        else:
+            for source, part in self.translate(selection):
+                yield from source.ranges(part)
 
     def shapes(self) -> Rows:
-        """The shape of each row."""
-        if self.element is None:
+        """The shape of each row. By default, ragged rows are all read to find that out."""
+        count = self.shape[0]
+        if not self.is_ragged:
             shape = np.array(self.shape[1:], np.int64)
-            return np.broadcast_to(shape, (self.shape[0], len(shape)))
-        rows = (np.arange(at, min(at + 256, self.shape[0])) for at in range(0, self.shape[0], 256))
-        return np.array([each.shape for some in rows for each in self[some]], np.int64)
+            return np.broadcast_to(shape, (count, len(shape)))
+        shapes = []
+        for start in range(0, count, _ROWS_READ_FOR_SHAPES):
+            rows = np.arange(start, min(start + _ROWS_READ_FOR_SHAPES, count))
+            shapes += [sample.shape for sample in self[rows]]
+        return np.array(shapes, np.int64)
 
     def viewed(self, view: Callable[[Array], Array]) -> Source | None:
         """A source of `view(dataset)` that touches only those bytes, if the layout allows one.
@@ -98,25 +125,32 @@ class Source:
     def blocks(self, nbytes: int = BLOCK_BYTES) -> Iterator[range]:
         """All rows, in pieces of about `nbytes` that decode nothing twice."""
         row_bytes = max(self.row_bytes, 8)  # a row number takes 8 bytes as well
-        step = max(1, nbytes // (row_bytes * self.band)) * self.band
-        step = max(1, int(min(step, machine.memory_limit() / 8 / row_bytes)))
+        bands_in_block = max(1, nbytes // (row_bytes * self.band))
+        rows_that_fit = max(1, int(machine.memory_limit() / 8 / row_bytes))
+        step = min(bands_in_block * self.band, rows_that_fit)
         for start in range(0, self.shape[0], step):
             yield range(start, min(start + step, self.shape[0]))
 
     def close(self) -> None:
         """Let go of maps and temporary copies."""
-        for each in self.inputs:
-            each.close()
+        for source in self.inputs:
+            source.close()
 
 
 class Wrapper(Source):
     """A source with the rows of one other, and by default with its shape and type."""
 
     def __init__(self, source: Source) -> None:
-        self.source, self.inputs, self.files = source, (source,), source.files
-        self.shape, self.dtype = source.shape, source.dtype
-        self.element, self.rank = source.element, source.rank
-        self.cost, self.chunk, self.is_encoded = source.cost, source.chunk, source.is_encoded
+        self.source = source
+        self.inputs = (source,)
+        self.files = source.files
+        self.shape = source.shape
+        self.dtype = source.dtype
+        self.element = source.element
+        self.rank = source.rank
+        self.cost = source.cost
+        self.chunk = source.chunk
+        self.is_encoded = source.is_encoded
 
     def translate(self, selection: Selection) -> SourceReads:
         return [(self.source, selection.limited(0))]
@@ -132,23 +166,37 @@ def owned(values: Array, element: np.dtype[Any] | None) -> Array:
     """The result of `read`, with ragged rows copied out of maps and into native byte order."""
     if element is None:
         return values
-    return objects(
-        row if row.flags.writeable and row.dtype == element else row.astype(element)
-        for row in values
-    )
+    samples = []
+    for sample in values:
+        if not sample.flags.writeable or sample.dtype != element:
+            sample = sample.astype(element)
+        samples.append(sample)
+    return objects(samples)
 
 
 def read_spans(source: Source, starts: Rows, lengths: Rows) -> Array:
-    """So many neighbouring rows from each start, all end to end. Any span may be empty."""
-    for _, selection in span_requests([source], starts, lengths):
-        return source.read(selection)
-    return np.empty((0, *source.shape[1:]), source.dtype)
+    """`lengths[i]` neighbouring rows from each `starts[i]`, end to end. Any span may be empty."""
+    selection = _without_empty_spans(starts, lengths)
+    if selection is None:
+        return np.empty((0, *source.shape[1:]), source.dtype)
+    return source.read(selection)
 
 
 def span_requests(sources: Sequence[Source], starts: Rows, lengths: Rows) -> SourceReads:
+    """What `read_spans` would ask of each source."""
+    selection = _without_empty_spans(starts, lengths)
+    if selection is None:
+        return []
+    return [(source, selection) for source in sources]
+
+
+def _without_empty_spans(starts: Rows, lengths: Rows) -> Selection | None:
     if not lengths.all():
-        starts, lengths = starts[lengths > 0], lengths[lengths > 0]
-    return [(each, Selection(starts, lengths)) for each in sources] if len(starts) else []
+        starts = starts[lengths > 0]
+        lengths = lengths[lengths > 0]
+    if not len(starts):
+        return None
+    return Selection(starts, lengths)
 
 
 def descendants(sources: Iterable[Source], leaves: Container[Source] = ()) -> Iterator[Source]:

@@ -22,15 +22,19 @@ class Sparse(Source):
     def __init__(
         self, pointers: Rows, indices: Source, data: Source, width: int, label: str
     ) -> None:
-        self.inputs, self.files = (indices, data), files_of([indices, data])
-        self.shape, self.dtype = (len(pointers) - 1, width), data.dtype.newbyteorder("=")
-        self.pointers, self.label = pointers, label
+        self.inputs = (indices, data)
+        self.files = files_of(self.inputs)
+        self.shape = (len(pointers) - 1, width)
+        self.dtype = data.dtype.newbyteorder("=")
+        self.pointers = pointers
+        self.label = label
 
     def read_rows(self, rows: Rows) -> Array:
         from scipy.sparse import csr_matrix  # it takes a while to import, and few need it
 
         bounds, columns, data = self.entries(rows)
-        data = data.astype(np.float32) if data.dtype == np.float16 else data
+        if data.dtype == np.float16:  # which SciPy lacks
+            data = data.astype(np.float32)
         matrix = csr_matrix((data, columns, bounds), (len(rows), self.shape[1]))
         values: Array = matrix.toarray().astype(self.dtype, copy=False)
         return values
@@ -38,7 +42,7 @@ class Sparse(Source):
     def entries(self, rows: Rows) -> tuple[Rows, Array, Array]:
         """The bounds of each row's stored values, their columns, and the values."""
         starts, lengths = self._spans(rows)
-        columns, data = (read_spans(each, starts, lengths) for each in self.inputs)
+        columns, data = (read_spans(source, starts, lengths) for source in self.inputs)
         bounds = bounds_of(lengths)
         # SciPy trusts the indices, and would write wherever they point.
         if len(columns) and not 0 <= columns.min() <= columns.max() < self.shape[1]:
@@ -53,15 +57,15 @@ class Sparse(Source):
 
     def row_blocks(self) -> Iterator[Rows]:
         """All rows, a bounded number of stored values at a time."""
-        cuts = self.pointers.searchsorted(
-            np.arange(0, self.pointers[-1], _ENTRIES_AT_ONCE), "right"
-        )
-        cuts = np.unique([0, *(cuts - 1).clip(0), self.shape[0]])
+        first_entries = np.arange(0, self.pointers[-1], _ENTRIES_AT_ONCE)
+        first_rows = run_of(self.pointers, first_entries).clip(0)
+        cuts = np.unique([0, *first_rows, self.shape[0]])
         return map(np.arange, cuts[:-1], cuts[1:])
 
     def translate(self, selection: Selection) -> SourceReads:
         return span_requests(self.inputs, *self._spans(selection.rows))
 
     def _spans(self, rows: Rows) -> tuple[Rows, Rows]:
+        """Where each row's stored values start, and how many there are."""
         starts = self.pointers[rows]
         return starts, self.pointers[rows + 1] - starts

@@ -7,8 +7,9 @@ import math
 import numpy as np
 
 from keras_h5seq.index.dataset import Dataset
+from keras_h5seq.readers.bands import untiled
 from keras_h5seq.readers.chunked import Chunked
-from keras_h5seq.readers.contiguous import Contiguous
+from keras_h5seq.readers.contiguous import Contiguous, Extents
 from keras_h5seq.readers.execute import execute
 from keras_h5seq.readers.plans import CopyPlan, ReadPlan
 from keras_h5seq.readers.selection import Selection
@@ -23,7 +24,7 @@ def read_in_place(dataset: Dataset) -> Source:
     if tuple(tile) != dataset.shape[1:]:
         return Tiles(dataset)
     counts = np.minimum(height, dataset.shape[0] - dataset.index.numbers * height)
-    extents = np.zeros_like(counts), dataset.index.offsets, counts
+    extents = Extents(np.zeros_like(counts), dataset.index.offsets, counts)
     return Contiguous([dataset.file], extents, dataset.shape[1:], dataset.dtype)
 
 
@@ -32,7 +33,8 @@ class Tiles(Chunked):
 
     def __init__(self, dataset: Dataset) -> None:
         super().__init__(dataset, 0)
-        self._tile, self._grid = self.chunk[1:], dataset.grid[1:]
+        self._tile = self.chunk[1:]
+        self._grid = dataset.grid[1:]
         self._tile_bytes = math.prod(self._tile) * self.dtype.itemsize
         self._offsets = self._index.offsets.reshape(dataset.grid[0], -1)
         # Nothing is decoded, but small tiles are slow to piece together and waste most of each
@@ -49,10 +51,7 @@ class Tiles(Chunked):
     def read(self, selection: Selection) -> Array:
         if selection.size:
             return super().read(selection)
-        raw, count = execute(self.plan(selection), self.range_reader), len(selection)
-        # (row, grid..., tile...) becomes (row, grid 0, tile 0, grid 1, tile 1, ...).
-        tiles: Array = np.ndarray((count, *self._grid, *self._tile), self.dtype, raw)
-        rank = len(self._tile)
-        paired = tiles.transpose(0, *(1 + k + side for k in range(rank) for side in (0, rank)))
-        padded = paired.reshape(count, *np.multiply(self._grid, self._tile))
+        raw = execute(self.plan(selection), self.range_reader)
+        tiles: Array = np.ndarray((len(selection), *self._grid, *self._tile), self.dtype, raw)
+        padded = untiled(tiles, len(self._tile), first_axis=1)
         return np.ascontiguousarray(padded[(slice(None), *map(slice, self.shape[1:]))])

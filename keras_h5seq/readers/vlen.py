@@ -9,7 +9,8 @@ from __future__ import annotations
 import array
 import dataclasses
 import struct
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
@@ -21,9 +22,12 @@ from keras_h5seq.io.page_cache import ColdReadDetector
 from keras_h5seq.io.range_reader import Ranges
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Source
-from keras_h5seq.rows import Array, Rows, as_rows, objects
+from keras_h5seq.rows import Array, Rows, as_rows, objects, round_up
 
-_COLLECTION, _OBJECT = struct.Struct("<4sB3xQ"), struct.Struct("<H6xQ")
+# A collection's header: a mark, a version and its size. An object's: its number and its size.
+_COLLECTION = struct.Struct("<4sB3xQ")
+_OBJECT = struct.Struct("<H6xQ")
+_OBJECT_ALIGNMENT = 8
 _SMALLEST_COLLECTION = 4096
 
 
@@ -31,113 +35,149 @@ def element_of(dtype: np.dtype[Any]) -> np.dtype[Any] | None:
     """The dtype of each row of a variable-length dataset; None for text, and for any other."""
     element = h5py.check_vlen_dtype(dtype)
     is_text = element is str or element is bytes  # not `in`: float64 equals None, for one
-    return None if element is None or is_text else np.dtype(element).newbyteorder("=")
+    if element is None or is_text:
+        return None
+    native: np.dtype[Any] = np.dtype(element).newbyteorder("=")
+    return native
 
 
 def descriptors_of(dataset: Dataset) -> Dataset | None:
     """The same dataset seen as its descriptors, if its rows can be read directly."""
-    if (
-        dataset.base is None
-        or dataset.dtype.kind != "O"
-        or dataset.shape != (dataset.extent or (1,))
-    ):
+    is_array_type = dataset.shape != (dataset.extent or (1,))
+    if dataset.base is None or dataset.dtype.kind != "O" or is_array_type:
         return None
-    element, datatype = element_of(dataset.dtype), h5t.decode(dataset.datatype)
-    if element is None and not h5py.check_string_dtype(dataset.dtype):
-        return None
-    if element is not None and not (
-        element.kind in "iuf" and is_plain_type(datatype.get_super(), element)
-    ):
+    element = element_of(dataset.dtype)
+    if element is None:
+        is_readable = bool(h5py.check_string_dtype(dataset.dtype))
+    else:
+        element_type = h5t.decode(dataset.datatype).get_super()
+        is_readable = element.kind in "iuf" and is_plain_type(element_type, element)
+    if not is_readable:
         return None
     return dataclasses.replace(dataset, datatype=h5t.py_create(DESCRIPTOR, logical=True).encode())
 
 
+class _Collection(NamedTuple):
+    """The offset and the size of each object in a collection, by the object's number."""
+
+    offsets: array.array[int]
+    sizes: array.array[int]
+
+
 class Vlen(Source):
+    """The rows of a variable-length dataset, given a source of its descriptors."""
+
     def __init__(self, dataset: Dataset, descriptors: Source) -> None:
-        self.files, self.inputs = (dataset.file,), (descriptors,)
-        self.shape, self.dtype = descriptors.shape, dataset.dtype
-        self._stored = element_of(dataset.dtype)
-        self.element = self._stored if len(self.shape) == 1 else None
-        self._label, self._base = dataset.label, dataset.base or 0
-        self._width = 1 if self._stored is None else self._stored.itemsize
-        # For each collection that has been looked into: each object's offset and size, by number.
-        self._heaps: dict[int, array.array[int]] = {}
+        self._file = dataset.file
+        self._descriptors = descriptors
+        self.files = (dataset.file,)
+        self.inputs = (descriptors,)
+        self.shape = descriptors.shape
+        self.dtype = dataset.dtype
+        self._stored = element_of(dataset.dtype)  # None for text
+        if len(self.shape) == 1:
+            self.element = self._stored
+        self._itemsize = 1 if self._stored is None else self._stored.itemsize
+        self._label = dataset.label
+        self._base = dataset.base or 0
+        self._collections: dict[int, _Collection] = {}  # by address
         self._detector = ColdReadDetector()
 
     def read_rows(self, rows: Rows) -> Array:
-        file, descriptors = self.files[0], self.inputs[0][rows].ravel()
-        sizes, offsets = descriptors["length"].astype(np.int64) * self._width, []
-        if self._detector.cold or file.is_remote:
-            file.expect(*self._collections_under(descriptors))
-        for place, (length, address, number) in enumerate(descriptors.tolist()):
-            try:
-                offsets.append(length and self._offset(address, number, length * self._width))
-            except (ValueError, IndexError, struct.error) as error:
-                row = rows[place * len(rows) // len(descriptors)]
-                cause = error if isinstance(error, ValueError) else "its data is not in the heap"
-                raise damaged(f"Row {row:,} of {self._label}", cause) from None
+        descriptors = self._descriptors[rows].ravel()
+        if self._detector.cold or self._file.is_remote:
+            self._file.expect(*self._collections_under(descriptors))
+        offsets = self._offsets_of(descriptors, rows)
+        sizes = descriptors["length"].astype(np.int64) * self._itemsize
         self._detector.update()
-        buffer, starts = file.view(np.array(offsets, np.int64), sizes)
-        buffer, spans = buffer.toreadonly(), zip(starts.tolist(), sizes.tolist(), strict=True)
+        buffer, starts = self._file.view(offsets, sizes)
+        buffer = buffer.toreadonly()
+        spans = zip(starts.tolist(), sizes.tolist(), strict=True)
         pieces = (buffer[start : start + size] for start, size in spans)
         if self._stored is None:
             values = objects(bytes(piece).partition(b"\0")[0] for piece in pieces)
+        elif self.is_ragged:  # such rows are copied out of the map later
+            values = objects(np.frombuffer(piece, self._stored) for piece in pieces)
         else:
-            samples = (np.frombuffer(piece, self._stored) for piece in pieces)
-            # Only rows that count as ragged are copied out of the map later.
-            values = objects(map(np.copy, samples) if self.element is None else samples)
+            values = objects(np.frombuffer(piece, self._stored).copy() for piece in pieces)
         return values.reshape(len(rows), *self.shape[1:]).view(self.dtype)
 
     def shapes(self) -> Rows:
-        if self.element is None:
+        if not self.is_ragged:
             return super().shapes()
-        descriptors = self.inputs[0]
-        lengths = [descriptors[as_rows(block)]["length"] for block in descriptors.blocks()]
+        blocks = map(as_rows, self._descriptors.blocks())
+        lengths = [self._descriptors[rows]["length"] for rows in blocks]
         return np.concatenate(lengths, dtype=np.int64)[:, None]
 
     def ranges(self, selection: Selection | None = None) -> Ranges:
-        descriptors = self.inputs[0]
-        yield from descriptors.ranges(selection and selection.limited(0))
-        for rows in [selection.rows] if selection else map(as_rows, descriptors.blocks()):
-            yield self.files[0], *self._collections_under(descriptors[rows].ravel())
+        blocks: Iterable[Rows]
+        if selection is None:
+            yield from self._descriptors.ranges(None)
+            blocks = map(as_rows, self._descriptors.blocks())
+        else:
+            yield from self._descriptors.ranges(selection.limited(0))
+            blocks = [selection.rows]
+        for rows in blocks:
+            yield self._file, *self._collections_under(self._descriptors[rows].ravel())
 
     def _collections_under(self, descriptors: Array) -> tuple[Rows, Rows]:
         """The offset and a rough size of each collection, whose true size is in its header."""
         descriptors = descriptors[descriptors["length"] > 0]
-        addresses, places = np.unique(descriptors["address"], return_inverse=True)
-        needs = descriptors["length"] * float(self._width) + _OBJECT.size + 8
-        sizes = np.bincount(places, needs).astype(np.int64) + _COLLECTION.size
-        starts = np.clip(addresses + self._base, 0, self.files[0].size - 1)
-        return starts, np.minimum(
-            np.maximum(sizes, _SMALLEST_COLLECTION), self.files[0].size - starts
-        )
+        addresses, collection_of = np.unique(descriptors["address"], return_inverse=True)
+        object_sizes = descriptors["length"] * float(self._itemsize)
+        object_sizes += _OBJECT.size + _OBJECT_ALIGNMENT
+        sizes = np.bincount(collection_of, object_sizes).astype(np.int64) + _COLLECTION.size
+        sizes = np.maximum(sizes, _SMALLEST_COLLECTION)
+        starts = np.clip(addresses + self._base, 0, self._file.size - 1)
+        return starts, np.minimum(sizes, self._file.size - starts)
+
+    def _offsets_of(self, descriptors: Array, rows: Rows) -> Rows:
+        """Where each descriptor's data lies in the file. `rows` are for the message."""
+        offsets = []
+        for position, (length, address, number) in enumerate(descriptors.tolist()):
+            if not length:
+                offsets.append(0)
+                continue
+            try:
+                offsets.append(self._offset(address, number, length * self._itemsize))
+            except (ValueError, IndexError, struct.error) as error:
+                row = rows[position * len(rows) // len(descriptors)]
+                cause = error if isinstance(error, ValueError) else "its data is not in the heap"
+                raise damaged(f"Row {row:,} of {self._label}", cause) from None
+        return np.array(offsets, np.int64)
 
     def _offset(self, address: int, number: int, size: int) -> int:
-        heap = self._heaps.get(address)
-        if heap is None:
-            heap = self._heaps[address] = self._listed(address + self._base)
-        if heap[2 * number + 1] != size:
+        collection = self._collections.get(address)
+        if collection is None:
+            collection = self._collections[address] = self._list_objects(address + self._base)
+        if collection.sizes[number] != size:
             raise ValueError("its length is not that of its data in the heap")
-        return heap[2 * number]
+        return collection.offsets[number]
 
-    def _listed(self, start: int) -> array.array[int]:
-        file = self.files[0]
-
-        def piece(size: int) -> Any:
-            if not 0 < start <= file.size - size:
-                raise ValueError("its data lies outside the file")
-            return next(iter(file.pieces(np.array([start]), np.array([size]))))
-
-        mark, version, size = _COLLECTION.unpack(piece(_COLLECTION.size))
+    def _list_objects(self, start: int) -> _Collection:
+        """Go through the collection that lies at `start`."""
+        mark, version, size = _COLLECTION.unpack(self._read_bytes(start, _COLLECTION.size))
         if (mark, version) != (b"GCOL", 1):
             raise ValueError("its data is not in the heap")
-        collection, heap, at = piece(size), array.array("q"), _COLLECTION.size
-        while at + _OBJECT.size <= size:
-            number, length = _OBJECT.unpack_from(collection, at)
-            at += _OBJECT.size
-            if number == 0 or at + length > size:  # the free space, which comes last
+        content = self._read_bytes(start, size)
+        offsets = array.array("q")
+        sizes = array.array("q")
+        position = _COLLECTION.size
+        while position + _OBJECT.size <= size:
+            number, length = _OBJECT.unpack_from(content, position)
+            position += _OBJECT.size
+            if number == 0 or position + length > size:  # the free space, which comes last
                 break
-            heap.frombytes(bytes(16 * max(0, number + 1 - len(heap) // 2)))
-            heap[2 * number], heap[2 * number + 1] = start + at, length
-            at += -(-length // 8) * 8
-        return heap
+            zeros = bytes(offsets.itemsize * max(0, number + 1 - len(offsets)))
+            offsets.frombytes(zeros)
+            sizes.frombytes(zeros)
+            offsets[number] = start + position
+            sizes[number] = length
+            position += round_up(length, _OBJECT_ALIGNMENT)
+        return _Collection(offsets, sizes)
+
+    def _read_bytes(self, start: int, size: int) -> bytes | memoryview:
+        if not 0 < start <= self._file.size - size:
+            raise ValueError("its data lies outside the file")
+        (piece,) = self._file.pieces(np.array([start]), np.array([size]))
+        return piece
