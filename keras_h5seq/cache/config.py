@@ -30,8 +30,10 @@ class CacheConfig:
         return dataclasses.replace(self, cache=self.cache and "auto")
 
     def path_for(self, files: tuple[File, ...]) -> CachePath | None:
+        """Where the copy goes, if its values come from `files`. None for `cache=False`."""
         if not self.cache or self.cache == "auto":
             return cache_path_for(self.cache, None, None, is_secret=True)
         setting = self.cache if can_tell_changes(files) else "auto"
         versions = [(file.key, file.fingerprint) for file in files]
-        return cache_path_for(setting, self.key, versions, any(file.is_remote for file in files))
+        is_secret = any(file.is_remote for file in files)
+        return cache_path_for(setting, self.key, versions, is_secret)

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import math
 
 import numpy as np
 
 from keras_h5seq import machine, notify
 from keras_h5seq.cache import policy
 from keras_h5seq.cache.config import CacheConfig
-from keras_h5seq.cache.copies import LEAST_SHARE, Copy
+from keras_h5seq.cache.copies import LEAST_SHARE, CachedSource, StoreSize
 from keras_h5seq.io.block_store import BlockStore
-from keras_h5seq.io.cache_paths import NoRoomError
 from keras_h5seq.io.changes import require_unchanged
 from keras_h5seq.io.file import File
 from keras_h5seq.io.range_reader import Ranges
@@ -19,14 +19,16 @@ from keras_h5seq.readers.composed import ArraySource, Joined
 from keras_h5seq.readers.contiguous import Contiguous
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Source, SourceReads, Wrapper
-from keras_h5seq.rows import Array, as_rows
+from keras_h5seq.rows import Array, as_rows, ceil_div
 from keras_h5seq.system import SharedMemory
 
 _LARGEST_BLOCK = 2**20
+# A small copy has this many blocks, so that a part of it can be kept where there is little room.
+_FEWEST_BLOCKS = 64
 
 
-class DecodedCopy(Copy):
-    """Without room for all rows, the copy holds the first.
+class DecodedCopy(CachedSource):
+    """A copy that is filled in one pass. Without room for all rows, it holds the first.
 
     Attributes:
         warn_of_slowness: Tells the user that there is no whole copy. A loader gives all its arrays
@@ -37,33 +39,61 @@ class DecodedCopy(Copy):
         self, source: Source, config: CacheConfig, files: tuple[File, ...], label: str
     ) -> None:
         super().__init__(source, config.path_for(files), label)
-        self.nbytes, self._repack = self.shape[0] * self.row_bytes, config.repack
+        self.nbytes = self.shape[0] * self.row_bytes
         self.warn_of_slowness = notify.WarnOnce()
+        self._repack_command = config.repack
         self._memory: SharedMemory | None = None
-        self._wasted = 0.0
+        self._wasted_bytes = 0.0
 
-    def read(self, selection: Selection) -> Array:
-        store = self._store
-        if not store.is_intact() if store and self._copy else self._is_due(selection):
-            self._make()
-        return self._reader().read(selection)
+    def store_size(self) -> StoreSize:
+        block_bytes = min(_LARGEST_BLOCK, ceil_div(self.nbytes, _FEWEST_BLOCKS))
+        count = ceil_div(self.nbytes, block_bytes)
+        least_bytes = max(LEAST_SHARE * self.nbytes, self.band * self.row_bytes)
+        return StoreSize(count, block_bytes, min(count, math.ceil(least_bytes / block_bytes)))
 
-    def translate(self, selection: Selection) -> SourceReads:
-        return [(self._reader(), selection)]
+    def is_earned_by(self, selection: Selection) -> bool:
+        """A look at a few rows of a huge dataset earns no copy, nor does one pass in order."""
+        if self.path and not self.path.is_private:  # the user has asked for a copy that is kept
+            return True
+        band_count = len(np.unique(selection.starts // self.band))
+        decoded_bytes = band_count * self.source.cost
+        if decoded_bytes < policy.COSTLY * len(selection) * self.row_bytes:
+            return False
+        self._wasted_bytes += decoded_bytes
+        return policy.has_earned_copy(self.nbytes, self._wasted_bytes)
 
-    def ranges(self, selection: Selection | None = None) -> Ranges:
-        return self._reader().ranges(selection)
+    def fill(self, store: BlockStore) -> Source:
+        row_count = self.shape[0]
+        if store.size < self.nbytes:
+            row_count = store.size // self.row_bytes
+            row_count -= row_count % self.band
+        self._write_missing_blocks(store, row_count)
+        copy = Contiguous.at(store, 0, (row_count, *self.shape[1:]), self.dtype)
+        if row_count == self.shape[0]:
+            self.cost = 0
+            return copy
+        self.cost = self.source.cost
+        share = row_count / self.shape[0]
+        self._warn(f"there is room for a decoded copy of only {share:.0%} of the rows")
+        return Joined([copy, _Rest(self.source, row_count)], self.dtype)
 
     def prepare(self, share: float) -> None:
-        is_due = policy.has_earned_copy(
-            self.nbytes, self._wasted + share * self.shape[0] * self.cost
-        )
-        if (
-            share
-            and is_due
-            and not (self._store.is_intact() if self._copy and self._store else self._memory)
-        ):
-            self._make()
+        store = self._store
+        is_ready = store.is_intact() if store else self._memory is not None
+        wasted_bytes = self._wasted_bytes + share * self.shape[0] * self.cost
+        if share and not is_ready and policy.has_earned_copy(self.nbytes, wasted_bytes):
+            self._build()
+
+    def read(self, selection: Selection) -> Array:
+        if self._needs_build(selection):
+            self._build()
+        return self._quickest_source().read(selection)
+
+    def translate(self, selection: Selection) -> SourceReads:
+        return [(self._quickest_source(), selection)]
+
+    def ranges(self, selection: Selection | None = None) -> Ranges:
+        return self._quickest_source().ranges(selection)
 
     def hold_in_memory(self) -> None:
         """Decode all rows into memory that worker processes share."""
@@ -72,83 +102,74 @@ class DecodedCopy(Copy):
             values = np.ndarray((self.shape[0], self.row_bytes), np.uint8, memory.map)
             for rows in self.source.blocks():
                 values[rows.start : rows.stop] = self._decoded(rows).reshape(len(rows), -1)
-            memory.map[-1], self._memory, self.cost = 1, memory, 0
+            # The last byte marks the memory as filled: a copy that outlived its maker is all zeros.
+            memory.map[-1] = 1
+            self._memory = memory
+            self.cost = 0
 
     def close(self) -> None:
         super().close()
-        self._memory, self._wasted, self.cost = None, 0.0, self.source.cost
+        self._memory = None
+        self._wasted_bytes = 0.0
+        self.cost = self.source.cost
 
-    def _reader(self) -> Source:
+    def _quickest_source(self) -> Source:
+        if reader := self._reader:
+            return reader
         memory = self._memory
-        # A last byte marks the memory as filled: a copy that outlived its maker is all zeros.
-        if self._copy is None and memory and memory.map[-1]:
+        if memory and memory.map[-1]:
             return ArraySource(np.ndarray(self.shape, self.dtype, memory.map))
-        return self._copy or self.source
+        return self.source
 
-    def _is_due(self, selection: Selection) -> bool:
-        """A look at a few rows of a huge dataset, or one pass in order, is not worth a copy."""
-        if self.refusal and self.warn_of_slowness.is_spent:
-            return False
-        if self.path and (not self.path.is_private or self.path.exists()):
-            return True
-        decoded = len(np.unique(selection.starts // self.band)) * self.source.cost
-        if decoded < policy.COSTLY * len(selection) * self.row_bytes:
-            return False
-        self._wasted += decoded
-        return policy.has_earned_copy(self.nbytes, self._wasted)
+    def _has_given_up(self) -> bool:
+        # Even where there can be no copy, reads are counted until they have earned the warning.
+        return bool(self.refusal) and self.warn_of_slowness.is_spent
 
-    def _make(self) -> None:
-        """Get the copy, or wait for whoever is making it, or decide that there will be none."""
-        block_bytes = min(_LARGEST_BLOCK, -(-self.nbytes // 64))
-        count, held = -(-self.nbytes // block_bytes), 0
-        least = max(LEAST_SHARE * self.nbytes, self.band * self.row_bytes)
-        if store := self._opened(count, block_bytes, min(count, -int(-least // block_bytes))):
-            held = store.size // self.row_bytes
-            held = self.shape[0] if store.count == count else held - held % self.band
-            try:
-                self._fill(store, held)
-                copy: Source = Contiguous.at(store, 0, (held, *self.shape[1:]), self.dtype)
-                is_whole = held == self.shape[0]
-                self._copy = (
-                    copy if is_whole else Joined([copy, _Rest(self.source, held)], self.dtype)
-                )
-                self.cost = 0 if is_whole else self.source.cost
-            except NoRoomError as error:
-                self._refuse(str(error))
-                held = 0
-            except OSError as error:  # a damaged chunk is for the batches that need it to report
-                require_unchanged(self.files)
-                self._refuse(str(error))
-                self.warn_of_slowness.is_spent = True
-        if held < self.shape[0]:
-            kept = (
-                f"there is room for a decoded copy of only {held / self.shape[0]:.0%} of the rows"
-            )
-            kept = kept if held else f"no decoded copy is kept ({self.refusal})"
-            self.warn_of_slowness(
-                f"Each shuffled row of {self.label} takes about {self.source.waste:,.0f} times its "
-                f"size to decode, and {kept}. Results are the same, but reading is slower. Pass "
-                f"cache=<a folder with room>, or rewrite the data once: {self._repack}"
-            )
+    def _build(self) -> None:
+        try:
+            super()._build()
+        except OSError as error:  # a damaged chunk is for the batches that need it to report
+            require_unchanged(self.files)
+            self._refuse(str(error))
+            self.warn_of_slowness.is_spent = True
+        if self.refusal:
+            self._warn(f"no decoded copy is kept ({self.refusal})")
 
-    def _fill(self, store: BlockStore, held: int) -> None:
-        """Write the blocks that are missing. A job that was killed has left the earlier ones."""
-        size, end = store.block_bytes, held * self.row_bytes
-        blocks = np.arange(-(-end // size))
+    def _warn(self, shortfall: str) -> None:
+        self.warn_of_slowness(
+            f"Each shuffled row of {self.label} takes about {self.source.waste:,.0f} times its "
+            f"size to decode, and {shortfall}. Results are the same, but reading is slower. Pass "
+            f"cache=<a folder with room>, or rewrite the data once: {self._repack_command}"
+        )
+
+    def _write_missing_blocks(self, store: BlockStore, row_count: int) -> None:
+        """Decode the first `row_count` rows into the store. A job that was killed has left some."""
+        block_bytes = store.block_bytes
+        end = row_count * self.row_bytes
+        blocks = np.arange(ceil_div(end, block_bytes))
         if not store.path.is_private:  # its checksums are about to be verified
-            store.load(store.recorded(blocks) * size, size)
+            store.load(store.recorded(blocks) * block_bytes, block_bytes)
         if len(store.missing(blocks)):
             title = f"Decoding {machine.format_size(end)}"
-            with store.path.locked(), notify.progress(title, held) as advance:
+            with store.path.locked(), notify.progress(title, row_count) as advance:
                 for rows in self.source.blocks():
-                    if not (rows := rows[: max(0, held - rows.start)]):
+                    rows = range(rows.start, min(rows.stop, row_count))
+                    if not rows:
                         break
-                    start, stop = rows.start * self.row_bytes, rows.stop * self.row_bytes
-                    if len(store.missing(blocks[start // size : -(-stop // size)])):
-                        store.write([(start, self._decoded(rows))])
-                        store.record(blocks[start // size : stop // size + (stop == end)])
+                    self._write_rows(store, rows, is_last=rows.stop == row_count)
                     advance(len(rows))
         store.seal()
+
+    def _write_rows(self, store: BlockStore, rows: range, is_last: bool) -> None:
+        start = rows.start * self.row_bytes
+        stop = rows.stop * self.row_bytes
+        blocks = np.arange(start // store.block_bytes, ceil_div(stop, store.block_bytes))
+        if not len(store.missing(blocks)):
+            return
+        store.write([(start, self._decoded(rows))])
+        if stop % store.block_bytes and not is_last:  # the next rows complete the last block
+            blocks = blocks[:-1]
+        store.record(blocks)
 
     def _decoded(self, rows: range) -> Array:
         require_unchanged(self.files)
@@ -162,7 +183,8 @@ class _Rest(Wrapper):
 
     def __init__(self, source: Source, first: int) -> None:
         super().__init__(source)
-        self._first, self.shape = first, (source.shape[0] - first, *source.shape[1:])
+        self._first = first
+        self.shape = (source.shape[0] - first, *source.shape[1:])
 
     def read(self, selection: Selection) -> Array:
         return self.source.read(selection.moved(selection.starts + self._first))

@@ -7,7 +7,7 @@ from keras_h5seq.readers.source import Source
 
 # A layout is costly if a shuffled row takes this many times its size to decode.
 COSTLY = 4
-# A larger copy waits until reads have wasted a fair part of what making it would take.
+# A copy above this size waits until reads have wasted a fair part of what making it would take.
 _SMALL_COPY = 64 * 2**20
 _FAIR_PART = 1 / 8
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from keras_h5seq.cache import policy
-from keras_h5seq.cache.copies import LEAST_SHARE, Copy
+from keras_h5seq.cache.copies import LEAST_SHARE, CachedSource, StoreSize
 from keras_h5seq.io.block_store import BlockStore
 from keras_h5seq.io.cache_paths import NoRoomError
 from keras_h5seq.io.range_reader import Ranges
@@ -19,32 +19,50 @@ from keras_h5seq.rows import Array, Rows
 ReadRows = Callable[[Rows], Array]
 
 
-class RowCache(Copy):
-    """A single row, or one pass in order, begins no copy. Short of room, it keeps the first."""
+class RowCache(CachedSource):
+    """A copy whose blocks are rows. Without room for all rows, it holds the first."""
 
-    _served = 0
+    _rows_read_in_order = 0
+
+    def store_size(self) -> StoreSize:
+        count = min(self.shape[0], policy.most_cached_bytes() // self.row_bytes)
+        least = math.ceil(LEAST_SHARE * self.shape[0])
+        if count < least:
+            raise NoRoomError("too little of it would fit in half of the memory")
+        return StoreSize(count, self.row_bytes, least)
+
+    def is_earned_by(self, selection: Selection) -> bool:
+        """A single row earns no copy, nor does one pass in order. Any other read does."""
+        if self._rows_read_in_order >= self.shape[0] or not is_run(selection.rows):
+            return True
+        self._rows_read_in_order += len(selection)
+        return False
+
+    def prepare(self, share: float) -> None:
+        if share and not self._store:
+            self._build()
 
     def read_rows(self, rows: Rows) -> Array:
         return self.rows_through(rows, self.source.__getitem__)
 
     def rows_through(self, rows: Rows, read: ReadRows) -> Array:
         """The rows from the copy. Those that it lacks come from `read`, and are then kept."""
-        store = self._store
-        if store is None or not store.is_intact():
-            store = self._begun(bool(store) or self._served >= self.shape[0] or not is_run(rows))
+        store = self._store_for(Selection(rows))
         if store is None:
-            self._served += len(rows)
             return read(rows)
-        if store.count == self.shape[0] or (is_kept := rows < store.count).all():
+        if store.count == self.shape[0] or rows.max() < store.count:
             return self._through(store, rows, read)
+        has_place = rows < store.count
         values = np.empty((len(rows), *self.shape[1:]), self.dtype)
-        values[~is_kept] = read(rows[~is_kept])
-        if is_kept.any():
-            values[is_kept] = self._through(store, rows[is_kept], read)
+        values[~has_place] = read(rows[~has_place])
+        if has_place.any():
+            values[has_place] = self._through(store, rows[has_place], read)
         return values
 
     def ranges(self, selection: Selection | None = None) -> Ranges:
-        store = self._store or self._begun(False)
+        if not self._store and self._was_begun():
+            self._build()
+        store = self._store
         if store and selection:
             rows = selection.rows
             kept = store.recorded(rows[rows < store.count])
@@ -56,32 +74,28 @@ class RowCache(Copy):
         else:
             yield from super().ranges(selection)
 
-    def prepare(self, share: float) -> None:
-        if share and not self._store:
-            self._begun(True)
-
-    def _begun(self, may_begin: bool) -> BlockStore | None:
-        if self.refusal or not (may_begin or (self.path and self.path.exists())):
-            return None
-        count = min(self.shape[0], policy.most_cached_bytes() // self.row_bytes)
-        least = math.ceil(LEAST_SHARE * self.shape[0])
-        if count < least:
-            self._refuse("too little of it would fit in half of the memory")
-        return self._opened(count, self.row_bytes, least)
-
     def _through(self, store: BlockStore, rows: Rows, read: ReadRows) -> Array:
-        if len(lacking := store.missing(rows)):
-            is_all = len(lacking) == len(rows)
-            lacking = rows if is_all else np.unique(lacking)
-            values = np.ascontiguousarray(read(lacking))
-            raw = values.reshape(len(lacking), -1).view(np.uint8)
-            try:
-                store.write(list(zip((lacking * store.block_bytes).tolist(), raw, strict=True)))
-            except NoRoomError as error:
-                self._refuse(str(error))
+        """As `rows_through`, for rows that all have a place in the store."""
+        lacking = store.missing(rows)
+        if len(lacking) == len(rows):
+            values = np.ascontiguousarray(read(rows))
+            self._keep(store, rows, values)
+            return values
+        if len(lacking):
+            lacking = np.unique(lacking)
+            if not self._keep(store, lacking, np.ascontiguousarray(read(lacking))):
                 return read(rows)
-            store.record(lacking)
-            if is_all:
-                return values
         raw = store.data.reshape(store.count, -1).take(rows, 0)
         return np.ndarray((len(rows), *self.shape[1:]), self.dtype, raw)
+
+    def _keep(self, store: BlockStore, rows: Rows, values: Array) -> bool:
+        """Write rows into the store. If that fails, give the copy up and return False."""
+        offsets = rows * store.block_bytes
+        raw = values.reshape(len(rows), -1).view(np.uint8)
+        try:
+            store.write(list(zip(offsets.tolist(), raw, strict=True)))
+        except NoRoomError as error:
+            self._refuse(str(error))
+            return False
+        store.record(rows)
+        return True

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Any, NamedTuple
+
 import numpy as np
 
 from keras_h5seq import machine, notify
-from keras_h5seq.cache.copies import Copy
+from keras_h5seq.cache.copies import CachedSource, StoreSize
 from keras_h5seq.io.block_store import BlockStore
 from keras_h5seq.io.cache_paths import CachePath
 from keras_h5seq.readers.composed import ArraySource
@@ -13,22 +15,60 @@ from keras_h5seq.readers.contiguous import Contiguous
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Source, SourceReads
 from keras_h5seq.readers.sparse import Sparse
-from keras_h5seq.rows import Array, bounds_of, spanned
+from keras_h5seq.rows import Array, bounds_of, round_up, spanned
+
+_ALIGNMENT = 16
 
 
-class TransposedCopy(Copy):
-    """The columns of `source`, from a copy in the cache or else in memory."""
+class _Part(NamedTuple):
+    """Where one of a sparse matrix's three arrays lies in the copy."""
+
+    dtype: np.dtype[Any]
+    length: int
+    offset: int
+
+    @property
+    def end(self) -> int:
+        return self.offset + round_up(self.length * self.dtype.itemsize, _ALIGNMENT)
+
+    def array_in(self, raw: Array) -> Array:
+        return np.ndarray(self.length, self.dtype, raw, self.offset)
+
+    def source_in(self, store: BlockStore) -> Source:
+        return Contiguous.at(store, self.offset, (self.length,), self.dtype)
+
+
+class TransposedCopy(CachedSource):
+    """The columns of `source`, from a copy on disk or else in memory. The copy is one block."""
 
     source: Sparse
-    shapes, blocks = Source.shapes, Source.blocks
+    shapes = Source.shapes
+    blocks = Source.blocks
 
     def __init__(self, source: Sparse, path: CachePath | None) -> None:
         super().__init__(source, path, source.label)
         self.shape = source.shape[::-1]
-        count, index = int(source.pointers[-1]), np.dtype("i4" if source.shape[0] < 2**31 else "i8")
-        # The type and the length of the new pointers, values and indices, and where each starts.
-        self._parts = [(np.dtype("i8"), self.shape[0] + 1), (self.dtype, count), (index, count)]
-        self._starts = bounds_of([-(-kind.itemsize * n // 16) * 16 for kind, n in self._parts])
+        value_count = int(source.pointers[-1])
+        index_dtype = np.dtype("i4" if source.shape[0] < 2**31 else "i8")
+        self._pointers = _Part(np.dtype("i8"), self.shape[0] + 1, offset=0)
+        self._data = _Part(self.dtype, value_count, offset=self._pointers.end)
+        self._indices = _Part(index_dtype, value_count, offset=self._data.end)
+
+    def store_size(self) -> StoreSize:
+        return StoreSize(1, self._indices.end)
+
+    def fill(self, store: BlockStore) -> Source:
+        only_block = np.zeros(1, np.int64)
+        with store.path.locked():
+            if len(store.missing(only_block)):
+                self._convert(store.data)
+                store.record(only_block)
+        pointers = self._pointers.array_in(store.data).copy()
+        indices = self._indices.source_in(store)
+        return Sparse(pointers, indices, self._data.source_in(store), self.shape[1], self.label)
+
+    def prepare(self, share: float) -> None:
+        self._matrix()
 
     def read(self, selection: Selection) -> Array:
         return self._matrix().read(selection)
@@ -36,54 +76,43 @@ class TransposedCopy(Copy):
     def translate(self, selection: Selection) -> SourceReads:
         return []
 
-    def prepare(self, share: float) -> None:
-        self._matrix()
-
     def _matrix(self) -> Source:
-        matrix, store = self._copy, self._store
+        """The converted matrix. No column can be read without it, so the first read makes it."""
+        matrix = self._reader
+        store = self._store
         if matrix is None or (store and not store.is_intact()):
-            size = int(self._starts[-1])
-            store = self._opened(1, size)
-            pointers, data, indices = self._on_disk(store) if store else self._in_memory(size)
-            matrix = self._copy = Sparse(pointers, indices, data, self.shape[1], self.label)
+            self._build()
+            matrix = self._reader = self._reader or self._in_memory()
         return matrix
 
-    def _on_disk(self, store: BlockStore) -> tuple[Array, Source, Source]:
-        only = np.zeros(1, np.int64)
-        with store.path.locked():
-            if len(store.missing(only)):
-                self._convert(store.data)
-                store.record(only)
-        parts = zip(self._parts[1:], self._starts[1:].tolist(), strict=False)
-        data, indices = (Contiguous.at(store, start, (n,), kind) for (kind, n), start in parts)
-        return self._views(store.data)[0].copy(), data, indices
-
-    def _in_memory(self, size: int) -> tuple[Array, Source, Source]:
+    def _in_memory(self) -> Source:
         what = f"Converting {self.label}, whose samples lie across its compressed axis,"
-        machine.require_memory(2 * size, what, "Pass cache=<a folder with room>.")
-        self._convert(raw := np.empty(size, np.uint8))
-        pointers, data, indices = self._views(raw)
-        return pointers, ArraySource(data), ArraySource(indices)
-
-    def _views(self, raw: Array) -> list[Array]:
-        parts = zip(self._parts, self._starts.tolist(), strict=False)
-        return [np.ndarray(n, kind, raw, start) for (kind, n), start in parts]
+        machine.require_memory(2 * self._indices.end, what, "Pass cache=<a folder with room>.")
+        raw = np.empty(self._indices.end, np.uint8)
+        self._convert(raw)
+        indices = ArraySource(self._indices.array_in(raw))
+        data = ArraySource(self._data.array_in(raw))
+        return Sparse(self._pointers.array_in(raw), indices, data, self.shape[1], self.label)
 
     def _convert(self, raw: Array) -> None:
         """Count the values of each column in one pass, and put them in their places in another."""
-        source, (pointers, data, indices) = self.source, self._views(raw)
+        pointers = self._pointers.array_in(raw)
+        data = self._data.array_in(raw)
+        indices = self._indices.array_in(raw)
         counts = np.zeros(self.shape[0], np.int64)
-        with notify.progress("Converting a sparse matrix", 2 * source.shape[0]) as advance:
-            for rows in source.row_blocks():
-                np.add.at(counts, source.entries(rows)[1], 1)
+        with notify.progress("Converting a sparse matrix", 2 * self.source.shape[0]) as advance:
+            for rows in self.source.row_blocks():
+                _, columns, _ = self.source.entries(rows)
+                np.add.at(counts, columns, 1)
                 advance(len(rows))
             pointers[:] = bounds_of(counts)
-            free = pointers[:-1].copy()
-            for rows in source.row_blocks():
-                bounds, columns, values = source.entries(rows)
-                order = columns.argsort(kind="stable")
-                distinct, counts = np.unique(columns[order], return_counts=True)
-                places = spanned(free[distinct], counts)
-                data[places], indices[places] = values[order], rows.repeat(np.diff(bounds))[order]
-                free[distinct] += counts
+            next_free = pointers[:-1].copy()
+            for rows in self.source.row_blocks():
+                bounds, columns, values = self.source.entries(rows)
+                by_column = columns.argsort(kind="stable")
+                distinct, counts = np.unique(columns[by_column], return_counts=True)
+                places = spanned(next_free[distinct], counts)
+                data[places] = values[by_column]
+                indices[places] = rows.repeat(np.diff(bounds))[by_column]
+                next_free[distinct] += counts
                 advance(len(rows))

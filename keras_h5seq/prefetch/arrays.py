@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_h5seq import machine
 from keras_h5seq.cache import policy as copy_policy
-from keras_h5seq.cache.copies import Copy
+from keras_h5seq.cache.copies import CachedSource
 from keras_h5seq.cache.decoded_copy import DecodedCopy
 from keras_h5seq.notify import WarnOnce
 from keras_h5seq.prefetch.context import BatchContext
@@ -56,9 +56,13 @@ class LoaderArrays:
         return [reader for reader in readers if isinstance(reader, DecodedCopy)]
 
     @property
-    def copies_of_views(self) -> list[Copy]:
+    def copies_of_views(self) -> list[CachedSource]:
         """The copies that lie above the stored arrays, such as that of resized pictures."""
-        return [view for view in descendants(self.sources, self.labels) if isinstance(view, Copy)]
+        return [
+            view
+            for view in descendants(self.sources, self.labels)
+            if isinstance(view, CachedSource)
+        ]
 
     def requests_for(self, rows: Rows) -> dict[Source, Selections]:
         """What a batch of these rows asks of each stored array that it reads."""
@@ -87,7 +91,7 @@ class LoaderArrays:
 
     def prepare_copies(self, order: ReadOrder) -> None:
         """Make the copies that a pass in this order needs, so that no worker has to."""
-        if not any(isinstance(part, Copy) for part in descendants(self.sources)):
+        if not any(isinstance(part, CachedSource) for part in descendants(self.sources)):
             return
         memory_left = machine.memory_budget()
         for stored, (requests, *_) in self.sample_requests(order, 0).items():
@@ -98,7 +102,7 @@ class LoaderArrays:
                 if isinstance(part, DecodedCopy):
                     part.prepare(share)
                     memory_left -= _hold_in_memory_if_refused(part, memory_left)
-                elif isinstance(part, Copy) and is_read_whole:
+                elif isinstance(part, CachedSource) and is_read_whole:
                     part.prepare(share)
         for copy in self.copies_of_views:
             copy.prepare(1)
