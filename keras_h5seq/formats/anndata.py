@@ -5,8 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from keras_h5seq.formats.values import Categories, Masked, decoded_text, reader_of, whole
-from keras_h5seq.index.dataset import Dataset
-from keras_h5seq.index.describe import Group
+from keras_h5seq.index.dataset import Dataset, Group
 from keras_h5seq.index.manifest import ScannedFile
 from keras_h5seq.index.queries import MetadataQuery
 from keras_h5seq.index.tree import Tree

@@ -9,8 +9,7 @@ from collections.abc import Callable, Hashable
 from keras_h5seq.formats import columns, dense, frames, matlab, netcdf, references, sparse
 from keras_h5seq.formats.alignment import genes
 from keras_h5seq.formats.part import Part, ReadOptions
-from keras_h5seq.index.dataset import Dataset, holds_references
-from keras_h5seq.index.describe import Group
+from keras_h5seq.index.dataset import Dataset, Group, holds_references
 from keras_h5seq.index.keys import not_a_dataset
 from keras_h5seq.index.manifest import ScannedFile
 

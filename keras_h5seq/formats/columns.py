@@ -14,7 +14,7 @@ from keras_h5seq.formats.dense import stacked
 from keras_h5seq.formats.fields import column_dtype, no_such_field
 from keras_h5seq.formats.joining import enum_meanings, joined
 from keras_h5seq.formats.part import Part, ReadOptions
-from keras_h5seq.index.describe import Group
+from keras_h5seq.index.dataset import Group
 from keras_h5seq.index.manifest import ScannedFile
 from keras_h5seq.index.queries import MetadataQuery
 from keras_h5seq.index.tree import Tree

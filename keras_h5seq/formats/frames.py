@@ -8,7 +8,7 @@ from keras_h5seq.formats.dense import stacked
 from keras_h5seq.formats.fields import Columns, Piece, column_dtype, no_such_field
 from keras_h5seq.formats.pandas import KINDS, Frame, FrameBlock, canonical, describe_frame
 from keras_h5seq.formats.part import Part, ReadOptions
-from keras_h5seq.index.describe import Group
+from keras_h5seq.index.dataset import Group
 from keras_h5seq.index.manifest import ScannedFile
 from keras_h5seq.names import listing
 from keras_h5seq.readers.choose import readers_for

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from keras_h5seq.index.dataset import Dataset
-from keras_h5seq.index.describe import Group
+from keras_h5seq.index.dataset import Dataset, Group
 from keras_h5seq.readers.choose import readers_for
 from keras_h5seq.readers.composed import Constant
 

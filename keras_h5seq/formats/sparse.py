@@ -15,7 +15,7 @@ from keras_h5seq.cache.transposed import TransposedCopy
 from keras_h5seq.formats.dense import sample_axis, stacked
 from keras_h5seq.formats.part import Part, ReadOptions
 from keras_h5seq.formats.values import whole
-from keras_h5seq.index.describe import Group
+from keras_h5seq.index.dataset import Group
 from keras_h5seq.index.manifest import ScannedFile
 from keras_h5seq.index.queries import MetadataQuery
 from keras_h5seq.index.tree import Tree

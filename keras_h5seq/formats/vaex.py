@@ -6,8 +6,7 @@ import numpy as np
 
 from keras_h5seq.formats.sparse import require_ascending
 from keras_h5seq.formats.values import Masked, reader_of, whole
-from keras_h5seq.index.dataset import Dataset
-from keras_h5seq.index.describe import Group
+from keras_h5seq.index.dataset import Dataset, Group
 from keras_h5seq.index.manifest import ScannedFile
 from keras_h5seq.index.queries import MetadataQuery
 from keras_h5seq.index.tree import Tree

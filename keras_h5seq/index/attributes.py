@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import h5py
@@ -24,6 +25,7 @@ CONVENTION_ATTRS = frozenset(
 
 
 def attrs_of(identifier: Any) -> dict[str, Any]:
+    """Those of an object's attributes that a convention gives meaning to, as plain data."""
     if not h5a.get_num_attrs(identifier):
         return {}
     names: list[bytes] = []
@@ -32,19 +34,24 @@ def attrs_of(identifier: Any) -> dict[str, Any]:
 
 
 def inherited(tree: Tree, name: str, keys: list[str]) -> list[Any]:
-    """For each key, that attribute of its object or of the nearest group above; None if none."""
-    known: dict[str, Any] = {}
+    """For each key, the attribute `name` of its object, or else of the nearest group above it.
+
+    None stands where neither has the attribute.
+    """
 
     def own(key: str) -> Any:
         identifier = tree.open(key or "/")
-        is_there = identifier is not None and h5a.exists(identifier, encoded(name))
-        return _read(identifier, encoded(name)) if is_there else None
+        if identifier is None or not h5a.exists(identifier, encoded(name)):
+            return None
+        return _read(identifier, encoded(name))
+
+    of_group = functools.cache(own)
 
     def nearest(key: str) -> Any:
         value = own(key)
         while value is None and key.strip("/"):
             key = key.rpartition("/")[0]
-            value = known[key] = known[key] if key in known else own(key)
+            value = of_group(key)
         return value
 
     return [nearest(key) for key in keys]
@@ -59,20 +66,25 @@ def _read(identifier: Any, name: bytes) -> Any:
         return {}
 
 
-def _plain(value: Any) -> Any:
-    """Text as itself, and all else as a dict: an empty one if it is no number and no text."""
-    if isinstance(value, str | bytes):
-        return value if isinstance(value, str) else decoded(value)
+def _plain(value: Any) -> str | dict[str, Any]:
+    """Text as a `str`, and all else as a dict, which is empty for what is no number and no text."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, bytes):
+        return decoded(value)
     array = np.asarray(value)
     if array.dtype.kind in "biufc":
         return {"dtype": array.dtype.str, "shape": array.shape, "hex": array.tobytes().hex()}
-    if array.ndim and all(isinstance(each, str | bytes) for each in array.flat):
-        return {"shape": array.shape, "texts": [_plain(each) for each in array.flat]}
+    if array.ndim and all(isinstance(item, str | bytes) for item in array.flat):
+        return {"shape": array.shape, "texts": [_plain(text) for text in array.flat]}
     return {}
 
 
 def value_of(plain: Any) -> Any:
-    """A `str`, a NumPy number or array, or None for what is neither."""
+    """The value of an attribute that was kept as plain data.
+
+    It is a `str`, a NumPy number or array, or None for what is neither text nor numbers.
+    """
     if isinstance(plain, str):
         return plain
     if "texts" in plain:

@@ -38,6 +38,7 @@ class ChunkIndex:
         return np.where(self.numbers[places] == numbers, places, -1)
 
     def first_unwritten(self) -> tuple[int, ...]:
+        """The position in `grid` of the first chunk that was never written."""
         gaps = np.flatnonzero(self.numbers != np.arange(len(self.numbers)))
         number = gaps[0] if len(gaps) else len(self.numbers)
         return tuple(map(int, np.unravel_index(number, self.grid)))

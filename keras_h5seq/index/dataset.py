@@ -1,4 +1,4 @@
-"""The one record that describes a dataset, and the refusal of those that no reader can serve."""
+"""The records of datasets and groups, and what can be told from a dataset's HDF5 type."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from keras_h5seq.io.file import File
 from keras_h5seq.io.h5py_files import HDF5_ERRORS
 from keras_h5seq.names import shortened
 from keras_h5seq.properties import cached_property
+from keras_h5seq.rows import ceil_div
 
 # How a variable-length row is stored: its length, and where it lies in the global heap.
 DESCRIPTOR = np.dtype([("length", "<u4"), ("address", "<i8"), ("number", "<u4")])
@@ -41,12 +42,25 @@ class VirtualSource(NamedTuple):
     rows: range | None
 
 
+@dataclasses.dataclass(frozen=True)
+class Group:
+    """An HDF5 group, with those of its attributes that a convention gives meaning to."""
+
+    key: str
+    origin: File
+    attrs: Mapping[str, Any]
+
+    @property
+    def label(self) -> str:
+        return label_of(self.key, self.origin.path)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Dataset:
-    """All that a reader needs to know. It holds no handle.
+    """All that a reader needs to know of an HDF5 dataset. It holds no handle.
 
     Attributes:
-        origin: The file in which `key` leads to it. Behind links, its own name may be another's.
+        origin: The file in which `key` leads to the dataset, perhaps through links.
         file: The file with the bytes, which a link may have led to.
         extent: Its shape as HDF5 has it.
         datatype: Its type, as HDF5 encodes that.
@@ -101,24 +115,32 @@ class Dataset:
 
     @cached_property
     def chunk_bytes(self) -> int:
-        return math.prod(self.chunk) * self.dtype.itemsize if self.chunks else 0
+        if not self.chunks:
+            return 0
+        return math.prod(self.chunk) * self.dtype.itemsize
 
     @property
     def grid(self) -> tuple[int, ...]:
         """How many chunks lie along each axis."""
-        return tuple(-(-size // step) for size, step in zip(self.shape, self.chunk, strict=True))
+        return tuple(map(ceil_div, self.shape, self.chunk))
 
     @property
     def used_filters(self) -> list[Filter]:
-        """An optional filter may have been skipped for every chunk."""
-        skipped = int(np.bitwise_and.reduce(self.index.masks)) if self.index and self.filters else 0
-        return [step for bit, step in enumerate(self.filters) if not skipped >> bit & 1]
+        """The filters that some chunk went through. An optional one may have been skipped in all."""
+        skipped = 0
+        if self.index and self.filters:
+            skipped = int(np.bitwise_and.reduce(self.index.masks))
+        return [step for bit, step in enumerate(self.filters) if not (skipped >> bit) & 1]
 
     def cost(self, axis: int) -> float:
-        """The bytes in all the chunks that one row passes through."""
-        return self.chunk_bytes * math.prod(axis_first(self.grid, axis)[1:]) if self.chunks else 0
+        """The bytes in all the chunks that one row along `axis` passes through."""
+        if not self.chunks:
+            return 0
+        chunks_under_row = math.prod(axis_first(self.grid, axis)[1:])
+        return self.chunk_bytes * chunks_under_row
 
     def require_readable(self) -> None:
+        """Raise if a filter is not installed, or if one chunk would not fit in memory."""
         for needed in self.used_filters:
             if not h5z.filter_avail(needed.number):
                 raise OSError(
@@ -155,7 +177,9 @@ def bytes_are_values(datatype: bytes, fields: Collection[str] | None = None) -> 
     Padded integers, non-IEEE floats and strings with an end marker do not qualify. Of a record,
     only `fields` need to.
     """
-    return _is_plain(datatype, None if fields is None else frozenset(fields))
+    if fields is not None:
+        fields = frozenset(fields)
+    return _is_plain(datatype, fields)
 
 
 @functools.lru_cache(maxsize=256)
@@ -166,6 +190,7 @@ def _is_plain(datatype: bytes, fields: frozenset[str] | None) -> bool:
 def is_plain_type(
     datatype: h5t.TypeID, dtype: np.dtype[Any], fields: Collection[str] | None = None
 ) -> bool:
+    """As `bytes_are_values`, for a type that is already decoded."""
     if dtype.hasobject or datatype.get_size() != dtype.itemsize:
         return False
     kind = datatype.get_class()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from typing import Any
 
 import h5py
@@ -18,7 +17,7 @@ _SURVEYED = 2000
 
 
 def key_of(tree: Tree, identifier: Any) -> str:
-    """A name that leads to an open dataset in its own file. Behind links, its own may not."""
+    """A name that leads to an open dataset in its own file. h5py's name may be that of a link."""
     guess = h5py.Dataset(identifier).name
     if guess and tree.open(guess) == identifier:
         return str(guess)
@@ -35,8 +34,10 @@ def refuse_keras_model(tree: Tree) -> None:
     def has(name: bytes) -> bool:
         return bool(h5a.get_num_attrs(tree.id) and h5a.exists(tree.id, name))
 
-    is_legacy = has(b"layer_names") or (has(b"model_config") and tree.has_link("model_weights"))
-    if is_legacy or (tree.has_link("layers") and isinstance(tree.get("vars"), h5py.Group)):
+    is_legacy_weights = has(b"layer_names")
+    is_legacy_model = has(b"model_config") and tree.has_link("model_weights")
+    is_keras_3 = tree.has_link("layers") and isinstance(tree.get("vars"), h5py.Group)
+    if is_legacy_weights or is_legacy_model or is_keras_3:
         raise ValueError(
             f"{tree.path} holds a Keras model or its weights, not training data. Load it with "
             "keras.models.load_model or model.load_weights, and pass the data file here."
@@ -44,6 +45,7 @@ def refuse_keras_model(tree: Tree) -> None:
 
 
 def only_dataset(tree: Tree, fields: list[str] | None) -> str:
+    """The key to read where the user gave none: the only dataset, or "/" for `fields` to pick from."""
     found = {name: tree.get(name) for name in walk(tree, most=_SURVEYED)}
     # netCDF adds a dataset for each dimension.
     names = [name for name, node in found.items() if not getattr(node, "is_scale", False)]
@@ -56,11 +58,15 @@ def only_dataset(tree: Tree, fields: list[str] | None) -> str:
             f"The dataset's name may be left out only if the file holds one, but {tree.path} holds "
             f"{listing(names) or 'none'}. Name the one to read."
         )
-    is_plain = isinstance(found[names[0]], h5py.Dataset) and not found[names[0]].dtype.names
-    return "/" if fields and is_plain and found.keys() & fields else names[0]
+    node = found[names[0]]
+    has_no_fields = isinstance(node, h5py.Dataset) and not node.dtype.names
+    if fields and has_no_fields and found.keys() & fields:
+        return "/"
+    return names[0]
 
 
 def names_under(tree: Tree, key: str = "") -> list[str]:
+    """Some of the datasets under a group, for a message."""
     try:
         return walk(tree, key, most=_SURVEYED)
     except ValueError:  # nested too deep
@@ -77,27 +83,35 @@ def not_a_dataset(tree: Tree, key: str) -> Exception:
 
 
 def missing(tree: Tree, key: str) -> Exception:
+    """The error for a key that leads nowhere, with the nearest name that does."""
     if error := broken_on_the_way(tree, key):
         return error
-    parent, present = _longest_link(tree, key), names_under(tree)
-    nearby = tree.open(parent or "/")
-    siblings = tree.links(nearby, parent) if isinstance(nearby, h5py.h5g.GroupID) else []
-    alike = [
-        f"{parent}/{name}".lstrip("/") for name, _ in siblings if name.casefold() in key.casefold()
-    ]
+    present = names_under(tree)
+    parent = _longest_link(tree, key)
+    group = tree.open(parent or "/")
+    alike = []
+    if isinstance(group, h5py.h5g.GroupID):
+        for link in tree.links(group, parent):
+            if link.name.casefold() in key.casefold():
+                alike.append(f"{parent}/{link.name}".lstrip("/"))
+    matching = "matching " if is_pattern(key) else ""
     return KeyError(
-        f"{tree.path} has no dataset {'matching ' * is_pattern(key)}{shortened(key)!r}."
-        f"{suggestion(key, itertools.chain(present, alike))} It holds "
+        f"{tree.path} has no dataset {matching}{shortened(key)!r}."
+        f"{suggestion(key, [*present, *alike])} It holds "
         f"{listing(present) or 'no datasets'}. Name one of those."
     )
 
 
 def broken_on_the_way(tree: Tree, key: str) -> Exception | None:
+    """The error for a broken link among the groups that lead to `key`, if there is one."""
     parent = _longest_link(tree, key)
-    return broken(tree, parent) if parent and tree.open(parent) is None else None
+    if parent and tree.open(parent) is None:
+        return broken(tree, parent)
+    return None
 
 
 def broken(tree: Tree, key: str) -> Exception:
+    """The error for a link that exists, but cannot be followed."""
     if tree.file.is_confined and tree.leads_outside(key):
         return PermissionError(
             f"{key!r} in {tree.path} is a link to another file, and a remote file is never "
@@ -121,6 +135,7 @@ def broken(tree: Tree, key: str) -> Exception:
 
 
 def _longest_link(tree: Tree, key: str) -> str:
+    """The longest start of `key` that is a link in the file."""
     while key and not tree.has_link(key):
         key = key.rpartition("/")[0]
     return key

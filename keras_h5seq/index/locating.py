@@ -5,14 +5,15 @@ from __future__ import annotations
 import fnmatch
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
+from typing import NamedTuple
 
 import h5py
 
 from keras_h5seq.index.paths import MemberPath, hdf5_names, is_macos_litter
-from keras_h5seq.io.archives.containers import CODECS, ArchiveEntry
-from keras_h5seq.io.archives.members import Archive, archive_of
+from keras_h5seq.io.archives.containers import CODECS
+from keras_h5seq.io.archives.members import Archive, Member, archive_of
 from keras_h5seq.io.by_path import file_at, file_of, inodes_open_in_hdf5
 from keras_h5seq.io.cache_paths import CacheSetting
 from keras_h5seq.io.file import File
@@ -22,77 +23,92 @@ from keras_h5seq.io.remote.file import RemoteFile, remote_file
 from keras_h5seq.io.remote.urls import Url
 from keras_h5seq.names import listing, natural_sorted
 
-# A file that cannot be used: its name, and why.
-FileFailure = tuple[str, Exception]
+
+class FileFailure(NamedTuple):
+    """A file that cannot be used, and why."""
+
+    path: str
+    error: Exception
 
 
 def open_files(paths: Sequence[str], locking: bool | None, cache: CacheSetting) -> list[File]:
-    """Raises for the first that cannot be opened."""
-    outcomes = try_files(paths, locking, cache)
-    for _, error in (each for each in outcomes if isinstance(each, tuple)):
-        raise error
-    return [each for each in outcomes if isinstance(each, File)]
+    """The files at `paths`. Raises for the first that cannot be opened."""
+    files = []
+    for outcome in try_files(paths, locking, cache):
+        if isinstance(outcome, FileFailure):
+            raise outcome.error
+        files.append(outcome)
+    return files
 
 
 def try_files(
     paths: Sequence[str], locking: bool | None, cache: CacheSetting
 ) -> list[File | FileFailure]:
-    """A pattern over an archive's members gives a file for each."""
-    urls = {
-        n: background().submit(remote_file, p, cache)
-        for n, p in enumerate(paths)
-        if isinstance(p, Url)
+    """The file at each path, or why there is none. A glob in an archive gives several files."""
+    # All servers are asked at once.
+    requests = {
+        number: background().submit(remote_file, path, cache)
+        for number, path in enumerate(paths)
+        if isinstance(path, Url)
     }
-    written, outcomes = inodes_open_in_hdf5(), list[File | FileFailure]()
+    being_written = inodes_open_in_hdf5()
+    outcomes: list[File | FileFailure] = []
     try:
         for number, path in enumerate(paths):
             try:
-                for file in _opened(path, locking, cache, urls.get(number)):
-                    if written and _inode_of(file) in written:
+                for file in _files_at(path, locking, cache, requests.get(number)):
+                    if being_written and _inode_of(file) in being_written:
                         with file.hdf5() as root:
                             file = file_of(root.id, locking, cache)
                     outcomes.append(_decompressed(file, path, cache))
             except OSError as error:
-                outcomes.append((str(path), error))
+                outcomes.append(FileFailure(str(path), error))
     finally:
-        for future in urls.values():
-            future.cancel()
+        for request in requests.values():
+            request.cancel()
     return outcomes
 
 
-def _opened(
-    path: str, locking: bool | None, cache: CacheSetting, asked: Future[RemoteFile] | None = None
+def _files_at(
+    path: str, locking: bool | None, cache: CacheSetting, request: Future[RemoteFile] | None = None
 ) -> list[File]:
     if isinstance(path, MemberPath):
-        files = _opened(path.archive, locking, cache)
-        return [
-            each for file in files for each in _members(archive_of(file, path.kind, cache), path)
-        ]
+        members = []
+        for container in _files_at(path.archive, locking, cache):
+            members += _members(archive_of(container, path.kind, cache), path)
+        return members
     if not isinstance(path, Url):
         try:
             return [file_at(path, locking, cache=cache)]
         except (FileNotFoundError, NotADirectoryError):
             raise FileNotFoundError(f"{path} does not exist. Check the path.") from None
-    file = asked.result() if asked else remote_file(path, cache)
-    return [_unpacked(file, "http", path, cache) if file.version.is_encoded else file]
+    file = request.result() if request else remote_file(path, cache)
+    if file.version.is_encoded:
+        return [_unpacked(file, "http", path, cache)]
+    return [file]
 
 
 def _inode_of(file: File) -> int | None:
-    return os.stat(file.path).st_ino if isinstance(file, LocalFile) else None
+    if not isinstance(file, LocalFile):
+        return None
+    return os.stat(file.path).st_ino
 
 
-def _is_plain_hdf5(file: File) -> bool:
-    return isinstance(file, LocalFile) and file.retried(lambda: h5py.is_hdf5(file.path))
+def _is_decompressed_already(file: File) -> bool:
+    """Browsers, and servers with a Content-Encoding, decompress a file and leave its name."""
+    if isinstance(file, LocalFile):
+        return bool(file.retried(lambda: h5py.is_hdf5(file.path)))
+    return isinstance(file, Member) and file.archive.kind == "http"
 
 
 def _decompressed(file: File, path: str, cache: CacheSetting) -> File:
-    suffix = os.path.splitext(file.path.partition("::")[0])[1].lower()
-    # Browsers, and servers with a Content-Encoding, decompress a file and leave its name.
-    if suffix not in CODECS or _is_plain_hdf5(file):
+    """The HDF5 file inside `file`, if its name ends in .gz or the like; else `file` itself."""
+    own_name = file.path.partition("::")[0]
+    suffix = os.path.splitext(own_name)[1].lower()
+    if suffix not in CODECS or _is_decompressed_already(file):
         return file
-    if getattr(getattr(file, "archive", None), "kind", "") == "http":
-        return file
-    return _unpacked(file, suffix, file.path if isinstance(path, MemberPath) else path, cache)
+    name = file.path if isinstance(path, MemberPath) else path
+    return _unpacked(file, suffix, name, cache)
 
 
 def _unpacked(file: File, kind: str, name: str, cache: CacheSetting) -> File:
@@ -103,15 +119,15 @@ def _unpacked(file: File, kind: str, name: str, cache: CacheSetting) -> File:
 
 
 def _members(archive: Archive, path: MemberPath) -> list[File]:
-    entries: dict[str, ArchiveEntry] = {
-        re.sub(r"^(\.?/)+", "", each.name): each for each in archive.entries
-    }
-    wanted, folder = path.member.strip("/"), path.member.strip("/") + "/"
-    names = [wanted] if wanted in entries else []
-    if not names:
+    """The members that `path` stands for: one by name, those of a folder, or those of a glob."""
+    entries = {re.sub(r"^(\.?/)+", "", entry.name): entry for entry in archive.entries}
+    wanted = path.member.strip("/")
+    if wanted in entries:
+        names = [wanted]
+    else:
         present = [name for name in entries if not is_macos_litter(name)]
-        inside = [name for name in present if name.rpartition("/")[0] + "/" == folder]
-        names = hdf5_names(inside) or list(filter(_matcher(wanted), present))
+        in_folder = [name for name in present if name.rpartition("/")[0] == wanted]
+        names = hdf5_names(in_folder) or [name for name in present if _matches(name, wanted)]
     if not names:
         raise FileNotFoundError(
             f"No member of {archive.file.path} matches {path.member!r}. It holds "
@@ -125,18 +141,19 @@ def _members(archive: Archive, path: MemberPath) -> list[File]:
     return members
 
 
-def _matcher(pattern: str) -> Callable[[str], bool]:
-    """As `glob` matches: `*` stays within one folder, and `**` stands for any number of them."""
+def _matches(name: str, pattern: str) -> bool:
+    """Match as `glob` does: `*` stays within one folder, and `**` stands for any number of them."""
     parts = pattern.split("/")
-
-    def matches(name: str) -> bool:
-        places = {0}  # in the pattern, after each step of the name
-        for step in name.split("/"):
-            for place in range(len(parts)):
-                places |= {place + 1} if place in places and parts[place] == "**" else set()
-            live = [place for place in places if place < len(parts)]
-            places = {place + 1 for place in live if fnmatch.fnmatchcase(step, parts[place])}
-            places |= {place for place in live if parts[place] == "**"}
-        return len(parts) in places
-
-    return matches
+    positions = {0}  # in the pattern, that the steps of the name so far may have led to
+    for step in name.split("/"):
+        next_positions = set()
+        for position, part in enumerate(parts):
+            if position not in positions:
+                continue
+            if part == "**":
+                positions.add(position + 1)  # it may stand for no folder
+                next_positions.add(position)  # or for more than this one
+            if fnmatch.fnmatchcase(step, part):
+                next_positions.add(position + 1)
+        positions = next_positions
+    return len(parts) in positions

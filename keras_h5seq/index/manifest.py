@@ -16,27 +16,25 @@ import h5py
 
 from keras_h5seq import notify
 from keras_h5seq.index import manifest_cache, parallel_scan
-from keras_h5seq.index.dataset import Dataset
-from keras_h5seq.index.describe import Group, is_self_contained, record_of
-from keras_h5seq.index.listing import exact_listing
+from keras_h5seq.index.dataset import Dataset, Group
+from keras_h5seq.index.descriptions import is_self_contained, record_of
+from keras_h5seq.index.listing import Listing, list_named
 from keras_h5seq.index.queries import Answers, MetadataQuery, answer, answer_all
 from keras_h5seq.index.tree import Tree
 from keras_h5seq.io.cache_paths import CacheSetting
 from keras_h5seq.io.file import File
 from keras_h5seq.io.mirrored import background
-from keras_h5seq.io.remote.file import RemoteFile
-from keras_h5seq.io.remote.file_object import without_holding_h5py
 from keras_h5seq.properties import cached_property
 
 _remembered: weakref.WeakKeyDictionary[File, Answers] = weakref.WeakKeyDictionary()
 
 
 class Manifest:
-    """Use it in a `with` block, at whose end what was learnt is kept."""
+    """The results of queries on some files. Leaving its `with` block keeps what was learnt."""
 
     def __init__(self, files: list[File], cache: CacheSetting) -> None:
-        self.files, self._cache = files, cache
-        self._kept = manifest_cache.load(cache if files else False, files)
+        self.files = files
+        self._kept = manifest_cache.load(cache, files)
         self.answers: dict[File, Answers] = {
             file: _remembered.get(file) or self._kept.answers_for(file) for file in files
         }
@@ -50,37 +48,32 @@ class Manifest:
         lasting = {file: _lasting(self.answers[file]) for file in self._settled}
         _remembered.update(lasting)
         self._kept.save(lasting)
-        if whole := [f for f in self.files if isinstance(f, RemoteFile) and f.was_downloaded_whole]:
-            for file in whole:
-                file.was_downloaded_whole = False
-            notify.warn(
-                f"The server of {whole[0].path} ignores Range requests, so each file is downloaded "
-                "whole, once, before training can start."
-            )
+        _warn_of_whole_downloads(self.files)
 
-    def ask_all(self, queries: Callable[[File], Sequence[MetadataQuery]]) -> None:
+    def ask_all(self, queries_for: Callable[[File], Sequence[MetadataQuery]]) -> None:
         """Scan whatever is not known yet. A failure is left for whoever needs that answer."""
-        work = [
-            (file, unknown)
-            for file, answers in self.answers.items()
-            if (unknown := [each for each in queries(file) if each.text not in answers])
-        ]
-        remote = [
-            (file, background().submit(_ask_remote, file, unknown))
-            for file, unknown in work
-            if isinstance(file, RemoteFile)
-        ]
-        local = [(file, unknown) for file, unknown in work if not isinstance(file, RemoteFile)]
+        on_threads = []
+        on_processes = []
+        for file, answers in self.answers.items():
+            unknown = [query for query in queries_for(file) if query.text not in answers]
+            if not unknown:
+                continue
+            if file.is_scanned_by_thread:
+                scan = functools.partial(answer_all, file, unknown)
+                on_threads.append((file, background().submit(file.scanned, scan)))
+            else:
+                on_processes.append(parallel_scan.ScanTask(file, unknown))
         with (
-            notify.progress("Scanning files", len(work)) as advance,
+            notify.progress("Scanning files", len(on_threads) + len(on_processes)) as advance,
             contextlib.ExitStack() as stack,
         ):
-            for _, future in remote:
+            for _, future in on_threads:
                 stack.callback(future.cancel)
-            for file, answers in stack.enter_context(contextlib.closing(parallel_scan.scan(local))):
+            results = stack.enter_context(contextlib.closing(parallel_scan.scan(on_processes)))
+            for file, answers in results:
                 self.answers[file] |= answers
                 advance(1)
-            for file, future in remote:
+            for file, future in on_threads:
                 self.answers[file] |= future.result()
                 advance(1)
 
@@ -94,7 +87,8 @@ class ScannedFile:
     """One file of a manifest. It is opened only if something about it is not known yet."""
 
     def __init__(self, file: File, answers: Answers) -> None:
-        self.file, self._answers = file, answers
+        self.file = file
+        self._answers = answers
 
     @cached_property
     def tree(self) -> Tree:
@@ -110,8 +104,9 @@ class ScannedFile:
         return self._answers[query.text]
 
     def records(self, keys: list[str]) -> list[Dataset | Group]:
-        _, _, forms, places = self.ask(MetadataQuery.of(exact_listing, keys))
-        return [record_of(self.file, *each) for each in zip(keys, forms, places, strict=True)]
+        listing = self.ask(MetadataQuery.of(list_named, keys))
+        described = zip(keys, listing.forms, listing.locations, strict=True)
+        return [record_of(self.file, key, form, location) for key, form, location in described]
 
     def dataset(self, key: str) -> Dataset:
         (record,) = self.records([key])
@@ -120,7 +115,7 @@ class ScannedFile:
         return record
 
     def group(self, key: str) -> h5py.Group:
-        """For a convention to look into. Nothing in a confined file may lead to another file."""
+        """The open group at `key`. Raises if this is a confined file, and the group leads out."""
         group = self.tree.get(key)
         if self.file.is_confined:
             self.tree.require_self_contained(key)
@@ -131,14 +126,22 @@ class ScannedFile:
             tree.root.close()
 
 
-def _ask_remote(file: RemoteFile, queries: list[MetadataQuery]) -> Answers:
-    return without_holding_h5py(file, functools.partial(answer_all, file, queries))
+def _warn_of_whole_downloads(files: list[File]) -> None:
+    downloaded = [file for file in files if file.was_downloaded_whole]
+    if not downloaded:
+        return
+    for file in downloaded:
+        file.was_downloaded_whole = False
+    notify.warn(
+        f"The server of {downloaded[0].path} ignores Range requests, so each file is downloaded "
+        "whole, once, before training can start."
+    )
 
 
 def _lasting(answers: Answers) -> Answers:
-    """Those that depend on nothing but the file itself."""
+    """The answers that depend on nothing but the file itself, and so may be kept."""
     return {
-        text: value
-        for text, value in answers.items()
-        if not manifest_cache.is_listing(text) or all(map(is_self_contained, value[3]))
+        text: result
+        for text, result in answers.items()
+        if not isinstance(result, Listing) or all(map(is_self_contained, result.locations))
     }

@@ -17,16 +17,15 @@ import sys
 import threading
 import time
 from collections.abc import Generator
-from typing import Any
+from typing import NamedTuple
 
 from keras_h5seq import machine
 from keras_h5seq.index.queries import Answers, MetadataQuery, answer_all
 from keras_h5seq.io.file import File
 
-Work = list[tuple[File, list[MetadataQuery]]]
-
-# A scanning process takes about a fifth of this to start.
+# A helper process takes about 0.2 s to start, so one is started for each second of work left.
 _SECONDS_FOR_EACH_HELPER = 1.0
+# A helper is handed about this much work at a time.
 _SECONDS_A_SHARE = 0.05
 _MOST_HELPERS = 15
 _HELPERS_FOR_A_MOUNT = 7
@@ -36,13 +35,21 @@ _PROGRAM = (
 )
 
 
-def scan(work: Work) -> Generator[tuple[File, Answers], None, None]:
-    """Each file's answers, in any order."""
-    todo, done = collections.deque(work), queue.SimpleQueue[tuple[File, Answers]]()
-    began, count, scanners = time.monotonic(), 0, list[_Scanner]()
-    room = _room(work)
+class ScanTask(NamedTuple):
+    file: File
+    queries: list[MetadataQuery]
+
+
+def scan(tasks: list[ScanTask]) -> Generator[tuple[File, Answers], None, None]:
+    """Each file's answers, in any order. This process scans too, and starts helpers if it is slow."""
+    todo = collections.deque(tasks)
+    done: queue.SimpleQueue[tuple[File, Answers]] = queue.SimpleQueue()
+    helpers: list[_Helper] = []
+    most_helpers = _most_helpers(tasks)
+    began = time.monotonic()
+    scanned_here = 0
     try:
-        while todo or any(scanner.is_busy for scanner in scanners) or not done.empty():
+        while todo or any(helper.is_busy for helper in helpers) or not done.empty():
             while not done.empty():
                 yield done.get()
             try:
@@ -51,43 +58,50 @@ def scan(work: Work) -> Generator[tuple[File, Answers], None, None]:
                 time.sleep(0.002)
                 continue
             yield file, answer_all(file, queries)
-            count, elapsed = count + 1, time.monotonic() - began
-            if not scanners and elapsed > _SECONDS_A_SHARE:
-                each = elapsed / count
-                wanted = min(int(each * len(todo) / _SECONDS_FOR_EACH_HELPER), len(todo), room)
+            scanned_here += 1
+            elapsed = time.monotonic() - began
+            if not helpers and elapsed > _SECONDS_A_SHARE:
+                seconds_a_file = elapsed / scanned_here
+                worthwhile = int(seconds_a_file * len(todo) / _SECONDS_FOR_EACH_HELPER)
+                share_size = 1 + int(_SECONDS_A_SHARE / seconds_a_file)
                 with contextlib.suppress(OSError):
-                    for _ in range(wanted):
-                        scanners.append(_Scanner(todo, done, 1 + int(_SECONDS_A_SHARE / each)))
+                    for _ in range(min(worthwhile, len(todo), most_helpers)):
+                        helpers.append(_Helper(todo, done, share_size))
     finally:
-        for scanner in scanners:
-            scanner.stop()
+        for helper in helpers:
+            helper.stop()
 
 
-def _room(work: Work) -> int:
-    """The most helpers that are worth starting."""
-    is_python = bool(sys.executable) and not getattr(sys, "frozen", False)
-    if not is_python or len(work) < 2:
+def _most_helpers(tasks: list[ScanTask]) -> int:
+    can_run_python = bool(sys.executable) and not getattr(sys, "frozen", False)
+    if not can_run_python or len(tasks) < 2:
         return 0
     spare_cores = machine.usable_cores() - 1
-    if work[0][0].is_remote:  # a scan of a mount mostly waits
+    if tasks[0].file.is_remote:  # a scan of a mount mostly waits
         spare_cores = max(spare_cores, _HELPERS_FOR_A_MOUNT)
     return min(spare_cores, _MOST_HELPERS)
 
 
-class _Scanner:
-    """A process, and the thread that feeds it shares of the work."""
+class _Helper:
+    """A scanning process, and the thread that feeds it tasks from `todo`, `share_size` at a time."""
 
     def __init__(
-        self, todo: collections.deque[Any], done: queue.SimpleQueue[Any], size: int
+        self,
+        todo: collections.deque[ScanTask],
+        done: queue.SimpleQueue[tuple[File, Answers]],
+        share_size: int,
     ) -> None:
         self.is_busy = False
+        self._todo = todo
+        self._done = done
+        self._share_size = share_size
         self._process = subprocess.Popen(
             [sys.executable, "-c", _PROGRAM, *map(os.path.abspath, sys.path)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
         )
-        self._thread = threading.Thread(target=self._feed, args=(todo, done, size), daemon=True)
+        self._thread = threading.Thread(target=self._feed, daemon=True)
         self._thread.start()
 
     def stop(self) -> None:
@@ -96,30 +110,38 @@ class _Scanner:
         with contextlib.suppress(OSError):
             self._process.communicate()
 
-    def _feed(self, todo: collections.deque[Any], done: queue.SimpleQueue[Any], size: int) -> None:
-        # Whatever a scanner leaves unanswered is asked again by whoever needs it.
-        theirs, ours = self._process.stdin, self._process.stdout
-        assert theirs and ours  # noqa: PT018
+    def _feed(self) -> None:
+        # Whatever a helper leaves unanswered is asked again by whoever needs it.
+        to_helper = self._process.stdin
+        from_helper = self._process.stdout
+        assert to_helper is not None
+        assert from_helper is not None
         with contextlib.suppress(OSError, EOFError, pickle.UnpicklingError):
-            pickle.load(ours)  # it is ready
-            while todo:
-                self.is_busy, share = True, list[Any]()
-                with contextlib.suppress(IndexError):
-                    while len(share) < size:
-                        share.append(todo.popleft())
-                pickle.dump(share, theirs)
-                theirs.flush()
-                for (file, _), answers in zip(share, pickle.load(ours), strict=True):
-                    done.put((file, answers))
+            pickle.load(from_helper)  # which says that it is ready
+            while self._todo:
+                self.is_busy = True
+                share = self._take_share()
+                pickle.dump(share, to_helper)
+                to_helper.flush()
+                for task, answers in zip(share, pickle.load(from_helper), strict=True):
+                    self._done.put((task.file, answers))
         self.is_busy = False
+
+    def _take_share(self) -> list[ScanTask]:
+        share: list[ScanTask] = []
+        with contextlib.suppress(IndexError):  # others take from the queue too
+            while len(share) < self._share_size:
+                share.append(self._todo.popleft())
+        return share
 
 
 def serve() -> None:
-    results: Any = None
+    """The main loop of a helper process."""
+    results: list[Answers] = []
     with contextlib.suppress(EOFError, OSError):
         while True:
             pickle.dump(results, sys.stdout.buffer)
             sys.stdout.buffer.flush()
-            share: Work = pickle.load(sys.stdin.buffer)
+            share: list[ScanTask] = pickle.load(sys.stdin.buffer)
             # Only the process that is writing a file knows what it holds.
             results = [{} if file.writer else answer_all(file, queries) for file, queries in share]

@@ -10,12 +10,12 @@ import re
 import urllib.request
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
 
-from keras_h5seq import system
+from keras_h5seq import notify, system
 from keras_h5seq.io.remote import transport
 from keras_h5seq.io.remote.urls import Url, is_url, split_query
 from keras_h5seq.names import is_pattern, listing, natural_sorted, spellings, suggestion
@@ -29,7 +29,7 @@ SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".h5ad", ".loom", ".mat", ".nc", ".n
 _KINDS = (
     SUFFIXES,
     (".nwb", ".fast5"),
-    tuple(a + b for a in SUFFIXES for b in (".gz", ".bz2", ".xz")),
+    tuple(suffix + packing for suffix in SUFFIXES for packing in (".gz", ".bz2", ".xz")),
 )
 _CHAIN = re.compile(r"(zip|tar)://(.*?)::(.+)", re.DOTALL)
 
@@ -44,37 +44,50 @@ class MemberPath(str):
     @staticmethod
     def inside(kind: str, member: str, archive: str) -> MemberPath:
         path = MemberPath(f"{kind}://{member}::{archive}")
-        path.kind, path.member, path.archive = kind, member, archive
+        path.kind = kind
+        path.member = member
+        path.archive = archive
         return path
 
     def of(self, member: str) -> MemberPath:
         return MemberPath.inside(self.kind, member, self.archive)
 
 
-def find_files(files: Any, options: Mapping[str, Any] | None = None) -> tuple[list[str], bool]:
-    """Absolute paths and `Url`s, and whether they came in an order that the user did not spell out.
+class FoundPaths(NamedTuple):
+    """Absolute paths and `Url`s.
 
-    `options` are fsspec's, for URLs.
+    Attributes:
+        is_matched: Whether a glob, a folder or the like chose their order, and not the user.
     """
+
+    paths: list[str]
+    is_matched: bool
+
+
+def find_files(files: Any, options: Mapping[str, Any] | None = None) -> FoundPaths:
+    """The paths that the argument `files` stands for. `options` are fsspec's, for URLs."""
     if options is not None and not isinstance(options, Mapping):
         raise TypeError(f"`storage_options` must be a dict, but got a {type(options).__name__}.")
     if isinstance(files, h5py.File):
         files = path_of(files)
     if isinstance(files, str | bytes | os.PathLike):
         return _expand(_text_of(files), options)
-    is_unordered, is_listed = _is_unordered(files), not isinstance(files, Iterator)
+    # Look at an iterator before it is used up.
+    is_unordered = _is_unordered(files)
     entries = _entries(files)
     if not entries:
         raise ValueError("`files` is empty. Pass a path, a folder, a glob or a list of paths.")
-    entries = natural_sorted(entries) if is_unordered else entries
-    wanted = [entry for entry in entries if "._" not in entry or not is_macos_litter(entry)]
-    expanded = [_expand(entry, options, len(entries) > 1) for entry in wanted or entries]
-    is_matched = is_unordered or not is_listed or all(was for _, was in expanded)
-    return [path for paths, _ in expanded for path in paths], is_matched
+    if is_unordered:
+        entries = natural_sorted(entries)
+    wanted = [entry for entry in entries if not is_macos_litter(entry)] or entries
+    expanded = [_expand(entry, options, is_one_of_many=len(entries) > 1) for entry in wanted]
+    paths = [path for found in expanded for path in found.paths]
+    are_all_globs = all(found.is_matched for found in expanded)
+    return FoundPaths(paths, is_unordered or isinstance(files, Iterator) or are_all_globs)
 
 
 def path_of(file: h5py.File) -> str:
-    """Where an open file is now. Its name may be relative, or may have come to mean another."""
+    """Where an open file is now. Its own name may be relative, or may now mean another file."""
     if file.driver not in ("sec2", "stdio", "direct", "windows"):
         raise ValueError(
             f"{file.filename} is open with h5py's {file.driver!r} driver, so it cannot be reopened "
@@ -102,21 +115,38 @@ def _is_unordered(files: Any, depth: int = 4) -> bool:
     if not isinstance(files, Iterator) or not depth:
         return False
     frame = getattr(files, "gi_frame", None)
-    if frame and frame.f_globals.get("__name__", "").split(".")[0] in ("pathlib", "glob", "os"):
+    if frame and notify.package_of(frame) in ("pathlib", "glob", "os"):
         return True
-    held = [frame.f_locals.get(".0")] if frame else gc.get_referents(files)
-    held += [
-        each for several in held if type(several) is tuple and len(several) < 4 for each in several
-    ]
-    return any(isinstance(each, Iterator) and _is_unordered(each, depth - 1) for each in held)
+    if frame:
+        held = [frame.f_locals.get(".0")]  # what a generator expression loops over
+    else:
+        held = gc.get_referents(files)
+    for holder in list(held):
+        if type(holder) is tuple and len(holder) < 4:  # `map` and `zip` keep their inputs in one
+            held += holder
+    return any(isinstance(inner, Iterator) and _is_unordered(inner, depth - 1) for inner in held)
 
 
 def _text_of(path: Any) -> str:
-    return path if isinstance(path, str) else os.fsdecode(path)
+    if isinstance(path, str):
+        return path
+    if isinstance(path, h5py.File):
+        return path_of(path)
+    return os.fsdecode(path)
 
 
 def is_macos_litter(path: str) -> bool:
-    return os.path.basename(path).startswith("._")
+    """Whether this is one of the files in which macOS keeps another file's metadata."""
+    return "._" in path and os.path.basename(path).startswith("._")
+
+
+def _is_array_of_data(files: Any) -> bool:
+    """Whether `files` is an array, and not just a column of paths."""
+    if not hasattr(files, "shape"):
+        return False
+    if len(files.shape) != 1:
+        return True
+    return np.dtype(getattr(files.dtype, "type", object)).kind not in "UO"
 
 
 def _entries(files: Any) -> list[str]:
@@ -125,19 +155,14 @@ def _entries(files: Any) -> list[str]:
             f"`files` must be a path or a URL, but got an open {type(files).__name__}, which "
             "workers could not reopen. Pass its path, or save its bytes to a file first."
         )
-    is_data = hasattr(files, "shape") and not (
-        len(files.shape) == 1 and np.dtype(getattr(files.dtype, "type", object)).kind in "UO"
-    )
-    if isinstance(files, list | tuple) and any(hasattr(each, "shape") for each in files):
+    if isinstance(files, list | tuple) and any(hasattr(entry, "shape") for entry in files):
         raise TypeError(
             "`files` must be paths, but got a list of arrays. To put them end to end, write "
             "keras_h5seq.concatenate([a, b]); to train on them, H5Sequence(x=..., y=...)."
         )
-    if not is_data and not isinstance(files, dict | h5py.HLObject):
-        try:
-            return [path_of(f) if isinstance(f, h5py.File) else _text_of(f) for f in files]
-        except TypeError:
-            pass
+    if not _is_array_of_data(files) and not isinstance(files, dict | h5py.HLObject):
+        with contextlib.suppress(TypeError):
+            return [_text_of(entry) for entry in files]
     raise TypeError(
         f"`files` must be a path, folder, glob or list of paths, but got a {type(files).__name__}. "
         "Arrays and open datasets go by keyword: H5Sequence(x=..., y=...)."
@@ -146,83 +171,101 @@ def _entries(files: Any) -> list[str]:
 
 def _expand(
     typed: str, options: Mapping[str, Any] | None, is_one_of_many: bool = False
-) -> tuple[list[str], bool]:
-    """One of many files that is missing is reported later, with all the other bad ones."""
+) -> FoundPaths:
+    """The paths that one path, folder, glob or URL stands for.
+
+    With `is_one_of_many`, a missing file is reported later, with all the other bad ones.
+    """
     if isinstance(typed, Url | MemberPath):
-        return [typed], False
+        return FoundPaths([typed], is_matched=False)
     if os.path.isfile(typed):
-        return [_absolute(str(typed))], False
+        return FoundPaths([_absolute(str(typed))], is_matched=False)
     if chain := _CHAIN.fullmatch(typed):
-        found, is_matched = _expand(chain[3], options, is_one_of_many)
-        is_matched |= is_pattern(chain[2]) or chain[2].endswith("/") or not chain[2]
-        return [MemberPath.inside(chain[1], chain[2], each) for each in found], is_matched
+        kind, member, archive = chain.groups()
+        archives = _expand(archive, options, is_one_of_many)
+        paths: list[str] = [MemberPath.inside(kind, member, path) for path in archives.paths]
+        is_folder = member.endswith("/") or not member
+        return FoundPaths(paths, archives.is_matched or is_pattern(member) or is_folder)
     if typed.startswith("file://"):
         typed = typed.removeprefix("file://")
         if not os.path.lexists(typed):  # quoted, as `Path.as_uri` writes it
             typed = urllib.request.url2pathname(typed.removeprefix("localhost"))
     elif is_url(typed):
         return _expand_url(Url.of(typed, options))
-    name = typed if os.path.lexists(typed) else os.path.expanduser(typed)
+    if not os.path.lexists(typed):
+        typed = os.path.expanduser(typed)
+    return _expand_local(typed, is_one_of_many)
+
+
+def _expand_local(name: str, is_one_of_many: bool) -> FoundPaths:
     for spelling in spellings(name):
         if os.path.isdir(spelling):
-            return _in_folder(_absolute(spelling)), True
+            return FoundPaths(_in_folder(_absolute(spelling)), is_matched=True)
         if os.path.exists(spelling):
-            return [_absolute(spelling)], False
+            return FoundPaths([_absolute(spelling)], is_matched=False)
     if is_pattern(name):
         for spelling in spellings(name):
             if matches := _matching(spelling):
-                return matches, True
+                return FoundPaths(matches, is_matched=True)
         raise FileNotFoundError(
             f"No file matches {name} (looked from {os.getcwd()}). Check the folder and the pattern."
         )
     if is_one_of_many:
-        return [_absolute(name)], False
+        return FoundPaths([_absolute(name)], is_matched=False)
+    raise _missing(name)
+
+
+def _missing(name: str) -> FileNotFoundError:
     folder, base = os.path.split(os.path.abspath(name))
     if not os.path.isdir(folder):
-        raise FileNotFoundError(
+        return FileNotFoundError(
             f"{name} does not exist, nor does its folder {folder}. Check the path."
         )
     present = natural_sorted(hdf5_names(os.listdir(folder)))
-    raise FileNotFoundError(
+    return FileNotFoundError(
         f"{name} does not exist.{suggestion(base, present)} {folder} holds "
         f"{listing(present) or 'no HDF5 files'}. Check the path."
     )
 
 
-def _expand_url(url: Url) -> tuple[list[str], bool]:
-    # The brackets of an IPv6 address are no glob.
-    is_folder, is_glob = url.endswith("/"), is_pattern(url.partition("://")[2].partition("/")[2])
-    if not is_folder and (not is_glob or transport.exists(url)):
-        return [url], False
-    found = transport.matches(url, split_query(url.revealed()[0])[0] + "*" * is_folder)
-    names = [each.rpartition("/")[2] for each in found]
-    wanted = (
-        hdf5_names(found)
-        if is_folder
-        else [
-            each
-            for each, name in zip(found, names, strict=True)
-            if name and not name.startswith(("._", "?"))
-        ]
-    )
+def _expand_url(url: Url) -> FoundPaths:
+    # Only what follows the host can be a glob: an IPv6 address has brackets too.
+    after_host = url.partition("://")[2].partition("/")[2]
+    whole, _ = url.revealed()
+    address, _ = split_query(whole)
+    if url.endswith("/"):
+        wanted = hdf5_names(transport.matches(url, address + "*"))
+    elif is_pattern(after_host) and not transport.exists(url):
+        wanted = [match for match in transport.matches(url, address) if _names_a_file(match)]
+    else:
+        return FoundPaths([url], is_matched=False)
     if not wanted:
         raise FileNotFoundError(
             f"No file matches {url}. Check the pattern; a web server must list its folders."
         )
-    return list(natural_sorted(wanted)), True
+    return FoundPaths(natural_sorted(wanted), is_matched=True)
+
+
+def _names_a_file(url: Url) -> bool:
+    """False for a folder, for the links by which a server sorts its listing, and for litter."""
+    name = url.rpartition("/")[2]
+    return bool(name) and not name.startswith(("._", "?"))
 
 
 def _absolute(path: str) -> str:
     # `abspath` would cancel "link/..", which the system resolves to somewhere else.
-    has_dots = ".." in path and ".." in PurePath(path).parts
-    return os.path.realpath(path) if has_dots else os.path.abspath(path)
+    if ".." in path and ".." in PurePath(path).parts:
+        return os.path.realpath(path)
+    return os.path.abspath(path)
 
 
 def hdf5_names(names: Sequence[str]) -> list[str]:
     """Those of a folder's files that the folder stands for."""
-    shown = [name for name in names if not os.path.basename(name).startswith(".")]
-    by_kind = ([name for name in shown if name.lower().endswith(kind)] for kind in _KINDS)
-    return next(filter(None, by_kind), [])
+    visible = [name for name in names if not os.path.basename(name).startswith(".")]
+    for suffixes in _KINDS:
+        if found := [name for name in visible if name.lower().endswith(suffixes)]:
+            return found
+    return []
 
 
 def _in_folder(folder: str) -> list[str]:
@@ -236,12 +279,15 @@ def _in_folder(folder: str) -> list[str]:
 
 
 def _matching(pattern: str) -> list[str]:
-    """Folders that exist are taken literally, so that 'data [v2]/*.h5' works."""
+    """The files that match a glob. Folders that exist are taken literally: 'data [v2]/*.h5'."""
     parts = PurePath(pattern).parts
-    literal = max(n for n in range(len(parts)) if n == 0 or os.path.isdir(os.path.join(*parts[:n])))
-    escaped = os.path.join(*map(glob.escape, parts[:literal]), *parts[literal:])
+    literal_count = 0
+    for count in range(1, len(parts)):
+        if os.path.isdir(os.path.join(*parts[:count])):
+            literal_count = count
+    escaped = os.path.join(*map(glob.escape, parts[:literal_count]), *parts[literal_count:])
     return natural_sorted(
         _absolute(path)
         for path in glob.glob(escaped, recursive=True)
-        if not os.path.isdir(path) and not ("._" in path and is_macos_litter(path))
+        if not os.path.isdir(path) and not is_macos_litter(path)
     )

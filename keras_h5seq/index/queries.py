@@ -12,7 +12,7 @@ from keras_h5seq.io.cache_paths import digest_of
 from keras_h5seq.io.file import File
 from keras_h5seq.io.h5py_files import HDF5_ERRORS, damaged, was_raised_by_h5py
 
-# By the text of each query.
+# The results of queries on one file, by the text of each query.
 Answers = dict[str, Any]
 
 
@@ -26,7 +26,8 @@ class MetadataQuery(NamedTuple):
     @staticmethod
     def of(function: Callable[..., Any], *arguments: Any) -> MetadataQuery:
         text = json.dumps(arguments)
-        text = text if len(text) < 60 else digest_of(text)
+        if len(text) >= 60:
+            text = digest_of(text)
         return MetadataQuery(f"{function.__name__} {text}", function, arguments)
 
 
@@ -37,7 +38,8 @@ def answer(tree: Tree, query: MetadataQuery) -> Any:
         if not was_raised_by_h5py(error):
             raise
         key = query.arguments[0]
-        raise damaged(f"{key!r:.200} in {tree.path}" if key else tree.path, error) from error
+        subject = f"{key!r:.200} in {tree.path}" if key else tree.path
+        raise damaged(subject, error) from error
 
 
 def answer_all(file: File, queries: Sequence[MetadataQuery]) -> Answers:

@@ -12,20 +12,26 @@ from keras_h5seq.io.file import File
 from keras_h5seq.io.h5py_files import HDF5_ERRORS, damaged
 from keras_h5seq.names import decoded, encoded, natural_key
 
+# HDF5 follows at most this many soft links on the way to one object.
 _MOST_HOPS = 16
 _FRAME_KINDS = (b"frame", b"series", b"frame_table", b"series_table")
 
 
 class Link(NamedTuple):
-    """`address` is that of its object if it is a hard link, and else None."""
+    """A name in a group. `address` is that of its object for a hard link, and None for others."""
 
     name: str
     address: int | None
 
 
 class Tree:
+    """An open HDF5 file. A `key` is relative to the group `start`, or else to the root."""
+
     def __init__(self, root: h5py.File, file: File) -> None:
-        self.root, self.id, self.file, self.path = root, root.id, file, file.path
+        self.root = root
+        self.id = root.id
+        self.file = file
+        self.path = file.path
 
     def open(self, key: str, start: Any = None) -> Any:
         """The identifier of the object at `key`; None if it is missing or its link is broken."""
@@ -38,7 +44,9 @@ class Tree:
 
     def get(self, key: str) -> Any:
         """As `open`, but an h5py object."""
-        return None if self.open(key) is None else self.root[encoded(key)]
+        if self.open(key) is None:
+            return None
+        return self.root[encoded(key)]
 
     def has_link(self, key: str, start: Any = None) -> bool:
         try:
@@ -52,11 +60,12 @@ class Tree:
         return bool(self.id.links.get_info(encoded(key)).type != h5l.TYPE_HARD)
 
     def links(self, group: Any, key: str) -> list[Link]:
-        """Those of the group at `key`, in natural order."""
+        """The links in `group`, in natural order. `key` names the group in errors."""
         found: list[Link] = []
 
         def note(name: bytes, info: Any) -> None:
-            found.append(Link(decoded(name), info.u if info.type == h5l.TYPE_HARD else None))
+            address = info.u if info.type == h5l.TYPE_HARD else None
+            found.append(Link(decoded(name), address))
 
         try:
             group.links.iterate(note, info=True)
@@ -66,32 +75,37 @@ class Tree:
 
     def leads_outside(self, key: str, start: Any = None) -> bool:
         """Whether the way to `key` takes an external link."""
-        links, way, hops = (start or self.id).links, b"/" * key.startswith("/"), 0
-        rest = encoded(key).split(b"/")[::-1]
-        while rest:
-            step = rest.pop()
+        links = (start or self.id).links
+        walked = b"/" if key.startswith("/") else b""  # through hard links only
+        steps_left = encoded(key).split(b"/")[::-1]
+        hops = 0
+        while steps_left:
+            step = steps_left.pop()
             if step in (b"", b"."):
                 continue
-            if not links.exists(way + step):
+            if not links.exists(walked + step):
                 return False
-            kind = links.get_info(way + step).type
+            kind = links.get_info(walked + step).type
             if kind == h5l.TYPE_HARD:
-                way += step + b"/"
-            elif kind != h5l.TYPE_SOFT:
+                walked += step + b"/"
+                continue
+            if kind != h5l.TYPE_SOFT:
                 return True
-            elif (hops := hops + 1) > _MOST_HOPS:
+            hops += 1
+            if hops > _MOST_HOPS:
                 return False
-            else:
-                target = links.get_val(way + step)
-                way = b"/" if target.startswith(b"/") else way
-                rest += target.split(b"/")[::-1]
+            target = links.get_val(walked + step)
+            if target.startswith(b"/"):
+                walked = b"/"
+            steps_left += target.split(b"/")[::-1]
         return False
 
     def require_self_contained(self, key: str) -> None:
         """Raise if reading anything under the group at `key` might lead to another file."""
         names: list[bytes] = []
         self.open(key).links.visit(names.append)
-        for name in (f"{key}/{decoded(name)}".lstrip("/") for name in names):
+        for relative_name in names:
+            name = f"{key}/{decoded(relative_name)}".lstrip("/")
             node = self.get(name)
             is_linked_group = isinstance(node, h5py.Group) and self.is_symbolic(name)
             is_elsewhere = isinstance(node, h5py.Dataset) and (node.is_virtual or node.external)
@@ -117,4 +131,6 @@ def is_frame(identifier: Any) -> bool:
     if not isinstance(identifier, h5g.GroupID) or not h5a.exists(identifier, b"pandas_type"):
         return False
     kind = h5py.Group(identifier).attrs["pandas_type"]
-    return (encoded(kind) if isinstance(kind, str) else kind) in _FRAME_KINDS
+    if isinstance(kind, str):
+        kind = encoded(kind)
+    return kind in _FRAME_KINDS

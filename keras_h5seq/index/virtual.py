@@ -18,18 +18,26 @@ from keras_h5seq.io.h5py_files import open_hdf5
 
 def sources_of(
     dataset: h5py.Dataset, label: str, file: File
-) -> Iterator[tuple[int, Tree, str, list[int] | None]]:
-    """Each source's mapping, its file (open until the next), its key, and the rows it makes."""
+) -> Iterator[tuple[int, Tree, str, tuple[int, int] | None]]:
+    """For each source of a virtual dataset: its mapping's number, its file, its key and its rows.
+
+    Each file is open only until the next is asked for. The rows are as in `VirtualSource`.
+    """
     properties = dataset.id.get_create_plist()
     for mapping in range(properties.get_virtual_count()):
         target = properties.get_virtual_vspace(mapping)
-        if not _is_unlimited(target) and target.get_select_npoints() == 0:
+        is_unlimited = _is_unlimited(target)
+        if not is_unlimited and target.get_select_npoints() == 0:
             continue
-        names = properties.get_virtual_filename(mapping), properties.get_virtual_dsetname(mapping)
-        blocks, folders = _block_count(target, dataset) if "%b" in "".join(names) else 1, set()
-        for block in range(blocks):
-            name, key = (_expanded(pattern, block) for pattern in names)
-            path = _locate(name, file, label)
+        file_pattern = properties.get_virtual_filename(mapping)
+        key_pattern = properties.get_virtual_dsetname(mapping)
+        block_count = 1
+        if is_unlimited and "%b" in file_pattern + key_pattern:
+            block_count = _block_count(target, dataset)
+        folders = set()
+        for block in range(block_count):
+            key = _expanded(key_pattern, block)
+            path = _locate(_expanded(file_pattern, block), file, label)
             folders.add(os.path.dirname(path))
             if len(folders) > 1:
                 raise ValueError(
@@ -37,15 +45,15 @@ def sources_of(
                     f"{' and '.join(sorted(folders))}. Put them in one."
                 )
             with open_hdf5(path, file.locking) as root:
-                tree, rows = Tree(root, file_of(root.id, file.locking, file.cache)), None
+                tree = Tree(root, file_of(root.id, file.locking, file.cache))
                 source = tree.get(key)
                 if not isinstance(source, h5py.Dataset):
                     raise _missing(label, f"{key!r} in {path}")
-                if not _is_unlimited(target):
+                rows = None
+                if not is_unlimited:
                     picked = properties.get_virtual_srcspace(mapping)
-                    _require_filled(
-                        target, picked, source, f"{key!r} in {path} (a source of {label})"
-                    )
+                    source_label = f"{key!r} in {path} (a source of {label})"
+                    _require_filled(target, picked, source, source_label)
                     rows = _whole_rows(target, source, dataset)
                 yield mapping, tree, key, rows
 
@@ -54,7 +62,8 @@ def raw_files_of(dataset: h5py.Dataset, label: str, file: File) -> list[File]:
     """The plain files that hold a dataset with external storage."""
     prefix = os.environ.get("HDF5_EXTFILE_PREFIX", "")
     prefix = prefix.replace("${ORIGIN}", os.path.dirname(file.path))
-    files, remaining = list[File](), dataset.size * dataset.id.get_type().get_size()
+    files: list[File] = []
+    remaining = dataset.size * dataset.id.get_type().get_size()
     for name, offset, size in dataset.external:
         if remaining <= 0:
             break
@@ -71,7 +80,9 @@ def raw_files_of(dataset: h5py.Dataset, label: str, file: File) -> list[File]:
 
 
 def _expanded(pattern: str, block: int) -> str:
-    return re.sub("%([b%])", lambda match: "%" if match[1] == "%" else str(block), pattern)
+    """A source's name with `%b` replaced by the block's number, and `%%` by `%`."""
+    replacements = {"%%": "%", "%b": str(block)}
+    return re.sub("%[b%]", lambda match: replacements[match[0]], pattern)
 
 
 def _is_unlimited(space: h5s.SpaceID) -> bool:
@@ -83,24 +94,24 @@ def _is_unlimited(space: h5s.SpaceID) -> bool:
 
 def _block_count(target: h5s.SpaceID, virtual: h5py.Dataset) -> int:
     """How many numbered sources (`%b` in a name) lie within the dataset's present extent."""
-    if not _is_unlimited(target):
-        return 1
     start, stride, count, _ = target.get_regular_hyperslab()
     axis = count.index(h5s.UNLIMITED)
     return len(range(start[axis], virtual.shape[axis], stride[axis]))
 
 
 def _locate(name: str, virtual: File, label: str) -> str:
-    """Search where HDF5 does, and where a user who has set its prefix would expect."""
+    """The path of a source file. It is sought where HDF5 looks, and under HDF5_VDS_PREFIX."""
     if name == ".":
         return virtual.path
     home = os.path.dirname(virtual.path)
-    candidates = [name] if os.path.isabs(name) else []
-    tail = os.path.basename(name) if candidates else name
-    prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", home).split(os.pathsep)
     real_home = os.path.dirname(os.path.realpath(virtual.path))
+    prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", home).split(os.pathsep)
     folders = [*filter(None, prefixes), home, os.getcwd(), real_home]
-    for path in [*candidates, *(os.path.join(folder, tail) for folder in folders)]:
+    if os.path.isabs(name):
+        paths = [name, *(os.path.join(folder, os.path.basename(name)) for folder in folders)]
+    else:
+        paths = [os.path.join(folder, name) for folder in folders]
+    for path in paths:
         if os.path.isfile(path):
             return os.path.abspath(path)
     raise _missing(label, f"the file {name}")
@@ -117,6 +128,7 @@ def _missing(label: str, source: str) -> OSError:
 def _require_filled(
     target: h5s.SpaceID, picked: h5s.SpaceID, source: h5py.Dataset, label: str
 ) -> None:
+    """Raise unless `source` has all the values that its mapping takes from it."""
     if picked.get_select_type() == h5s.SEL_ALL:
         fits = source.size == target.get_select_npoints()
     else:
@@ -131,12 +143,16 @@ def _require_filled(
 
 def _whole_rows(
     target: h5s.SpaceID, source: h5py.Dataset, virtual: h5py.Dataset
-) -> list[int] | None:
+) -> tuple[int, int] | None:
+    """The start and stop of the virtual rows that are exactly all of `source`, if some are."""
     if virtual.ndim == 0 or source.ndim == 0:
         return None
     first, last = target.get_select_bounds()
-    rows = range(first[0], last[0] + 1)
+    start = first[0]
+    stop = last[0] + 1
     row_shape = virtual.shape[1:]
-    shapes = [(len(rows), *row_shape), *([row_shape] if len(rows) == 1 else [])]
-    is_whole = source.shape in shapes and source.size == target.get_select_npoints()
-    return [rows.start, rows.stop] if is_whole else None
+    is_block_of_rows = source.shape == (stop - start, *row_shape)
+    is_one_row = stop - start == 1 and source.shape == row_shape
+    if (is_block_of_rows or is_one_row) and source.size == target.get_select_npoints():
+        return start, stop
+    return None

@@ -7,7 +7,7 @@ import fnmatch
 import itertools
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from h5py import h5a, h5d, h5g
 
@@ -19,19 +19,41 @@ MOST_LEVELS = 1000
 MOST_ALIASES = 100
 
 
-class _Visit(NamedTuple):
-    """A link to follow, and the place in the pattern that its group's own links must match."""
+# A group: the path of its file (empty for the file that is searched), and its address there.
+_Identity = tuple[str, int | None]
 
-    parent: Any
+
+class _Ancestors(NamedTuple):
+    """The groups that led to a link, as a linked list from the innermost outwards."""
+
+    identity: _Identity
+    outer: _Ancestors | None
+    depth: int
+
+
+class _Visit(NamedTuple):
+    """A link to follow.
+
+    Attributes:
+        parent: The open group that holds the link.
+        prefix: The link's key, with a slash at its end.
+        home: The path of the parent's file; empty for the file that is searched.
+        position: The part of the pattern that the links inside this link's group must match.
+    """
+
+    parent: h5g.GroupID
     link: Link
     prefix: str
     home: str
-    place: int
-    above: tuple[Any, ...]
+    position: int
+    ancestors: _Ancestors | None
 
 
 def walk(tree: Tree, key: str = "", *, aliases: bool = False, most: int | None = None) -> list[str]:
-    """Every dataset, pandas frame and broken link under a group, in natural order."""
+    """Every dataset, pandas frame and broken link under a group, in natural order.
+
+    With `aliases`, a group that has several names is entered by each of them.
+    """
     parts = [part for part in key.split("/") if part]
     found = _Search(tree, [*parts, "**"], aliases).names()
     return natural_sorted(itertools.islice(found, most))
@@ -43,94 +65,127 @@ def candidates(tree: Tree, pattern: str) -> list[str]:
     A group that has several names is entered by one of them only.
     """
     parts = [part for part in pattern.split("/") if part]
-    return list(dict.fromkeys(_Search(tree, parts, False).names()))
+    return list(dict.fromkeys(_Search(tree, parts, aliases=False).names()))
 
 
 class _Search:
+    """One search for a pattern. It follows all hard links, depth first, before any other link."""
+
     def __init__(self, tree: Tree, parts: list[str], aliases: bool) -> None:
-        self._tree, self._parts, self._aliases = tree, parts, aliases
-        self._visits: collections.Counter[Any] = collections.Counter()
-        self._now: list[_Visit] = []
-        self._later: collections.deque[_Visit] = collections.deque()
-        # The names that PyTables and MATLAB keep for themselves.
-        is_pytables = h5a.exists(tree.id, b"PYTABLES_FORMAT_VERSION")
-        self._hidden = ("#refs#", "#subsystem#", *["_i_"] * is_pytables)
+        self._tree = tree
+        self._parts = parts
+        self._aliases = aliases
+        self._visit_counts: collections.Counter[tuple[_Identity, int]] = collections.Counter()
+        self._hard_links: list[_Visit] = []
+        self._other_links: collections.deque[_Visit] = collections.deque()
+        # The names that MATLAB and PyTables keep for themselves.
+        self._hidden: tuple[str, ...] = ("#refs#", "#subsystem#")
+        if h5a.exists(tree.id, b"PYTABLES_FORMAT_VERSION"):
+            self._hidden += ("_i_",)
 
     def names(self) -> Iterator[str]:
         root = self._tree.open("/")
-        self._now.append(_Visit(root, Link(".", address_of(root)), "", "", 0, ()))
-        while self._now or self._later:
-            yield from self._follow(self._now.pop() if self._now else self._later.popleft())
+        link = Link(".", address_of(root))
+        yield from self._follow(_Visit(root, link, prefix="", home="", position=0, ancestors=None))
+        while self._hard_links or self._other_links:
+            if self._hard_links:
+                yield from self._follow(self._hard_links.pop())
+            else:
+                yield from self._follow(self._other_links.popleft())
+
+    def _is_recursive_at(self, position: int) -> bool:
+        return "**" in self._parts[: position + 1]
 
     def _follow(self, visit: _Visit) -> Iterator[str]:
-        parent, (name, address), prefix, home, place, above = visit
-        rest, key, node = self._parts[place:], prefix.rstrip("/"), None
-        is_deep = "**" in self._parts[: place + 1]
-        if not rest and not is_deep:
+        """Yield the link's key if it matches, or queue the links in its group."""
+        key = visit.prefix.rstrip("/")
+        rest = self._parts[visit.position :]
+        is_recursive = self._is_recursive_at(visit.position)
+        if not rest and not is_recursive:
             yield key
             return
-        is_spelt_out = not is_deep and not any(map(is_pattern, rest))
-        if address is None or not is_spelt_out:
-            node = self._tree.open(name, parent)
-            if not isinstance(node, h5g.GroupID) or (is_deep and prefix and is_frame(node)):
-                is_leaf = node is None or isinstance(node, h5d.DatasetID) or is_frame(node)
+        # If the rest has no wildcard, a hard link is not opened: with a million groups, that
+        # would double the work.
+        is_spelt_out = not is_recursive and not any(map(is_pattern, rest))
+        identity = (visit.home, visit.link.address)
+        node = None
+        if visit.link.address is None or not is_spelt_out:
+            node = self._tree.open(visit.link.name, visit.parent)
+            if node is None:
                 # A broken link on the way must be reported, not skipped.
-                if (is_leaf and is_deep and not rest) or (node is None and not is_deep):
+                if not is_recursive or not rest:
                     yield key
                 return
-            if address is None:
-                home, address = self._tree.home_of(node), address_of(node)
-        if not rest or not self._is_new((home, address), place, above, key):
+            is_table = is_recursive and bool(key) and is_frame(node)
+            if is_table or not isinstance(node, h5g.GroupID):
+                if not rest and (is_table or isinstance(node, h5d.DatasetID)):
+                    yield key
+                return
+            if visit.link.address is None:
+                identity = (self._tree.home_of(node), address_of(node))
+        if not rest or not self._should_enter(identity, visit, key):
             return
-        if is_spelt_out:  # opening each of a million groups here would double the work
-            yield prefix + "/".join(rest)
+        if is_spelt_out:
+            yield visit.prefix + "/".join(rest)
         else:
-            self._enter(node, prefix, home, place, ((home, address), above, _depth(above) + 1))
+            self._enter(node, identity, visit)
 
-    def _is_new(self, identity: Any, place: int, above: tuple[Any, ...], key: str) -> bool:
-        if _depth(above) > MOST_LEVELS:
+    def _should_enter(self, identity: _Identity, visit: _Visit, key: str) -> bool:
+        """Count a visit to a group. False if it was entered before, or if it contains itself."""
+        if _depth(visit.ancestors) > MOST_LEVELS:
             raise ValueError(
                 f"The groups of {self._tree.path} are nested over {MOST_LEVELS:,} levels deep, at "
                 f"{shortened(key)!r}, which is more than is searched. Name the datasets in full."
             )
-        while self._aliases and above:
-            if above[0] == identity:
-                return False
-            above = above[1]
-        self._visits[identity, place] += 1
-        if self._aliases and self._visits[identity, place] > MOST_ALIASES:
+        if self._aliases and _is_among(identity, visit.ancestors):
+            return False
+        self._visit_counts[identity, visit.position] += 1
+        count = self._visit_counts[identity, visit.position]
+        if self._aliases and count > MOST_ALIASES:
             raise ValueError(
                 f"Links give the group {shortened(key)!r} in {self._tree.path} over {MOST_ALIASES} "
                 "names, and each would become a copy. List the datasets to take."
             )
-        return self._aliases or self._visits[identity, place] == 1
+        return self._aliases or count == 1
 
-    def _enter(
-        self, group: Any, prefix: str, home: str, place: int, above: tuple[Any, ...]
-    ) -> None:
-        links, visits = self._tree.links(group, prefix), list[_Visit]()
-        is_deep = "**" in self._parts[: place + 1]
-        shown = [each for each in links if not (is_deep and each.name.startswith(self._hidden))]
+    def _enter(self, group: h5g.GroupID, identity: _Identity, visit: _Visit) -> None:
+        """Queue those of a group's links that match the pattern."""
+        home, _ = identity
+        ancestors = _Ancestors(identity, visit.ancestors, _depth(visit.ancestors) + 1)
+        position = visit.position
+        links = self._tree.links(group, visit.prefix)
+        visible = links
+        if self._is_recursive_at(position):
+            visible = [link for link in links if not link.name.startswith(self._hidden)]
+        visits = []
 
-        def follow(chosen: list[Link], onward: int) -> None:
-            visits.extend(
-                _Visit(group, each, f"{prefix}{each.name}/", home, onward, above) for each in chosen
-            )
+        def queue(chosen: list[Link], next_position: int) -> None:
+            for link in chosen:
+                prefix = f"{visit.prefix}{link.name}/"
+                visits.append(_Visit(group, link, prefix, home, next_position, ancestors))
 
-        while place < len(self._parts) and self._parts[place] == "**":
-            follow(shown, place)
-            place += 1
-        if place == len(self._parts):
-            follow(shown, place)
+        while position < len(self._parts) and self._parts[position] == "**":
+            queue(visible, position)
+            position += 1
+        if position == len(self._parts):
+            queue(visible, position)
         else:
-            part = self._parts[place]
+            part = self._parts[position]
             fits = re.compile(fnmatch.translate(part)).match
-            literal = [each for each in links if each.name == part]
-            follow(literal or [each for each in shown if fits(each.name)], place + 1)
-        visits.sort(key=lambda visit: -visit.place)
-        self._now += [visit for visit in reversed(visits) if visit.link.address is not None]
-        self._later += [visit for visit in visits if visit.link.address is None]
+            exact = [link for link in links if link.name == part]
+            queue(exact or [link for link in visible if fits(link.name)], position + 1)
+        visits.sort(key=lambda queued: -queued.position)
+        self._hard_links += [queued for queued in visits[::-1] if queued.link.address is not None]
+        self._other_links += [queued for queued in visits if queued.link.address is None]
 
 
-def _depth(above: tuple[Any, ...]) -> int:
-    return int(above[2]) if above else 0
+def _depth(ancestors: _Ancestors | None) -> int:
+    return ancestors.depth if ancestors else 0
+
+
+def _is_among(identity: _Identity, ancestors: _Ancestors | None) -> bool:
+    while ancestors:
+        if ancestors.identity == identity:
+            return True
+        ancestors = ancestors.outer
+    return False

@@ -8,7 +8,7 @@ from keras_h5seq import notify
 from keras_h5seq.index.locating import FileFailure
 from keras_h5seq.io.file import File
 
-_LISTED = 10
+_MOST_LISTED = 10
 
 
 class BadFiles(Exception):
@@ -19,25 +19,32 @@ class BadFiles(Exception):
 
 
 def report(failures: Sequence[FileFailure], total: int, on_bad_files: str) -> None:
-    """Raise one error for all, of the first one's type, or warn that they are left out."""
-    first = failures[0][1]
+    """Raise one error for all the failures, of the first one's type, or warn of them."""
+    first = failures[0].error
     if total == 1:
         raise first
-    lines = [
-        f"- {error.args[-1] if isinstance(error, KeyError) else error}"
-        for _, error in failures[:_LISTED]
-    ]
-    lines += [f"- and {len(failures) - _LISTED:,} more"] * (len(failures) > _LISTED)
-    count, causes = f"{len(failures):,} of {total:,} files cannot be used", "\n".join(lines)
-    if on_bad_files == "warn" and len(failures) < total:
-        notify.warn(f"{count}, and {'is' if len(failures) == 1 else 'are'} left out:\n{causes}")
-        return
-    remedy = '\nMend them, or pass on_bad_files="warn" to leave them out.' * (len(failures) < total)
-    raise type(first)(_Text(f"{count}:\n{causes}{remedy}")) from first.__cause__
+    lines = [f"- {_message_of(failure.error)}" for failure in failures[:_MOST_LISTED]]
+    if len(failures) > _MOST_LISTED:
+        lines.append(f"- and {len(failures) - _MOST_LISTED:,} more")
+    summary = f"{len(failures):,} of {total:,} files cannot be used"
+    if len(failures) < total:
+        if on_bad_files == "warn":
+            verb = "is" if len(failures) == 1 else "are"
+            notify.warn("\n".join([f"{summary}, and {verb} left out:", *lines]))
+            return
+        lines.append('Mend them, or pass on_bad_files="warn" to leave them out.')
+    message = _Unquoted("\n".join([f"{summary}:", *lines]))
+    raise type(first)(message) from first.__cause__
 
 
-class _Text(str):
-    """A `KeyError` shows the repr of its message, which would run these lines together."""
+def _message_of(error: Exception) -> str:
+    if isinstance(error, KeyError):  # whose `str` is in quotes
+        return str(error.args[-1])
+    return str(error)
+
+
+class _Unquoted(str):
+    """A message that keeps its line breaks in a `KeyError`, which shows the message's repr."""
 
     def __repr__(self) -> str:
         return str(self)

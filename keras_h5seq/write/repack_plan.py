@@ -16,10 +16,9 @@ from keras_h5seq.formats.fields import common_dtype
 from keras_h5seq.formats.frames import is_frame
 from keras_h5seq.formats.joining import enum_meanings
 from keras_h5seq.formats.pandas import describe_frame
-from keras_h5seq.index.dataset import Dataset, axis_first, holds_references
-from keras_h5seq.index.describe import Group
+from keras_h5seq.index.dataset import Dataset, Group, axis_first, holds_references
 from keras_h5seq.index.keys import refuse_keras_model
-from keras_h5seq.index.listing import listing
+from keras_h5seq.index.listing import list_objects
 from keras_h5seq.index.manifest import ScannedFile
 from keras_h5seq.index.queries import MetadataQuery
 from keras_h5seq.index.walk import walk
@@ -91,7 +90,7 @@ def _outputs_of(file: ScannedFile, selection: RepackSelection) -> Iterator[tuple
     names = [
         name
         for key in selection.keys or ["/"]
-        for name in file.ask(MetadataQuery.of(listing, key))[1]
+        for name in file.ask(MetadataQuery.of(list_objects, key)).keys
     ]
     names = list(dict.fromkeys(_expanded(file, names)))
     sampled, fixed = scales.dimensions_of(
