@@ -14,19 +14,23 @@ from keras_h5seq.readers.source import Source
 
 
 def column(record: Dataset | Group, frame: Group, file: ScannedFile) -> Source | None:
-    """None if this is no such column, or a plain one."""
-    kind = str(record.attrs.get("encoding-type"))
-    if kind == "categorical":
+    """The values of one column of `frame`. None if it is not AnnData's, or needs no decoding."""
+    encoding = str(record.attrs.get("encoding-type"))
+    if encoding == "categorical":
         return _categorical(f"{record.key}/codes", f"{record.key}/categories", file)
-    if kind.startswith("nullable-"):
-        values, mask = (reader_of(file, f"{record.key}/{name}") for name in ("values", "mask"))
+    if encoding.startswith("nullable-"):
+        values = reader_of(file, f"{record.key}/values")
+        mask = reader_of(file, f"{record.key}/mask")
         return Masked.over(_as_text(values), mask, record.label)
     if isinstance(record, Group) or frame.attrs.get("encoding-type") != "dataframe":
         return None
-    listed = f"{frame.key}/__categories/{record.key.rpartition('/')[2]}"  # before AnnData 0.8
-    if file.ask(MetadataQuery.of(has_link, listed)):
-        return _categorical(record.key, listed, file)
-    return _as_text(reader_of(file, record.key)) if record.dtype.kind in "OS" else None
+    name = record.key.rpartition("/")[2]
+    categories_key = f"{frame.key}/__categories/{name}"  # before AnnData 0.8
+    if file.ask(MetadataQuery.of(has_link, categories_key)):
+        return _categorical(record.key, categories_key, file)
+    if record.dtype.kind in "OS":
+        return _as_text(reader_of(file, record.key))
+    return None
 
 
 def has_link(tree: Tree, key: str) -> bool:
@@ -34,11 +38,17 @@ def has_link(tree: Tree, key: str) -> bool:
 
 
 def _as_text(reader: Source) -> Source:
-    return Derived([reader], decoded_text) if reader.dtype.kind in "OS" else reader
+    """`reader`, with any bytes decoded to `str`."""
+    if reader.dtype.kind in "OS":
+        return Derived([reader], decoded_text)
+    return reader
 
 
-def _categorical(codes_key: str, listed_key: str, file: ScannedFile) -> Source:
-    codes, (listed,) = reader_of(file, codes_key), file.records([listed_key])
-    values = whole(_as_text(reader_of(file, listed_key + "/values" * isinstance(listed, Group))))
+def _categorical(codes_key: str, categories_key: str, file: ScannedFile) -> Source:
+    codes = reader_of(file, codes_key)
+    (record,) = file.records([categories_key])
+    if isinstance(record, Group):  # the categories are a nullable array themselves
+        categories_key += "/values"
+    values = whole(_as_text(reader_of(file, categories_key)))
     has_gaps = values.dtype.kind not in "iub" or bool(np.any(whole(codes) < 0))
     return Derived([codes], Categories.of(values, has_gaps, file.dataset(codes_key).label))

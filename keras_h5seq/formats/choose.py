@@ -1,63 +1,59 @@
-"""Choosing the convention by which an object is read."""
+"""The tables of formats, and choosing the one by which an object is read."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from keras_h5seq.formats import columns, dense, frames, matlab, netcdf, references, sparse
-from keras_h5seq.formats.alignment import genes
+from keras_h5seq.formats import columns, dense, frames, matlab, matrices, netcdf, references
 from keras_h5seq.formats.part import Part, ReadOptions
-from keras_h5seq.index.dataset import Dataset, Group, holds_references
+from keras_h5seq.index.dataset import Dataset, Group
 from keras_h5seq.index.keys import not_a_dataset
 from keras_h5seq.index.manifest import ScannedFile
 
 
-def part_of(
-    record: Dataset | Group,
-    file: ScannedFile,
-    options: ReadOptions,
-    expected: list[Hashable] | None = None,
-) -> Part:
-    """`expected` holds the columns of the frames that came before."""
-    matlab.refuse_objects(record)
-    if isinstance(record, Dataset):
-        record = netcdf.variable_behind(record, file)
-        if holds_references(record.dtype):
-            return references.read(record, file, options, part_of)
-        if matlab.is_empty(record):
-            return dense.without_values(matlab.empty_array(record), record, options)
-        if record.rank == 2 and not record.dtype.names and genes.may_have_genes(record.key):
-            return _matrix(functools.partial(dense.read, record, file), record.key, file, options)
-        return dense.read(record, file, options)
-    if frames.is_frame(record):
-        return frames.read(record, file, options, expected)
-    if options.fields is not None and genes.axis_of(record.key, file) is None:
-        return columns.read(record, file, options, part_of)
-    if matrix := sparse.layout_of(record, file):
-        return _matrix(
-            functools.partial(sparse.read, matrix, record, file), record.key, file, options
-        )
-    if options.fields is not None:
-        return columns.read(record, file, options, part_of)
-    raise not_a_dataset(file.tree, record.key)
+class Format(NamedTuple):
+    """A convention of other software. Both functions take the object, its file and the options."""
+
+    applies: Callable[[Any, ScannedFile, ReadOptions], bool]
+    read: Callable[[Any, ScannedFile, ReadOptions], Part]
 
 
-def _matrix(
-    read: Callable[[ReadOptions], Part], key: str, file: ScannedFile, options: ReadOptions
-) -> Part:
-    """A matrix, with its genes matched by name if a sample is a cell."""
-    is_asked = options.fields is not None or options.alignment.is_needed
-    axis = genes.axis_of(key, file) if is_asked else None
-    if axis != (1 if options.stack else 1 - options.axis % 2):
-        if axis is not None and options.fields is not None:
-            raise ValueError(
-                f"`fields` picks genes of {key!r} in {file.file.path}, so each sample must be a "
-                f"cell. Pass axis={1 - axis}."
-            )
-        return read(options)
-    part = read(dataclasses.replace(options, fields=None))
-    return dataclasses.replace(
-        part, readers=[genes.aligned(e, key, file, options) for e in part.readers]
-    )
+def part_of(record: Dataset | Group, file: ScannedFile, options: ReadOptions) -> Part:
+    """The rows that an object gives, by the first format that applies to it."""
+    if isinstance(record, Group):
+        formats = _GROUP_FORMATS
+    elif record.attrs:
+        formats = _MARKED_DATASET_FORMATS + _DATASET_FORMATS
+    else:
+        formats = _DATASET_FORMATS
+    for applies, read in formats:
+        if applies(record, file, options):
+            return read(record, file, options)
+    if isinstance(record, Group):
+        raise not_a_dataset(file.tree, record.key)
+    return dense.read(record, file, options)
+
+
+def _read_variable_behind(dimension: Dataset, file: ScannedFile, options: ReadOptions) -> Part:
+    return part_of(netcdf.variable_behind(dimension, file), file, options)
+
+
+# These are asked only about a dataset with one of the attributes in `CONVENTION_ATTRS`.
+_MARKED_DATASET_FORMATS = [
+    Format(matlab.is_object, matlab.refuse_object),
+    Format(netcdf.hides_variable, _read_variable_behind),
+    Format(matlab.is_empty, matlab.read_empty),
+]
+# These show in a dataset's type or name.
+_DATASET_FORMATS = [
+    Format(references.applies, functools.partial(references.read, part_of=part_of)),
+    Format(matrices.is_dense_matrix, matrices.read_dense),
+]
+_GROUP_FORMATS = [
+    Format(matlab.is_object, matlab.refuse_object),
+    Format(frames.applies, frames.read),
+    Format(matrices.is_sparse_matrix, matrices.read_sparse),
+    Format(columns.applies, functools.partial(columns.read, part_of=part_of)),
+]

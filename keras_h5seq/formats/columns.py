@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,8 @@ from keras_h5seq.formats import anndata, vaex
 from keras_h5seq.formats.dense import stacked
 from keras_h5seq.formats.fields import column_dtype, no_such_field
 from keras_h5seq.formats.joining import enum_meanings, joined
-from keras_h5seq.formats.part import Part, ReadOptions
-from keras_h5seq.index.dataset import Group
+from keras_h5seq.formats.part import Part, PartReader, ReadOptions
+from keras_h5seq.index.dataset import Group, label_of
 from keras_h5seq.index.manifest import ScannedFile
 from keras_h5seq.index.queries import MetadataQuery
 from keras_h5seq.index.tree import Tree
@@ -25,7 +25,7 @@ from keras_h5seq.rows import Array
 
 @dataclasses.dataclass(frozen=True)
 class SideBySide:
-    """Inputs of one shape, on a new last axis. A column of shape (n, 1) counts as (n,)."""
+    """Lays inputs of one shape along a new last axis. A column of shape (n, 1) counts as (n,)."""
 
     dtype: np.dtype[Any]
     rank: int
@@ -37,43 +37,72 @@ class SideBySide:
         return table
 
 
-def read(
-    group: Group, file: ScannedFile, options: ReadOptions, part_of: Callable[..., Part]
-) -> Part:
-    present = file.ask(MetadataQuery.of(members, group.key))
-    is_list, readers, is_packed = isinstance(options.fields, list | tuple), list[Source](), False
+def applies(group: Group, file: ScannedFile, options: ReadOptions) -> bool:
+    return options.fields is not None
+
+
+def read(group: Group, file: ScannedFile, options: ReadOptions, part_of: PartReader) -> Part:
+    """One member of the group, or several side by side. `part_of` reads an ordinary member."""
+    if not options.has_field_list:
+        return _member(group, options.fields, file, options, part_of)
+    readers = []
+    is_packed = False
     for name in options.field_names:
-        if name not in present:
-            raise no_such_field(name, present, group.label)
-        (record,) = file.records([f"{group.key}/{name}".lstrip("/")])
-        if reader := anndata.column(record, group, file) or vaex.column(record, file):
-            if options.axis not in (0, -1):
-                raise ValueError(
-                    f"{record.label} is a column, whose rows are the samples. Leave out `axis`."
-                )
-            part = Part([stacked([reader]) if options.stack else reader])
-        else:
-            part = part_of(record, file, dataclasses.replace(options, fields=None, column=name))
-        if not is_list:
-            return part
+        part = _member(group, name, file, options, part_of)
         is_packed |= part.is_packed
         if part.readers:
-            readers.append(joined(part.readers, functools.partial(_row_of, record.label)))
-    shapes = [each.shape for each in readers] + [(0,)] * (len(options.field_names) - len(readers))
-    distinct = {
-        shape[:1] if shape[1:] == (1,) and len(set(shapes)) > 1 else shape for shape in shapes
-    }
-    if len(distinct) > 1:
-        raise ValueError(
-            f"The fields {options.field_names} of {group.label} must have one shape to lie side by "
-            f"side, but have {shapes}. Load the odd ones as arrays of their own."
-        )
+            label = label_of(_key_of(group, name), group.origin.path)
+            readers.append(joined(part.readers, functools.partial(_row_of, label)))
+    rank = len(_common_shape(readers, options.field_names, group))
     if not readers:
         return Part([])
-    rank, dtype = len(distinct.pop()), column_dtype([each.dtype for each in readers], group.label)
-    table = Derived(readers, SideBySide(dtype.newbyteorder("="), rank), rank - 1)
-    table.meanings = [m for n, each in enumerate(readers) for m in enum_meanings(each.dtype, (n,))]
+    dtype = column_dtype([reader.dtype for reader in readers], group.label)
+    table = Derived(readers, SideBySide(dtype.newbyteorder("="), rank), kept_axes=rank - 1)
+    table.meanings = [
+        meaning
+        for position, reader in enumerate(readers)
+        for meaning in enum_meanings(reader.dtype, (position,))
+    ]
     return Part([table], is_packed)
+
+
+def _key_of(group: Group, name: Hashable) -> str:
+    return f"{group.key}/{name}".lstrip("/")
+
+
+def _member(
+    group: Group, name: Hashable, file: ScannedFile, options: ReadOptions, part_of: PartReader
+) -> Part:
+    present = file.ask(MetadataQuery.of(members, group.key))
+    if name not in present:
+        raise no_such_field(name, present, group.label)
+    (record,) = file.records([_key_of(group, name)])
+    reader = anndata.column(record, group, file) or vaex.column(record, file)
+    if reader is None:
+        own_options = dataclasses.replace(options, fields=None, column=name, expected_columns=None)
+        return part_of(record, file, own_options)
+    if options.axis not in (0, -1):
+        raise ValueError(
+            f"{record.label} is a column, whose rows are the samples. Leave out `axis`."
+        )
+    if options.stack:
+        reader = stacked([reader])
+    return Part([reader])
+
+
+def _common_shape(readers: list[Source], names: list[Hashable], group: Group) -> tuple[int, ...]:
+    """The shape that all the named members have. Those that have no reader are empty."""
+    shapes = [reader.shape for reader in readers]
+    shapes += [(0,)] * (len(names) - len(readers))
+    distinct = set(shapes)
+    if len(distinct) > 1:
+        distinct = {shape[:1] if shape[1:] == (1,) else shape for shape in shapes}
+    if len(distinct) > 1:
+        raise ValueError(
+            f"The fields {names} of {group.label} must have one shape to lie side by "
+            f"side, but have {shapes}. Load the odd ones as arrays of their own."
+        )
+    return distinct.pop()
 
 
 def members(tree: Tree, key: str) -> list[str]:

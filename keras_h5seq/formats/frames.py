@@ -20,9 +20,11 @@ def is_frame(group: Group) -> bool:
     return str(group.attrs.get("pandas_type")) in KINDS
 
 
-def read(
-    group: Group, file: ScannedFile, options: ReadOptions, expected: list[Hashable] | None
-) -> Part:
+def applies(group: Group, file: ScannedFile, options: ReadOptions) -> bool:
+    return is_frame(group)
+
+
+def read(group: Group, file: ScannedFile, options: ReadOptions) -> Part:
     label = group.label
     if options.axis != 0:
         raise ValueError(
@@ -31,43 +33,53 @@ def read(
     frame = describe_frame(file.group(group.key), label)
     if frame.num_rows == 0 and not options.stack:
         return Part([])
-    wanted, is_single = _wanted_columns(frame, label, options.fields, expected)
+    wanted, is_single = _wanted_columns(frame, label, options.fields, options.expected_columns)
+    picks = _picks_by_block(frame, wanted, label)
 
-    places = {name: (block, position) for name, block, position in frame.columns}
-    picks: dict[FrameBlock, tuple[list[int], list[int]]] = {}
-    for target, name in enumerate(wanted):
-        if name not in places:
-            raise no_such_field(name, frame.labels, label)
-        block, position = places[name]
-        if block.is_pickled:
-            raise TypeError(
-                f"The column {name!r} of {label} holds pickled Python objects, and loading them "
-                "could run code from the file. Leave it out with `fields`, or save the frame with "
-                "format='table', which stores strings plainly."
-            )
-        picked, placed = picks.setdefault(block, ([], []))
-        picked.append(position)
-        placed.append(target)
-
-    inputs: dict[str, Source] = {}
-    pieces, dtypes = [], []
+    used_fields = {block.field.names[0] for block in picks if block.field.names} or None
+    inputs: dict[str, Source] = {}  # by the name of their dataset
+    pieces = []
+    dtypes = []
     for block, (picked, placed) in picks.items():
         if block.dataset not in inputs:
             dataset = file.dataset(f"{group.key}/{block.dataset}")
-            used = {other.field.names[0] for other in picks if other.field.names} or None
-            inputs[block.dataset] = join(readers_for(dataset, block.axis, used), dataset.dtype)
+            readers = readers_for(dataset, block.axis, used_fields)
+            inputs[block.dataset] = join(readers, dataset.dtype)
         source = list(inputs).index(block.dataset)
         pieces.append(Piece(source, block.field, _compact(picked), _compact(placed), block.convert))
         dtypes.append(block.dtype_from(inputs[block.dataset].dtype))
     if any(reader.shape[0] != frame.num_rows for reader in inputs.values()):
         raise ValueError(f"The columns of {label} differ in length. Save the frame again.")
 
-    columns = Columns(tuple(pieces), len(wanted), column_dtype(dtypes, label), 1, is_single)
-    reader = Derived(list(inputs.values()), columns)
-    is_whole = options.fields is None and not frame.is_series
-    return Part(
-        [stacked([reader]) if options.stack else reader], columns=wanted if is_whole else None
-    )
+    columns = Columns(tuple(pieces), len(wanted), column_dtype(dtypes, label), is_single=is_single)
+    table: Source = Derived(list(inputs.values()), columns)
+    if options.stack:
+        table = stacked([table])
+    if options.fields is None and not frame.is_series:
+        return Part([table], columns=wanted)
+    return Part([table])
+
+
+def _picks_by_block(
+    frame: Frame, wanted: list[Hashable], label: str
+) -> dict[FrameBlock, tuple[list[int], list[int]]]:
+    """For each block that has wanted columns: their positions in it, and in the result."""
+    by_label = {column.label: column for column in frame.columns}
+    picks: dict[FrameBlock, tuple[list[int], list[int]]] = {}
+    for position_in_result, name in enumerate(wanted):
+        if name not in by_label:
+            raise no_such_field(name, frame.labels, label)
+        column = by_label[name]
+        if column.block.is_pickled:
+            raise TypeError(
+                f"The column {name!r} of {label} holds pickled Python objects, and loading them "
+                "could run code from the file. Leave it out with `fields`, or save the frame with "
+                "format='table', which stores strings plainly."
+            )
+        picked, placed = picks.setdefault(column.block, ([], []))
+        picked.append(column.position)
+        placed.append(position_in_result)
+    return picks
 
 
 def _wanted_columns(
@@ -83,7 +95,9 @@ def _wanted_columns(
             )
         if not frame.labels:
             raise ValueError(f"{label} is an empty pandas frame. Leave it out.")
-        return (frame.labels if frame.is_series else expected or frame.labels), frame.is_series
+        if frame.is_series:
+            return frame.labels, True
+        return expected or frame.labels, False
     has_tuples = any(isinstance(name, tuple) for name in frame.labels)
     if isinstance(fields, list) or (isinstance(fields, tuple) and not has_tuples):
         return list(map(canonical, fields)), False
@@ -92,5 +106,8 @@ def _wanted_columns(
 
 def _compact(positions: list[int]) -> list[int] | slice:
     """A slice if the positions follow one another, since NumPy copies that faster."""
-    run = range(positions[0], positions[0] + len(positions))
-    return slice(run.start, run.stop) if positions == list(run) else positions
+    start = positions[0]
+    stop = start + len(positions)
+    if positions == list(range(start, stop)):
+        return slice(start, stop)
+    return positions

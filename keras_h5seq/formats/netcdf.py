@@ -39,10 +39,13 @@ def is_bare_dimension(name: object) -> bool:
     return NO_VARIABLE in str(name)
 
 
+def hides_variable(dataset: Dataset, file: ScannedFile, options: object) -> bool:
+    """Whether this dataset is only a dimension, so that any variable of its name lies elsewhere."""
+    return is_bare_dimension(dataset.attrs.get("NAME"))
+
+
 def variable_behind(dataset: Dataset, file: ScannedFile) -> Dataset:
-    """A variable that has a dimension's name without being its coordinate is stored aside."""
-    if not is_bare_dimension(dataset.attrs.get("NAME")):
-        return dataset
+    """The variable that shares a bare dimension's name, and that netCDF has stored under another."""
     group, slash, name = dataset.key.rpartition("/")
     aside = f"{group}{slash}{_RENAMED}{name}"
     if not file.tree.has_link(aside):
@@ -54,7 +57,7 @@ def variable_behind(dataset: Dataset, file: ScannedFile) -> Dataset:
 
 
 def lacking_steps(dataset: Dataset, file: ScannedFile) -> dict[int, int]:
-    """By axis, how much shorter a variable is than its unlimited dimension, where it is."""
+    """By axis, the steps that a variable is shorter than its unlimited dimension, if any."""
     has_dimensions = "DIMENSION_LIST" in dataset.attrs or is_scale(dataset.attrs)
     if not has_dimensions or not dataset.chunks:
         return {}
@@ -64,7 +67,7 @@ def lacking_steps(dataset: Dataset, file: ScannedFile) -> dict[int, int]:
 
 
 def filling(dataset: Dataset, lacking: dict[int, int], axis: int) -> list[Source]:
-    """The rows that netCDF gives past the end of such a variable."""
+    """A source of the fill value for the rows that a variable lacks, as netCDF gives them."""
     if not lacking:
         return []
     fill = dataset.attrs.get("_FillValue", default_fill(dataset.dtype))
@@ -78,21 +81,30 @@ def filling(dataset: Dataset, lacking: dict[int, int], axis: int) -> list[Source
 
 
 def dimension_lengths(tree: Tree, key: str) -> list[int]:
-    """An unlimited dimension is as long as the longest variable that has it."""
+    """The length of each of a variable's dimensions."""
     dataset = tree.get(key)
-    lengths, home = list(dataset.shape), dataset.file
+    lengths = list(dataset.shape)
     for axis, limit in enumerate(dataset.maxshape):
-        if limit is not None:
-            continue
-        if dataset.is_scale:
-            scales = [dataset] * (axis == 0)
-        else:
-            scales = [home[each] for each in dataset.attrs["DIMENSION_LIST"][axis]]
-        for scale in scales:
-            if "_Netcdf4Dimid" not in scale.attrs and "_NCProperties" not in home.attrs:
-                continue
-            users = [(home[user], at) for user, at in scale.attrs.get("REFERENCE_LIST", ())]
-            users += [(scale, 0)] * (not is_bare_dimension(scale.attrs.get("NAME")))
-            known = [user.shape[at] for user, at in users if isinstance(user, h5py.Dataset)]
-            lengths[axis] = max(lengths[axis], *known)
+        if limit is None:  # an unlimited dimension is as long as the longest variable that has it
+            for scale in _scales_along(dataset, axis):
+                lengths[axis] = max([lengths[axis], *_lengths_of_variables(scale)])
     return lengths
+
+
+def _scales_along(dataset: h5py.Dataset, axis: int) -> list[h5py.Dataset]:
+    if not dataset.is_scale:
+        return [dataset.file[reference] for reference in dataset.attrs["DIMENSION_LIST"][axis]]
+    if axis == 0:
+        return [dataset]
+    return []
+
+
+def _lengths_of_variables(scale: h5py.Dataset) -> list[int]:
+    """The length of each variable along this dimension. Empty unless netCDF wrote the scale."""
+    root = scale.file
+    if "_Netcdf4Dimid" not in scale.attrs and "_NCProperties" not in root.attrs:
+        return []
+    uses = [(root[reference], axis) for reference, axis in scale.attrs.get("REFERENCE_LIST", ())]
+    if not is_bare_dimension(scale.attrs.get("NAME")):
+        uses.append((scale, 0))
+    return [variable.shape[axis] for variable, axis in uses if isinstance(variable, h5py.Dataset)]

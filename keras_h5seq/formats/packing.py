@@ -7,8 +7,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from keras_h5seq.formats import netcdf
+from keras_h5seq.names import as_text
 from keras_h5seq.rows import Array
 
 Attrs = Mapping[str, Any]
@@ -16,7 +18,7 @@ Attrs = Mapping[str, Any]
 
 @dataclasses.dataclass(frozen=True)
 class Unpack:
-    """Stored values, read as `signed`, to `dtype`, with NaN in place of the `missing` ones."""
+    """Reads stored values as `signed`, casts them to `dtype`, and scales them. `missing` become NaN."""
 
     signed: np.dtype[Any]
     dtype: np.dtype[Any]
@@ -37,14 +39,13 @@ class Unpack:
 
 
 def is_packed(attrs: Attrs, stored: np.dtype[Any]) -> bool:
-    """Whether the stored values would mislead. An integer's fill is often a known class."""
-    fills = (np.ravel(attrs.get(name, [])) for name in ("_FillValue", "missing_value"))
-    has_fill = stored.kind == "f" and any(
-        e.dtype.kind in "iuf" and not np.isnan(e).all() for e in fills
-    )
-    return (
-        has_fill or "scale_factor" in attrs or "add_offset" in attrs or _unsigned(attrs) == "true"
-    )
+    """Whether the stored values would mislead. An integer's fill is often a known class instead."""
+    if "scale_factor" in attrs or "add_offset" in attrs or _unsigned(attrs) == "true":
+        return True
+    if stored.kind != "f":
+        return False
+    fills = [np.ravel(attrs.get(name, [])) for name in ("_FillValue", "missing_value")]
+    return any(fill.dtype.kind in "iuf" and not np.isnan(fill).all() for fill in fills)
 
 
 def unpacking(attrs: Attrs, stored: np.dtype[Any], label: str) -> Unpack | None:
@@ -52,38 +53,59 @@ def unpacking(attrs: Attrs, stored: np.dtype[Any], label: str) -> Unpack | None:
     if stored.kind not in "iuf":
         return None
     stored = stored.newbyteorder("=")
-    scale, offset = (_numbers(attrs, name, label) for name in ("scale_factor", "add_offset"))
-    if len(scale) > 1 or len(offset) > 1:
+    scale = _one_number(attrs, "scale_factor", label)
+    offset = _one_number(attrs, "add_offset", label)
+    is_scaled = scale is not None or offset is not None
+    fills = _numbers(attrs, "_FillValue", label)
+
+    signed = stored
+    sign = {"true": "u", "false": "i"}.get(_unsigned(attrs))
+    has_own_sign = sign is not None and stored.kind != "f"
+    if has_own_sign:
+        signed = np.dtype(f"{sign}{stored.itemsize}")
+        fills = [np.array(fill).astype(signed)[()] for fill in fills]
+    markers = [*fills, *_numbers(attrs, "missing_value", label)]
+    missing = [value for value in markers if not np.isnan(value)]
+
+    # The default fill counts wherever the result is floats anyway, and so has a NaN to give.
+    is_netcdf = "DIMENSION_LIST" in attrs or netcdf.is_scale(attrs)
+    gives_floats = is_scaled or missing or stored.kind == "f"
+    default_fill = netcdf.default_fill(stored)
+    if is_netcdf and gives_floats and default_fill and not fills and not has_own_sign:
+        missing.append(stored.type(default_fill))
+    if is_scaled or missing:
+        dtype = np.dtype(_float_type(signed, scale, offset))
+        return Unpack(signed, dtype, tuple(missing), scale, offset)
+    if signed != stored:
+        return Unpack(signed, signed, missing=(), scale=None, offset=None)
+    return None
+
+
+def _float_type(stored: np.dtype[Any], scale: Any, offset: Any) -> DTypeLike:
+    """The type of the unpacked values, by xarray's rules."""
+    if scale is None and offset is None:
+        if stored.kind == "f":
+            return stored
+        return np.float32 if stored.itemsize <= 2 else np.float64
+    if type(scale) is not np.float32:
+        return np.float64
+    if offset is None:
+        return np.float32
+    is_32_bit_integer = stored.kind != "f" and stored.itemsize == 4
+    if type(offset) is np.float32 and not is_32_bit_integer:
+        return np.float32
+    return np.float64
+
+
+def _one_number(attrs: Attrs, name: str, label: str) -> Any:
+    """The value of `scale_factor` or `add_offset`; None if there is none."""
+    values = _numbers(attrs, name, label)
+    if len(values) > 1:
         raise ValueError(
             f"{label} has several values of scale_factor or add_offset, where netCDF allows one. "
             "Pass unpack=False and scale it in `preprocess`."
         )
-    sign = {"true": "u", "false": "i"}.get(_unsigned(attrs)) if stored.kind != "f" else None
-    signed = np.dtype(f"{sign}{stored.itemsize}") if sign else stored
-    fills = _numbers(attrs, "_FillValue", label)
-    if sign:
-        fills = [np.array(fill).astype(signed)[()] for fill in fills]
-    listed = [*fills, *_numbers(attrs, "missing_value", label)]
-    missing = tuple(value for value in listed if not np.isnan(value))
-    # The default fill counts wherever the result is floats anyway, and so has a NaN to give.
-    is_netcdf = "DIMENSION_LIST" in attrs or netcdf.is_scale(attrs)
-    is_floats = scale or offset or missing or stored.kind == "f"
-    if is_netcdf and is_floats and not (fills or sign) and (fill := netcdf.default_fill(stored)):
-        missing += (stored.type(fill),)
-    if not (scale or offset or missing):
-        return None if signed == stored else Unpack(signed, signed, (), None, None)
-    dtype = np.dtype(_float_type(signed, scale, offset))
-    return Unpack(signed, dtype, missing, next(iter(scale), None), next(iter(offset), None))
-
-
-def _float_type(stored: np.dtype[Any], scale: list[Any], offset: list[Any]) -> Any:
-    if scale and offset and type(scale[0]) is type(offset[0]) is np.float32:
-        return np.float64 if stored.kind != "f" and stored.itemsize == 4 else np.float32
-    if scale or offset:
-        return np.float32 if not offset and type(scale[0]) is np.float32 else np.float64
-    if stored.kind == "f":
-        return stored
-    return np.float32 if stored.itemsize <= 2 else np.float64
+    return next(iter(values), None)
 
 
 def _numbers(attrs: Attrs, name: str, label: str) -> list[Any]:
@@ -97,5 +119,6 @@ def _numbers(attrs: Attrs, name: str, label: str) -> list[Any]:
 
 
 def _unsigned(attrs: Attrs) -> str:
+    """The attribute `_Unsigned` in lower case: "true", "false", or empty if there is none."""
     value = np.ravel(attrs.get("_Unsigned", ""))[0]
-    return (value.decode() if isinstance(value, bytes) else str(value)).lower()
+    return str(as_text(value)).lower()

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from typing import Any
 
 from keras_h5seq.cache.config import CacheConfig
 from keras_h5seq.formats.alignment.axes import Alignment
+from keras_h5seq.index.dataset import Dataset, Group
+from keras_h5seq.index.manifest import ScannedFile
 from keras_h5seq.readers.source import Source
 
 
@@ -17,22 +20,30 @@ class ReadOptions:
     Attributes:
         fields: One label, or a list of them.
         column: The field of a group that this object is, if it is one.
+        expected_columns: The columns of the frames that came before, which a frame must have too.
     """
 
     stack: bool
     axis: int
-    fields: Hashable | list[Hashable]
+    fields: Any
     unpack: bool | None
     ragged: bool
     cache_config: CacheConfig
     alignment: Alignment
     column: Hashable = None
+    expected_columns: list[Hashable] | None = None
+
+    @property
+    def has_field_list(self) -> bool:
+        return isinstance(self.fields, list | tuple)
 
     @property
     def field_names(self) -> list[Hashable]:
-        if isinstance(self.fields, list | tuple):
+        if self.has_field_list:
             return list(self.fields)
-        return [] if self.fields is None else [self.fields]
+        if self.fields is None:
+            return []
+        return [self.fields]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,3 +58,6 @@ class Part:
     readers: list[Source]
     is_packed: bool = False
     columns: list[Hashable] | None = None
+
+
+PartReader = Callable[[Dataset | Group, ScannedFile, ReadOptions], Part]

@@ -13,7 +13,8 @@ class _Dtype:
     """Stands in for `numpy.dtype`, keeping only what it takes to read one number or string."""
 
     def __init__(self, code: str, *_: object) -> None:
-        self.code, self.order = code, "="
+        self.code = code
+        self.order = "="
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self.order = state[1]
@@ -23,7 +24,9 @@ def _scalar(described: _Dtype, raw: bytes) -> Any:
     dtype = np.dtype(described.order + described.code)
     if dtype.kind not in "biufU":
         raise pickle.UnpicklingError(f"it holds a {dtype} value")
-    return np.frombuffer(raw, dtype)[0].item() if raw else ""
+    if not raw:
+        return ""
+    return np.frombuffer(raw, dtype)[0].item()
 
 
 def _encode(text: str, _: str) -> bytes:
@@ -40,6 +43,8 @@ _STAND_INS = {
 
 
 class _DataOnly(pickle.Unpickler):
+    """An unpickler that makes plain values only, and calls nothing but the stand-ins."""
+
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) not in _STAND_INS:
             raise pickle.UnpicklingError(f"it refers to {module}.{name}")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable
 from typing import Any
 
 import h5py
@@ -13,7 +12,7 @@ import numpy as np
 from keras_h5seq import machine
 from keras_h5seq.formats.dense import sample_axis, stacked
 from keras_h5seq.formats.joining import joined
-from keras_h5seq.formats.part import Part, ReadOptions
+from keras_h5seq.formats.part import Part, PartReader, ReadOptions
 from keras_h5seq.index.dataset import Dataset, holds_references
 from keras_h5seq.index.manifest import ScannedFile
 from keras_h5seq.index.queries import MetadataQuery
@@ -22,10 +21,12 @@ from keras_h5seq.names import decoded
 from keras_h5seq.readers.source import Source
 
 
-def read(
-    dataset: Dataset, file: ScannedFile, options: ReadOptions, part_of: Callable[..., Part]
-) -> Part:
-    """A vector gives a row for each reference. A table gives rows that are stacks of them."""
+def applies(dataset: Dataset, file: ScannedFile, options: ReadOptions) -> bool:
+    return holds_references(dataset.dtype)
+
+
+def read(dataset: Dataset, file: ScannedFile, options: ReadOptions, part_of: PartReader) -> Part:
+    """A vector of references gives a row for each. A table gives rows that are stacks of them."""
     label = dataset.label
     if h5py.check_ref_dtype(dataset.dtype) is not h5py.Reference or dataset.rank == 0:
         raise TypeError(
@@ -40,30 +41,42 @@ def read(
             "nothing. Write the file again, or name the datasets that are there."
         )
     readers: list[Source] = []
+    as_one_row = dataclasses.replace(options, stack=True, axis=0)
     for row, target in enumerate(file.records(keys)):
         if not isinstance(target, Dataset) or holds_references(target.dtype):
             raise TypeError(
                 f"Row {row:,} of {label} refers to {target.key!r}, which is a group or holds more "
                 "references (a struct, a sparse matrix or a nested cell). Name the arrays inside."
             )
-        readers += part_of(target, file, dataclasses.replace(options, stack=True, axis=0)).readers
+        readers += part_of(target, file, as_one_row).readers
+    if not readers:
+        return Part([])
+    is_table = max(dataset.shape) < math.prod(dataset.shape)
+    if is_table:
+        readers = _stacked_by_line(readers, dataset, axis)
+    if options.stack:
+        rows = joined(readers, lambda number: f"reference {number:,} of {label}")
+        return Part([stacked([rows])])
+    return Part(readers)
 
-    def name(number: int) -> str:
-        return f"reference {number:,} of {label}"
 
-    numbers = np.moveaxis(np.arange(len(keys)).reshape(dataset.shape), axis, 0)
-    if readers and max(dataset.shape) < math.prod(dataset.shape):
-        lines = numbers.reshape(len(numbers), -1).tolist()
-        readers = [
-            stacked([joined([readers[n] for n in line], lambda _: f"a reference in {label}")])
-            for line in lines
-        ]
-    return Part([stacked([joined(readers, name)])] if options.stack and readers else readers)
+def _stacked_by_line(readers: list[Source], table: Dataset, axis: int) -> list[Source]:
+    """One reader for each line of a table of references, given one for each reference."""
+    numbers = np.arange(math.prod(table.shape)).reshape(table.shape)
+    lines = np.moveaxis(numbers, axis, 0).reshape(table.shape[axis], -1)
+    stacks = []
+    for line in lines.tolist():
+        rows = joined(
+            [readers[number] for number in line], lambda _: f"a reference in {table.label}"
+        )
+        stacks.append(stacked([rows]))
+    return stacks
 
 
 def targets(tree: Tree, key: str) -> list[str | None]:
-    """The name of each reference's object. Asking HDF5 would search the file for each."""
-    dataset, names = tree.get(key), dict[int, str]()
+    """The name of each reference's object. Asking HDF5 would search the whole file for each."""
+    dataset = tree.get(key)
+    names: dict[int, str] = {}  # by address
     if tree.home_of(dataset.id):
         raise ValueError(
             f"{key!r} in {tree.path} is a link to references in another file. Name that file."

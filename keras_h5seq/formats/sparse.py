@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import h5py
 import numpy as np
@@ -18,51 +18,70 @@ from keras_h5seq.formats.values import whole
 from keras_h5seq.index.dataset import Group
 from keras_h5seq.index.manifest import ScannedFile
 from keras_h5seq.index.queries import MetadataQuery
-from keras_h5seq.index.tree import Tree
+from keras_h5seq.index.tree import Tree, is_own_dataset
+from keras_h5seq.names import as_text
 from keras_h5seq.readers.choose import readers_for
 from keras_h5seq.readers.composed import ArraySource, Derived, join
 from keras_h5seq.readers.source import Source, files_of
 from keras_h5seq.readers.sparse import Sparse
 from keras_h5seq.rows import Array
 
+_USUAL_NAMES = ("indptr", "indices", "data")
 
-@dataclasses.dataclass(frozen=True)
-class SparseLayout:
-    """`shape` is as the user sees it, and `axis` the one that is compressed."""
+
+class SparseLayout(NamedTuple):
+    """How a sparse matrix is stored.
+
+    Attributes:
+        shape: The shape as the user sees it.
+        axis: The axis that is compressed.
+        names: The datasets of the pointers, the indices and the data. None stands for an empty one.
+    """
 
     shape: list[int]
     axis: int
-    names: list[str | None]  # of the pointers, the indices and the data
+    names: Sequence[str | None]
 
 
 def layout_of(group: Group, file: ScannedFile) -> SparseLayout | None:
+    """How `group` stores a sparse matrix; None if it stores none."""
     found = file.ask(MetadataQuery.of(sparse_layout, group.key))
-    return found and SparseLayout(*found)
+    if found is None:
+        return None
+    return SparseLayout(*found)
 
 
-def sparse_layout(tree: Tree, key: str) -> list[Any] | None:
+def sparse_layout(tree: Tree, key: str) -> SparseLayout | None:
+    """The metadata query behind `layout_of`."""
+
     def has(*names: str) -> bool:
         return all(isinstance(tree.get(f"{key}/{name}"), h5py.Dataset) for name in names)
 
-    attrs, usual = tree.get(key).attrs, ["indptr", "indices", "data"]
+    attrs = tree.get(key).attrs
     if "MATLAB_sparse" in attrs and has("jc"):
-        # With its axes reversed, as HDF5 shows MATLAB's dense arrays. Zeros have only pointers.
+        # With its axes reversed, as HDF5 shows MATLAB's dense arrays.
         shape = [len(tree.get(f"{key}/jc")) - 1, int(attrs["MATLAB_sparse"])]
-        return [shape, 0, ["jc", "ir", "data"] if has("ir", "data") else ["jc", None, None]]
-    if not has(*usual):
+        if has("ir", "data"):
+            return SparseLayout(shape, 0, ("jc", "ir", "data"))
+        return SparseLayout(shape, 0, ("jc", None, None))  # a matrix of zeros has only pointers
+    if not has(*_USUAL_NAMES):
         return None
-    kind = attrs.get("encoding-type", attrs.get("h5sparse_format", ""))
-    kind = (kind.decode() if isinstance(kind, bytes) else str(kind))[:3]
-    shape = attrs.get("shape", attrs.get("h5sparse_shape"))
-    stored = tree.get(f"{key}/shape") if has("shape") else None
-    if kind in ("csr", "csc") and np.shape(shape) == (2,):
-        return [np.asarray(shape).astype(int).tolist(), int(kind == "csc"), usual]
-    if stored is not None and stored.shape == (2,) and not (stored.is_virtual or stored.external):
+
+    encoding = attrs.get("encoding-type", attrs.get("h5sparse_format", ""))
+    kind = str(as_text(encoding))[:3]
+    declared_shape = attrs.get("shape", attrs.get("h5sparse_shape"))
+    if kind in ("csr", "csc") and np.shape(declared_shape) == (2,):
+        shape = np.asarray(declared_shape).astype(int).tolist()
+        return SparseLayout(shape, ("csr", "csc").index(kind), _USUAL_NAMES)
+
+    stored = tree.get(f"{key}/shape")
+    if is_own_dataset(stored) and stored.shape == (2,):
+        shape = stored[()].astype(int).tolist()
         if has("barcodes"):  # 10x: features by cells, compressed by cell
-            return [stored[()].astype(int).tolist()[::-1], 0, usual]
-        shape, count = stored[()].astype(int).tolist(), len(tree.get(f"{key}/indptr")) - 1
-        if shape.count(count) == 1:
-            return [shape, shape.index(count), usual]
+            return SparseLayout(shape[::-1], 0, _USUAL_NAMES)
+        line_count = len(tree.get(f"{key}/indptr")) - 1
+        if shape.count(line_count) == 1:
+            return SparseLayout(shape, shape.index(line_count), _USUAL_NAMES)
     raise TypeError(
         f"{key!r} in {tree.path} is a sparse matrix, but does not say both its shape and which "
         "axis is compressed. Give it the attributes shape and encoding-type ('csr_matrix' or "
@@ -70,55 +89,67 @@ def sparse_layout(tree: Tree, key: str) -> list[Any] | None:
     )
 
 
-def read(layout: SparseLayout, group: Group, file: ScannedFile, options: ReadOptions) -> Part:
-    label, count = group.label, layout.shape[layout.axis]
+def read(group: Group, file: ScannedFile, options: ReadOptions) -> Part:
+    """The dense rows of a group that stores a sparse matrix."""
+    layout = layout_of(group, file)
+    assert layout is not None
+    label = group.label
     machine.require_memory(8 * max(layout.shape), f"One line of {label}", "Check its shape.")
-
-    def flat(name: str | None, dtype: str) -> Source:
-        if name is None:
-            return ArraySource(np.zeros(0, dtype))
-        dataset = file.dataset(f"{group.key}/{name}")
-        if len(dataset.shape) != 1:
-            raise ValueError(f"{dataset.label} must have one axis, as part of a sparse matrix.")
-        return join(readers_for(dataset), dataset.dtype)
-
-    starts, indices, data = map(flat, layout.names, ("i8", "i8", "f8"))
-    if data.dtype.names == ("real", "imag"):
-        data = Derived([data], _complex)
-    is_sound = starts.shape[0] == count + 1 and min(layout.shape) >= 0
-    if (
-        not is_sound
-        or {starts.dtype.kind, indices.dtype.kind} - set("iu")
-        or data.dtype.kind not in "biufc"
-    ):
-        raise ValueError(
-            f"The sparse matrix {label} of shape {tuple(layout.shape)} needs {count + 1:,} integer "
-            f"pointers, integer indices and numbers, but has {starts.shape[0]:,} of "
-            f"{starts.dtype}, {indices.dtype} and {data.dtype}. Write it again."
-        )
-    pointers = whole(starts).astype(np.int64)
-    require_ascending(
-        pointers, min(indices.shape[0], data.shape[0]), f"The pointers of the sparse matrix {label}"
-    )
+    pointer_source, indices, data = _open_arrays(layout, group, file)
+    pointers = whole(pointer_source).astype(np.int64)
+    value_count = min(indices.shape[0], data.shape[0])
+    require_ascending(pointers, value_count, f"The pointers of the sparse matrix {label}")
 
     width = layout.shape[1 - layout.axis]
     cache_config = options.cache_config.then(group.origin.key, group.key)
-    files = tuple(dict.fromkeys([group.origin, *files_of([starts, indices, data])]))
+    files = tuple(dict.fromkeys([group.origin, *files_of([pointer_source, indices, data])]))
     matrix: Source
     if sample_axis(tuple(layout.shape), 0, 2, options.axis, label) == layout.axis:
-        indices, data = (
-            DecodedCopy(each, cache_config.then(name), files, label) if is_costly(each) else each
-            for name, each in (("indices", indices), ("data", data))
-        )
+        if is_costly(indices):
+            indices = DecodedCopy(indices, cache_config.then("indices"), files, label)
+        if is_costly(data):
+            data = DecodedCopy(data, cache_config.then("data"), files, label)
         matrix = Sparse(pointers, indices, data, width, label)
     else:
         stored = Sparse(pointers, indices, data, width, label)
         matrix = TransposedCopy(stored, cache_config.path_for(files))
     matrix.files = files
-    return Part([stacked([matrix]) if options.stack else matrix])
+    if options.stack:
+        matrix = stacked([matrix])
+    return Part([matrix])
+
+
+def _open_arrays(
+    layout: SparseLayout, group: Group, file: ScannedFile
+) -> tuple[Source, Source, Source]:
+    """The pointers, the indices and the data, checked for their types and lengths."""
+
+    def open_array(name: str | None, dtype_if_empty: str) -> Source:
+        if name is None:
+            return ArraySource(np.zeros(0, dtype_if_empty))
+        dataset = file.dataset(f"{group.key}/{name}")
+        if len(dataset.shape) != 1:
+            raise ValueError(f"{dataset.label} must have one axis, as part of a sparse matrix.")
+        return join(readers_for(dataset), dataset.dtype)
+
+    pointers, indices, data = map(open_array, layout.names, ("i8", "i8", "f8"))
+    if data.dtype.names == ("real", "imag"):
+        data = Derived([data], _complex)
+    pointer_count = layout.shape[layout.axis] + 1
+    fits_shape = pointers.shape[0] == pointer_count and min(layout.shape) >= 0
+    are_integers = pointers.dtype.kind in "iu" and indices.dtype.kind in "iu"
+    if not (fits_shape and are_integers and data.dtype.kind in "biufc"):
+        raise ValueError(
+            f"The sparse matrix {group.label} of shape {tuple(layout.shape)} needs "
+            f"{pointer_count:,} integer pointers, integer indices and numbers, but has "
+            f"{pointers.shape[0]:,} of {pointers.dtype}, {indices.dtype} and {data.dtype}. Write "
+            "it again."
+        )
+    return pointers, indices, data
 
 
 def require_ascending(offsets: Array, end: int, what: str) -> None:
+    """Raise unless `offsets` never fall and lie from 0 to `end`. `what` names them."""
     falls = np.flatnonzero(np.diff(offsets, prepend=0, append=end) < 0)
     if len(falls):
         at = min(int(falls[0]), len(offsets) - 1)

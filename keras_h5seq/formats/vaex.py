@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 import numpy as np
 
 from keras_h5seq.formats.sparse import require_ascending
@@ -12,16 +14,16 @@ from keras_h5seq.index.queries import MetadataQuery
 from keras_h5seq.index.tree import Tree
 from keras_h5seq.readers.composed import ArraySource
 from keras_h5seq.readers.source import Source, read_spans
-from keras_h5seq.rows import Array, Rows, objects
+from keras_h5seq.rows import Array, Rows, bounds_of, objects
 
 _PARTS = {"data", "mask", "indices", "null_bitmap"}
 
 
 def column(record: Dataset | Group, file: ScannedFile) -> Source | None:
-    """None if this is no such column."""
-    parts = (
-        file.ask(MetadataQuery.of(column_parts, record.key)) if isinstance(record, Group) else None
-    )
+    """The values of a column; None if `record` is not a column of vaex's."""
+    if not isinstance(record, Group):
+        return None
+    parts = file.ask(MetadataQuery.of(column_parts, record.key))
     if not parts:
         return None
     data = reader_of(file, f"{record.key}/data")
@@ -33,26 +35,32 @@ def column(record: Dataset | Group, file: ScannedFile) -> Source | None:
         bits = whole(reader_of(file, f"{record.key}/null_bitmap")).view(np.uint8)
         is_null = np.unpackbits(bits, count=data.shape[0], bitorder="little") == 0
         return Masked.over(data, ArraySource(is_null), record.label)
-    return (
-        Masked.over(data, reader_of(file, f"{record.key}/mask"), record.label)
-        if "mask" in parts
-        else data
-    )
+    if "mask" in parts:
+        return Masked.over(data, reader_of(file, f"{record.key}/mask"), record.label)
+    return data
 
 
 def column_parts(tree: Tree, key: str) -> list[str]:
+    """The names in a group, if they are those of a column; else none."""
     names = [link.name for link in tree.links(tree.open(key), key)]
-    return names if "data" in names and set(names) <= _PARTS else []
+    if "data" in names and set(names) <= _PARTS:
+        return names
+    return []
 
 
 class _Strings(Source):
+    """Row `r` is the text in `letters[offsets[r]:offsets[r + 1]]`."""
+
     def __init__(self, letters: Source, offsets: Rows) -> None:
-        self._letters, self._offsets, self.files = letters, offsets, letters.files
-        self.shape, self.dtype = (len(offsets) - 1,), np.dtype(object)
+        self._letters = letters
+        self._offsets = offsets
+        self.files = letters.files
+        self.shape = (len(offsets) - 1,)
+        self.dtype = np.dtype(object)
 
     def read_rows(self, rows: Rows) -> Array:
         starts = self._offsets[rows]
         lengths = self._offsets[rows + 1] - starts
-        letters, stops = read_spans(self._letters, starts, lengths).tobytes(), lengths.cumsum()
-        spans = zip((stops - lengths).tolist(), stops.tolist(), strict=True)
+        letters = read_spans(self._letters, starts, lengths).tobytes()
+        spans = itertools.pairwise(bounds_of(lengths).tolist())
         return objects(letters[start:stop].decode(errors="replace") for start, stop in spans)

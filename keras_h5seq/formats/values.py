@@ -17,7 +17,7 @@ from keras_h5seq.rows import Array, as_rows, objects
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Categories:
-    """Codes to values. With gaps, the code -1 picks a last value that stands for a missing one."""
+    """Turns codes into values. If some are missing, code -1 picks a last value, NaN or NaT."""
 
     values: Array
     count: int
@@ -25,8 +25,11 @@ class Categories:
 
     @staticmethod
     def of(values: Array, has_gaps: bool, label: str) -> Categories:
-        gap = values.dtype.type("NaT") if values.dtype.kind in "Mm" else np.nan
-        return Categories(np.append(values, gap) if has_gaps else values, len(values), label)
+        count = len(values)
+        if has_gaps:
+            gap = values.dtype.type("NaT") if values.dtype.kind in "Mm" else np.nan
+            values = np.append(values, gap)
+        return Categories(values, count, label)
 
     def __call__(self, codes: Array) -> Array:
         lowest = self.count - len(self.values)
@@ -41,20 +44,19 @@ class Categories:
 
 @dataclasses.dataclass(frozen=True)
 class Masked:
-    """NaN where a mask is true."""
+    """Puts NaN where a mask is true."""
 
     dtype: np.dtype[Any]
 
     @staticmethod
     def over(values: Source, mask: Source, label: str) -> Source:
-        """Without any missing value, whole numbers and booleans keep their type."""
+        """`values` with NaN under `mask`. If nothing is masked, integers keep their type."""
         if mask.shape != values.shape:
             raise ValueError(f"The mask of {label} does not fit its values. Write it again.")
         if not any(mask[as_rows(block)].any() for block in mask.blocks()):
             return values
-        return Derived(
-            [values, mask], Masked(values.dtype if values.dtype.kind in "fO" else np.dtype(float))
-        )
+        can_hold_nan = values.dtype.kind in "fO"
+        return Derived([values, mask], Masked(values.dtype if can_hold_nan else np.dtype(float)))
 
     def __call__(self, values: Array, mask: Array) -> Array:
         filled = values.astype(self.dtype)
@@ -63,8 +65,9 @@ class Masked:
 
 
 def decoded_text(values: Array) -> Array:
+    """An object array with `str` in place of any bytes."""
     texts = (
-        each.decode(errors="replace") if isinstance(each, bytes) else each for each in values.flat
+        text.decode(errors="replace") if isinstance(text, bytes) else text for text in values.flat
     )
     return objects(texts).reshape(values.shape)
 
@@ -75,8 +78,11 @@ def reader_of(file: ScannedFile, key: str) -> Source:
 
 
 def whole(reader: Source) -> Array:
+    """All the values of a small reader, such as one of codes or offsets."""
     machine.require_memory(
         reader.shape[0] * reader.row_bytes, "A list of codes or offsets", "Check the file."
     )
     blocks = [reader[as_rows(block)] for block in reader.blocks()]
-    return np.concatenate(blocks) if blocks else np.empty(reader.shape, reader.dtype)
+    if not blocks:
+        return np.empty(reader.shape, reader.dtype)
+    return np.concatenate(blocks)

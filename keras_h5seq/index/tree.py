@@ -126,6 +126,11 @@ def address_of(identifier: Any) -> int:
     return int(h5g.get_objinfo(identifier).objno[0])
 
 
+def is_own_dataset(node: object) -> bool:
+    """Whether `node` is an h5py dataset whose values lie in its own file."""
+    return isinstance(node, h5py.Dataset) and not node.is_virtual and not node.external
+
+
 def is_frame(identifier: Any) -> bool:
     """Whether this is a group that pandas wrote, which counts as one dataset."""
     if not isinstance(identifier, h5g.GroupID) or not h5a.exists(identifier, b"pandas_type"):

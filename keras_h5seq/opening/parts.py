@@ -26,7 +26,6 @@ def read_parts(
 ) -> tuple[DatasetList, list[Part]]:
     """Those of the objects that have rows, and the part that each gives. Raises `BadFiles`."""
     parts: dict[int, Part] = {}
-    columns = None  # the first table's, which the others must have too
     errors: dict[File, Exception] = {}
     with notify.progress("Preparing datasets", len(found.keys)) as advance:
         for owner, numbers in itertools.groupby(range(len(found.keys)), found.owners.item):
@@ -34,7 +33,7 @@ def read_parts(
                 for number in numbers:
                     try:
                         record = found.record(number)
-                        read = functools.partial(part_of, record, scanned, options, columns)
+                        read = functools.partial(part_of, record, scanned, options)
                         part = scanned.file.retried(read)
                     except HDF5_ERRORS as error:
                         if was_raised_by_h5py(error):
@@ -47,7 +46,8 @@ def read_parts(
                     readers = [reader for reader in part.readers if reader.shape[0]]
                     if readers:
                         parts[number] = dataclasses.replace(part, readers=readers)
-                        columns = columns or part.columns
+                        if part.columns and not options.expected_columns:
+                            options = dataclasses.replace(options, expected_columns=part.columns)
                     advance(1)
     if errors:
         raise BadFiles(errors)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,9 +12,21 @@ from keras_h5seq import notify
 from keras_h5seq.index.dataset import Dataset
 from keras_h5seq.index.manifest import ScannedFile
 from keras_h5seq.index.queries import MetadataQuery
+from keras_h5seq.io.cache_paths import digest_of
 from keras_h5seq.readers.composed import Derived, through
 from keras_h5seq.readers.source import Source
 from keras_h5seq.rows import Array, Rows
+
+
+class Digests(NamedTuple):
+    """Digests of some labels: in their own order, and sorted."""
+
+    in_order: str
+    as_set: str
+
+    @staticmethod
+    def of(labels: list[Any]) -> Digests:
+        return Digests(digest_of(labels), digest_of(sorted(labels)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,19 +34,19 @@ class AxisLabels:
     """The labels along one axis, such as genes or latitudes. They are read only if need be.
 
     Attributes:
-        digests: Of the labels in their order, and of the same sorted.
         owner: The dataset, as messages name it.
+        query: Reads the labels from `file`.
     """
 
-    digests: list[str]
+    digests: Digests
     owner: str
     file: ScannedFile
     query: MetadataQuery
 
     def values(self) -> list[Any]:
-        is_open = self.file.is_open
+        was_open = self.file.is_open
         values: list[Any] = self.file.ask(self.query)
-        if not is_open:
+        if not was_open:
             self.file.close()
         return values
 
@@ -48,23 +60,27 @@ class Alignment:
     """
 
     def __init__(self, is_needed: bool) -> None:
-        self.is_needed, self._has_warned = is_needed, False
+        self.is_needed = is_needed
+        self._warn_of_units = notify.WarnOnce()
         self.dimensions: tuple[list[str], str] | None = None
         self._labels: dict[str, AxisLabels] = {}
         self._units: dict[Hashable, tuple[str, str]] = {}
 
     def first_labels(self, axis_name: str, labels: AxisLabels) -> AxisLabels:
+        """The labels that came first for this axis, which may be these."""
         return self._labels.setdefault(axis_name, labels)
 
     def note_units(self, field: Hashable, dataset: Dataset) -> None:
-        if isinstance(units := dataset.attrs.get("units"), str):
-            first, owner = self._units.setdefault(field, (units.strip(), dataset.label))
-            if first != units.strip() and not self._has_warned:
-                self._has_warned = True
-                notify.warn(
-                    f"{owner} has the units {first!r:.80}, but {dataset.label} has {units!r:.80}. "
-                    "They are joined as stored. Load them apart, convert one, and concatenate()."
-                )
+        """Warn, once, if a dataset has other units than the first of its field."""
+        units = dataset.attrs.get("units")
+        if not isinstance(units, str):
+            return
+        first, owner = self._units.setdefault(field, (units.strip(), dataset.label))
+        if first != units.strip():
+            self._warn_of_units(
+                f"{owner} has the units {first!r:.80}, but {dataset.label} has {units!r:.80}. "
+                "They are joined as stored. Load them apart, convert one, and concatenate()."
+            )
 
 
 def order_like(first: AxisLabels, own: AxisLabels) -> Rows | None:
@@ -74,19 +90,22 @@ def order_like(first: AxisLabels, own: AxisLabels) -> Rows | None:
     """
     places = {label: place for place, label in enumerate(own.values())}
     order = np.array([places.get(label, -1) for label in first.values()], np.int64)
-    return order if len(places) == len(order) and order.min() >= 0 else None
+    if len(places) != len(order) or order.min() < 0:
+        return None
+    return order
 
 
 def reordered(source: Source, axis: int, order: Rows | int) -> Source:
     """`source` with its positions along an axis taken in that order, or at one position."""
-    if np.array_equal(order, np.arange(source.shape[axis])[::-1]):
-        return through(source, _Take(axis, slice(None, None, -1)), axis - 1)
-    return Derived([source], _Take(axis, order), axis - 1)
+    is_reversal = np.array_equal(order, np.arange(source.shape[axis])[::-1])
+    if is_reversal:  # which is a view, and so may be done before reading
+        return through(source, _Take(axis, slice(None, None, -1)), kept_axes=axis - 1)
+    return Derived([source], _Take(axis, order), kept_axes=axis - 1)
 
 
 def transposed(source: Source, axes: list[int]) -> Source:
-    kept = next(n for n, axis in enumerate(axes) if n != axis) - 1
-    return through(source, _Transpose(tuple(axes)), kept)
+    first_moved = next(position for position, axis in enumerate(axes) if position != axis)
+    return through(source, _Transpose(tuple(axes)), kept_axes=first_moved - 1)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -95,7 +114,8 @@ class _Take:
     index: Any
 
     def __call__(self, values: Array) -> Array:
-        taken: Array = values[(*[slice(None)] * self.axis, self.index)]
+        whole_axes = (slice(None),) * self.axis
+        taken: Array = values[(*whole_axes, self.index)]
         return taken
 
 

@@ -9,19 +9,18 @@ from typing import Any
 import h5py
 import numpy as np
 
-from keras_h5seq.formats.alignment.axes import AxisLabels, order_like, reordered
+from keras_h5seq.formats.alignment.axes import Alignment, AxisLabels, Digests, order_like, reordered
 from keras_h5seq.formats.fields import no_such_field
-from keras_h5seq.formats.part import ReadOptions
 from keras_h5seq.index.dataset import label_of
 from keras_h5seq.index.manifest import ScannedFile
 from keras_h5seq.index.queries import MetadataQuery
-from keras_h5seq.index.tree import Tree
-from keras_h5seq.io.cache_paths import digest_of
-from keras_h5seq.names import decoded, listing
+from keras_h5seq.index.tree import Tree, is_own_dataset
+from keras_h5seq.names import as_text, listing
 from keras_h5seq.readers.source import Source
 
 # A matrix's key, whose first group is the folder that holds the table of genes too.
 _MATRIX = re.compile(r"(.*/|)(?:X|matrix|layers/[^/]+)")
+_TENX_TABLES = ("features/id", "features/name", "genes", "gene_names")
 
 
 def may_have_genes(key: str) -> bool:
@@ -35,23 +34,30 @@ def axis_of(key: str, file: ScannedFile) -> int | None:
     return axis
 
 
-def aligned(source: Source, key: str, file: ScannedFile, options: ReadOptions) -> Source:
-    """The genes of `options.fields`, or else those of the first file, along the last axis."""
-    label, axis = label_of(key, file.file.path), len(source.shape) - 1
-    if options.fields is not None:
-        places = _places(options.field_names, file.ask(MetadataQuery.of(gene_names, key)), label)
-        return reordered(
-            source,
-            axis,
-            np.array(places) if isinstance(options.fields, list | tuple) else places[0],
-        )
-    digests = file.ask(MetadataQuery.of(gene_digests, key))
+def picked(source: Source, key: str, file: ScannedFile, fields: Any) -> Source:
+    """The gene that `fields` names, or the list of genes, along the last axis of `source`."""
+    label = label_of(key, file.file.path)
+    tables = file.ask(MetadataQuery.of(gene_names, key))
+    axis = len(source.shape) - 1
+    if isinstance(fields, list | tuple):
+        return reordered(source, axis, np.array(_places(list(fields), tables, label)))
+    (place,) = _places([fields], tables, label)
+    return reordered(source, axis, place)
+
+
+def aligned(
+    source: Source, key: str, file: ScannedFile, alignment: Alignment, is_ragged: bool
+) -> Source:
+    """`source`, with the genes along its last axis in the order that the first matrix has."""
+    label = label_of(key, file.file.path)
+    digests = Digests(*file.ask(MetadataQuery.of(gene_digests, key)))
     own = AxisLabels(digests, label, file, MetadataQuery.of(gene_ids, key))
-    first = options.alignment.first_labels("genes", own)
-    if own.digests == first.digests or options.ragged:
+    first = alignment.first_labels("genes", own)
+    if own.digests == first.digests or is_ragged:
         return source
-    if own.digests[1] != first.digests[1]:
-        theirs, ours = set(first.values()), set(own.values())
+    if own.digests.as_set != first.digests.as_set:
+        theirs = set(first.values())
+        ours = set(own.values())
         raise ValueError(
             f"Matrices that are joined must have the same genes, but {label} lacks "
             f"{listing(sorted(theirs - ours)) or 'none'} of those in {first.owner}, and adds "
@@ -63,10 +69,11 @@ def aligned(source: Source, key: str, file: ScannedFile, options: ReadOptions) -
             "twice, so they cannot be matched. Make the names unique, or name the genes with "
             "`fields`."
         )
-    return reordered(source, axis, order)
+    return reordered(source, len(source.shape) - 1, order)
 
 
 def _places(wanted: list[Any], tables: list[list[str]], label: str) -> list[int]:
+    """The position of each wanted gene, which any of the tables of names may know it by."""
     places = collections.defaultdict(set)
     for names in tables:
         for place, name in enumerate(names):
@@ -81,55 +88,58 @@ def _places(wanted: list[Any], tables: list[list[str]], label: str) -> list[int]
     return [min(places[name]) for name in wanted]
 
 
+# Metadata queries
+
+
 def gene_axis(tree: Tree, key: str) -> int | None:
-    return _tables(tree, key)[0]
+    axis, _ = _tables(tree, key)
+    return axis
 
 
 def gene_names(tree: Tree, key: str) -> list[list[str]]:
     """The ids, and then the symbols if the format has both."""
-    return [
-        [decoded(each) if isinstance(each, bytes) else str(each) for each in table[()].tolist()]
-        for table in _tables(tree, key)[1]
-    ]
+    _, tables = _tables(tree, key)
+    return [[str(as_text(name)) for name in table[()].tolist()] for table in tables]
 
 
 def gene_ids(tree: Tree, key: str) -> list[str]:
     return gene_names(tree, key)[0]
 
 
-def gene_digests(tree: Tree, key: str) -> list[str]:
-    ids = gene_ids(tree, key)
-    return [digest_of(ids), digest_of(sorted(ids))]
+def gene_digests(tree: Tree, key: str) -> Digests:
+    return Digests.of(gene_ids(tree, key))
 
 
 def _tables(tree: Tree, key: str) -> tuple[int | None, list[Any]]:
     """The axis of the genes, and the datasets that name them."""
-
-    def found(*keys: str) -> list[Any]:
-        nodes = (tree.get(each) for each in keys)
-        return [
-            e
-            for e in nodes
-            if isinstance(e, h5py.Dataset) and e.ndim == 1 and not (e.is_virtual or e.external)
-        ]
-
-    if tenx := found(
-        *(f"{key}/{name}" for name in ("features/id", "features/name", "genes", "gene_names"))
-    ):
+    if tenx := _vectors(tree, [f"{key}/{name}" for name in _TENX_TABLES]):
         return 1, tenx
-    if not (matrix := _MATRIX.fullmatch(key)):
+    matrix = _MATRIX.fullmatch(key)
+    if not matrix:
         return None, []
     folder = matrix[1].removesuffix("layers/")
-    if loom := found(f"{folder}row_attrs/Accession", f"{folder}row_attrs/Gene"):
+    if loom := _vectors(tree, [f"{folder}row_attrs/Accession", f"{folder}row_attrs/Gene"]):
         return 0, loom
-    var = tree.get(f"{folder}var")
-    if isinstance(var, h5py.Group) and isinstance(name := var.attrs.get("_index"), str | bytes):
-        index = f"{folder}var/{name if isinstance(name, str) else decoded(name)}"
-        tables = found(index, f"{index}/values")
-    else:  # before AnnData 0.7, a record for each gene
-        tables = [
-            each.fields("index")
-            for each in found(f"{folder}var")
-            if "index" in (each.dtype.names or ())
-        ]
-    return (1, tables) if tables else (None, [])
+    if anndata := _anndata_index(tree, f"{folder}var"):
+        return 1, anndata
+    return None, []
+
+
+def _anndata_index(tree: Tree, key: str) -> list[Any]:
+    """The dataset that holds the index of AnnData's table at `key`, in a list; or nothing."""
+    table = tree.get(key)
+    if isinstance(table, h5py.Group):
+        name = as_text(table.attrs.get("_index"))
+        if isinstance(name, str):
+            return _vectors(tree, [f"{key}/{name}", f"{key}/{name}/values"])
+    # Before AnnData 0.7, the table had a record for each gene.
+    return [
+        records.fields("index")
+        for records in _vectors(tree, [key])
+        if "index" in (records.dtype.names or ())
+    ]
+
+
+def _vectors(tree: Tree, keys: list[str]) -> list[h5py.Dataset]:
+    """The datasets with one axis among the objects at these keys."""
+    return [node for node in map(tree.get, keys) if is_own_dataset(node) and node.ndim == 1]
