@@ -105,6 +105,18 @@ def objects(items: Any) -> Array:
     return np.fromiter(items, object)
 
 
+def in_native_order(values: Array) -> Array:
+    """`values` in this machine's byte order."""
+    if values.dtype.isnative:
+        return values
+    return values.astype(values.dtype.newbyteorder("="))
+
+
+def with_trailing_axes(values: Array, rank: int) -> Array:
+    """`values` with axes of length 1 added at the end, so that it has `rank` in all."""
+    return values.reshape(values.shape + (1,) * (rank - values.ndim))
+
+
 def box_at(corner: Any, size: Any) -> Box:
     return tuple(slice(start, start + length) for start, length in zip(corner, size, strict=True))
 

@@ -25,16 +25,23 @@ from keras_h5seq.rows import Array, Rows
 
 
 class InMemory(Lazy):
+    """A dense or sparse array that is in memory."""
+
+    has_own_values = True
+
     def __init__(self, reader: Source) -> None:
-        self._reader, self.shape, self.dtype = reader, reader.shape, reader.dtype
-        self.catalog, self.cache_config = None, CacheConfig(False, "", "")
+        self._reader = reader
+        self.shape = reader.shape
+        self.dtype = reader.dtype
+        self.catalog = None
+        self.cache_config = CacheConfig(cache=False, key="", repack="")
 
     def read(self, selection: Selection, context: BatchContext | None = None) -> Array:
         return self._reader.read(selection)
 
 
 class _Converted(View):
-    """As HDF5 converts, which clips where NumPy would wrap round."""
+    """h5py's `astype`: a cast as HDF5 does it, which clips where NumPy would wrap round."""
 
     def __init__(self, base: Lazy, dtype: np.dtype[Any]) -> None:
         super().__init__(base, dtype.str)
@@ -49,34 +56,35 @@ class _Converted(View):
 
 
 def lazy_from(source: Any, cache: Any = "auto", locking: bool | None = None) -> Lazy | None:
-    """None unless it is an h5py dataset, its `astype`, or one of SciPy's sparse matrices."""
+    """A lazy array for an h5py dataset, its `astype` or a SciPy matrix; None for anything else."""
     if is_sparse(source):
-        if source.ndim != 2 or 0 in source.shape:
-            raise ValueError(
-                f"A sparse source needs rows and columns, but has shape {source.shape}."
-            )
-        matrix = source.tocsr()
-        pointers, width = matrix.indptr.astype(np.int64), int(matrix.shape[1])
-        return InMemory(
-            Sparse(
-                pointers, ArraySource(matrix.indices), ArraySource(matrix.data), width, "in memory"
-            )
-        )
+        return _from_sparse(source)
     if isinstance(source, h5py.Dataset):
-        path = path_of(source.file)
-        key = key_of(Tree(source.file, file_at(path, locking, cache=False)), source.id)
-        return open_stored([make_request(path, key, cache=cache, locking=locking)])[0]
+        return _from_dataset(source, cache, locking)
     if type(source).__name__.lower() in ("astypeview", "astypewrapper"):
         # h5py offers no public way from the view to its dataset.
-        (dataset,) = (each for each in vars(source).values() if isinstance(each, h5py.Dataset))
+        (dataset,) = (value for value in vars(source).values() if isinstance(value, h5py.Dataset))
         dtype = np.asarray(source[:1]).dtype
-        if (
-            dtype.kind in "iuf"
-            and dataset.dtype.kind in "iuf"
-            and (base := lazy_from(dataset, cache, locking))
-        ):
-            return _Converted(base, dtype)
+        if dtype.kind in "iuf" and dataset.dtype.kind in "iuf":
+            return _Converted(_from_dataset(dataset, cache, locking), dtype)
     return None
+
+
+def _from_sparse(source: Any) -> Lazy:
+    if source.ndim != 2 or 0 in source.shape:
+        raise ValueError(f"A sparse source needs rows and columns, but has shape {source.shape}.")
+    matrix = source.tocsr()
+    pointers = matrix.indptr.astype(np.int64)
+    indices = ArraySource(matrix.indices)
+    data = ArraySource(matrix.data)
+    return InMemory(Sparse(pointers, indices, data, int(matrix.shape[1]), "in memory"))
+
+
+def _from_dataset(dataset: h5py.Dataset, cache: Any, locking: bool | None) -> Lazy:
+    """Open the dataset again by its path and name, so that workers need no handle."""
+    path = path_of(dataset.file)
+    key = key_of(Tree(dataset.file, file_at(path, locking, cache=False)), dataset.id)
+    return open_stored([make_request(path, key, cache=cache, locking=locking)])[0]
 
 
 def is_sparse(source: Any) -> bool:

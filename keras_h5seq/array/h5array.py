@@ -38,13 +38,23 @@ from keras_h5seq.rows import BLOCK_BYTES, Array, Rows, as_rows
 
 Sizes = int | Sequence[int]
 
+_MOST_RAGGED_ROWS_AT_ONCE = 256
+
 
 def _operator(ufunc: np.ufunc, is_reflected: bool = False) -> Any:
+    """The method behind an operator such as `+`."""
+
     def method(self: H5Array, other: Any) -> Any:
-        if isinstance(other, H5Array) and ufunc in (np.equal, np.not_equal):
-            return NotImplemented  # identity, so that arrays can be kept in lists and dicts
-        lazy = operated(ufunc, self._lazy, getattr(other, "_lazy", other), is_reflected)
-        return NotImplemented if lazy is None else array_of(lazy)
+        if isinstance(other, H5Array):
+            if ufunc in (np.equal, np.not_equal):
+                return NotImplemented  # identity, so that arrays can be kept in lists and dicts
+            other = other._lazy
+        lazy = operated(ufunc, self._lazy, other, is_reflected)
+        if lazy is None:
+            return NotImplemented
+        return array_of(lazy)
+
+    method.__doc__ = f"A lazy `np.{ufunc.__name__}`, with a scalar or another `H5Array`."
 
     return method
 
@@ -104,18 +114,29 @@ class H5Array:
         on_bad_files: Literal["error", "warn"] = "error",
     ) -> None:
         request = make_request(
-            files, key, stack=stack, axis=axis, select=select, fields=fields, unpack=unpack,
-            ragged=ragged, cache=cache, locking=locking, storage_options=storage_options,
+            files,
+            key,
+            stack=stack,
+            axis=axis,
+            select=select,
+            fields=fields,
+            unpack=unpack,
+            ragged=ragged,
+            cache=cache,
+            locking=locking,
+            storage_options=storage_options,
             on_bad_files=on_bad_files,
-        )  # fmt: skip
+        )
         self._lazy: Lazy = open_stored([request])[0]
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The number of samples, and then the shape of one. A ragged array has only the number."""
         return self._lazy.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The type of the values, in native byte order. It is `object` for a ragged array."""
         return self._lazy.dtype
 
     @property
@@ -132,6 +153,7 @@ class H5Array:
 
     @property
     def ndim(self) -> int:
+        """The number of axes, `len(shape)`."""
         return len(self.shape)
 
     def __len__(self) -> int:
@@ -141,18 +163,22 @@ class H5Array:
         return f"<H5Array {self.shape} {self.dtype}: {self._lazy.label}>"
 
     def __getitem__(self, index: Any) -> Any:
+        """Read rows into a new NumPy array. Integers and slices may follow, for other axes."""
         if isinstance(index, tuple):
             return self._get_inside(index)
         if arguments.is_integer(index):
             return self[[operator.index(index)]][0]
-        rows = arguments.row_numbers(slice(None) if index is ... else index, len(self))
+        if index is ...:
+            index = slice(None)
+        rows = arguments.row_numbers(index, len(self))
         if isinstance(rows, np.ndarray) and rows.ndim != 1:
             return self[rows.ravel()].reshape((*rows.shape, *self.shape[1:]))
         nbytes = len(rows) * self._lazy.row_bytes
         if nbytes > BLOCK_BYTES:
             what = f"Reading {len(rows):,} rows of {self._lazy.label}"
             machine.require_memory(nbytes, what, "Read fewer at a time, or use an H5Sequence.")
-        if 0 < len(rows) <= self._rows_at_once or (len(rows) and not isinstance(rows, range)):
+        is_long_slice = isinstance(rows, range) and len(rows) > self._rows_at_once
+        if len(rows) and not is_long_slice:
             return self._lazy[as_rows(rows)]
         values = np.empty((len(rows), *self.shape[1:]), self.dtype)
         for start in range(0, len(rows), self._rows_at_once):
@@ -161,15 +187,19 @@ class H5Array:
         return values
 
     def __iter__(self) -> Iterator[Any]:
-        start, step = 0, self._rows_at_once if self._lazy.element is None else 1
+        """Each row in turn. They are read in blocks."""
+        start = 0
+        step = 1 if self._lazy.is_ragged else self._rows_at_once
         while start < len(self):
-            yield from (block := self[start : start + step])
+            block = self[start : start + step]
+            yield from block
             start += step
-            if self._lazy.element is not None:  # how large they are shows only as they come
-                size = max(1, *(sample.nbytes for sample in block))
-                step = max(1, min(2 * step, BLOCK_BYTES // size, 256))
+            if self._lazy.is_ragged:  # how large such rows are shows only as they come
+                largest = max(1, *(sample.nbytes for sample in block))
+                step = max(1, min(2 * step, BLOCK_BYTES // largest, _MOST_RAGGED_ROWS_AT_ONCE))
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        """Read all rows, as `np.asarray(array)` does."""
         if copy is False:
             raise ValueError("An H5Array cannot become a NumPy array without a copy.")
         return np.asarray(self[:], dtype)
@@ -177,11 +207,14 @@ class H5Array:
     # Labels
 
     def attr(self, name: str) -> H5Array:
-        """For each row, that attribute of its dataset, or else of the nearest group above."""
+        """For each row, the attribute `name` of its dataset, or else of the nearest group above."""
         return array_of(labels.attribute(self._lazy, name))
 
     def names(self, pattern: str | None = None) -> H5Array:
-        """For each row, `"<file>:/<dataset>"`, or the first group of a regular expression in it."""
+        """For each row, the text `"<file>:/<dataset>"`.
+
+        With `pattern`, a regular expression, it is what the first group matches in that text.
+        """
         return array_of(labels.names(self._lazy, pattern))
 
     def encode(self, classes: Sequence[Any] | None = None) -> H5Array:
@@ -193,20 +226,27 @@ class H5Array:
 
         Args:
             values: A dict, a Series or a DataFrame, or any array with `keys`.
+            keys: The key of each of the values, if `values` has no keys of its own.
             default: The value for labels that have no key. Without one, they raise.
         """
-        table = values._lazy if isinstance(values, H5Array) else lazy_from(values) or values
+        if isinstance(values, H5Array):
+            table = values._lazy
+        else:
+            table = lazy_from(values) or values
         return array_of(looked_up(self._lazy, table, keys, default))
 
     # Shapes and values, as in NumPy. The sample axis stays first, and keeps its length.
 
     def transpose(self, *axes: Any) -> H5Array:
+        """A lazy `ndarray.transpose`. The sample axis stays first, as in `transpose(0, 2, 3, 1)`."""
         return array_of(Transposed(self._lazy, _unpacked(axes)))
 
     def reshape(self, *shape: Any) -> H5Array:
+        """A lazy `ndarray.reshape` that keeps the number of samples, as in `reshape(-1, 28, 28)`."""
         return array_of(reshaped(self._lazy, _unpacked(shape)))
 
     def astype(self, dtype: DTypeLike) -> H5Array:
+        """A lazy `ndarray.astype`: each batch is cast as it is read."""
         return array_of(Elementwise(Cast(np.dtype(dtype)), [self._lazy]))
 
     def map(self, function: Callable[..., Any], *others: ArrayLike | H5Array) -> H5Array:
@@ -216,23 +256,30 @@ class H5Array:
         """
         return array_of(Mapped(function, [self._lazy, *map(_as_lazy, others)]))
 
-    __add__, __radd__ = _operator(np.add), _operator(np.add, is_reflected=True)
-    __sub__, __rsub__ = _operator(np.subtract), _operator(np.subtract, is_reflected=True)
-    __mul__, __rmul__ = _operator(np.multiply), _operator(np.multiply, is_reflected=True)
-    __truediv__, __rtruediv__ = _operator(np.divide), _operator(np.divide, is_reflected=True)
+    __add__ = _operator(np.add)
+    __sub__ = _operator(np.subtract)
+    __mul__ = _operator(np.multiply)
+    __truediv__ = _operator(np.divide)
+    __radd__ = _operator(np.add, is_reflected=True)
+    __rsub__ = _operator(np.subtract, is_reflected=True)
+    __rmul__ = _operator(np.multiply, is_reflected=True)
+    __rtruediv__ = _operator(np.divide, is_reflected=True)
     __and__ = __rand__ = _operator(np.bitwise_and)
     __or__ = __ror__ = _operator(np.bitwise_or)
-    __lt__, __le__ = _operator(np.less), _operator(np.less_equal)
-    __gt__, __ge__ = _operator(np.greater), _operator(np.greater_equal)
-    __eq__, __ne__ = _operator(np.equal), _operator(np.not_equal)
+    __lt__ = _operator(np.less)
+    __le__ = _operator(np.less_equal)
+    __gt__ = _operator(np.greater)
+    __ge__ = _operator(np.greater_equal)
+    __eq__ = _operator(np.equal)
+    __ne__ = _operator(np.not_equal)
     __hash__ = object.__hash__
 
     def __invert__(self) -> H5Array:
         return array_of(Elementwise(np.invert, [self._lazy]))
 
     def __bool__(self) -> bool:
-        is_mask = bool in (self.dtype, self._lazy.element)
-        if is_mask and any(isinstance(each, Elementwise) for each in descendants([self._lazy])):
+        is_mask = self._lazy.value_dtype.kind == "b"
+        if is_mask and any(isinstance(view, Elementwise) for view in descendants([self._lazy])):
             raise ValueError(
                 f"The truth value of {self!r} is ambiguous. Combine masks with &, | and ~, or ask "
                 "np.any(mask) or np.all(mask)."
@@ -252,11 +299,11 @@ class H5Array:
         return array_of(Padded(self._lazy, shape, value))
 
     def mask(self) -> H5Array:
-        """On a padded array: booleans over the axes that vary, True on real values."""
+        """For a padded array: booleans over the axes that vary, which are True on real values."""
         return array_of(self._lazy.mask())
 
     def segments(self, offsets: ArrayLike | H5Array) -> H5Array:
-        """Ragged rows `self[offsets[i]:offsets[i + 1]]`."""
+        """A ragged array whose row `i` is `self[offsets[i]:offsets[i + 1]]`."""
         return array_of(Segments(self._lazy, offsets))
 
     def images(
@@ -326,7 +373,7 @@ class H5Array:
         return array_of(Patches(self._lazy, size, stride))
 
     def stitch(self, values: ArrayLike | H5Array) -> H5Array:
-        """On patches: each whole sample again, from values for each patch, overlaps averaged."""
+        """For patches: each whole sample again, from `values` for each patch. Overlaps are averaged."""
         if not isinstance(self._lazy, Patches):
             raise ValueError(f"{self!r} holds no patches. Call stitch() on what patches() gave.")
         return array_of(Stitched(self._lazy, _as_lazy(values)))
@@ -345,25 +392,31 @@ class H5Array:
 
     @property
     def _rows_at_once(self) -> int:
-        """Long slices go in pieces, so that their row numbers take little memory."""
+        """The rows in each piece of a long slice, so that their numbers take little memory."""
         return max(1, 4 * BLOCK_BYTES // max(64, self._lazy.row_bytes))
 
     def _get_inside(self, index: tuple[Any, ...]) -> Any:
+        """Index the rows, and then the axes inside them."""
         if not index or index[0] is ...:
             return self[:][index]
-        rows, inside = index[0], index[1:]
+        rows = index[0]
+        inside = index[1:]
         if rows is None or not is_basic(inside):
             raise IndexError(
                 "After the rows, an H5Array takes only integers and slices. Index the result "
                 "again, or pass `select`."
             )
         values = np.asarray(self[rows])
-        return values[(*[slice(None)] * (values.ndim - self.ndim + 1), *inside)]
+        axes_of_rows = values.ndim - (self.ndim - 1)
+        return values[(slice(None),) * axes_of_rows + inside]
 
 
 def concatenate(arrays: Iterable[ArrayLike | H5Array]) -> H5Array:
     """A lazy array of `H5Array`s and in-memory arrays end to end, promoted as in NumPy."""
-    if hasattr(arrays, "shape") or not (parts := [_as_lazy(each) for each in arrays]):
+    parts = []
+    if not hasattr(arrays, "shape"):  # a single array would be taken row by row
+        parts = [_as_lazy(array) for array in arrays]
+    if not parts:
         raise ValueError(
             f"concatenate() needs a list of one or more arrays, but got {arrays!r:.80}."
         )
@@ -377,16 +430,24 @@ def _as_lazy(array: Any) -> Lazy:
 
 
 def _unpacked(arguments: tuple[Any, ...]) -> Sequence[Any]:
-    """NumPy takes axes and shapes one by one, or in a tuple."""
-    is_packed = len(arguments) == 1 and isinstance(arguments[0], tuple | list | np.ndarray | None)
-    return list(() if arguments[0] is None else arguments[0]) if is_packed else arguments
+    """Axes or a shape, which NumPy takes one by one or in a tuple."""
+    if len(arguments) != 1:
+        return arguments
+    (only,) = arguments
+    if only is None:
+        return []
+    if isinstance(only, tuple | list | np.ndarray):
+        return list(only)
+    return arguments
 
 
 def array_of(lazy: Lazy) -> H5Array:
+    """The public array around a lazy source."""
     array = object.__new__(H5Array)
     array._lazy = lazy
     return array
 
 
 def lazy_of(array: H5Array) -> Lazy:
+    """The lazy source inside a public array."""
     return array._lazy

@@ -9,13 +9,14 @@ import h5py
 import numpy as np
 
 from keras_h5seq import machine, notify
-from keras_h5seq.rows import Array
+from keras_h5seq.rows import Array, in_native_order
 
 # Loading more than this of a lazy array is warned of.
 LARGE = 256 * 10**6
 
 
 def in_memory(source: Any, name: str) -> Array:
+    """`source` as a NumPy array with one or more rows. `name` is the argument's, for messages."""
     if isinstance(source, h5py.Group):
         raise TypeError(
             f"`{name}` is the group {source.name!r} in {source.file.filename}, not a dataset. Pass "
@@ -26,7 +27,7 @@ def in_memory(source: Any, name: str) -> Array:
             f"`{name}` must be a dataset name, an H5Array, an h5py.Dataset or an array, but got "
             f"{source!r:.80}. For a dataset in another file, pass H5Array(path, key)."
         )
-    _mind_the_size(source, name)
+    _check_size_before_loading(source, name)
     try:
         array = np.asarray(source)
     except ValueError as error:
@@ -40,18 +41,25 @@ def in_memory(source: Any, name: str) -> Array:
         raise ValueError(
             f"`{name}` has no rows: its shape is {array.shape}. Pass one row a sample."
         )
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+    return in_native_order(array)
 
 
-def _mind_the_size(source: Any, name: str) -> None:
-    """For what may not be in memory yet: arrays of xarray, zarr and dask, and h5py's views."""
-    is_loaded = isinstance(source, np.ndarray) or hasattr(source, "iloc")
-    is_loaded |= type(source).__module__.split(".")[0] in ("jax", "jaxlib", "tensorflow", "torch")
-    is_loaded |= getattr(source, "_in_memory", False) is True  # xarray has no public way to ask
-    shape, dtype = getattr(source, "shape", None), getattr(source, "dtype", None)
-    if is_loaded or shape is None or not isinstance(dtype, np.dtype):
+def _is_loaded(source: Any) -> bool:
+    if isinstance(source, np.ndarray) or hasattr(source, "iloc"):
+        return True
+    if type(source).__module__.split(".")[0] in ("jax", "jaxlib", "tensorflow", "torch"):
+        return True
+    return getattr(source, "_in_memory", False) is True  # xarray has no public way to ask
+
+
+def _check_size_before_loading(source: Any, name: str) -> None:
+    """Warn or refuse before loading a large array of xarray, zarr or dask, or a view of h5py's."""
+    shape = getattr(source, "shape", None)
+    dtype = getattr(source, "dtype", None)
+    if _is_loaded(source) or shape is None or not isinstance(dtype, np.dtype):
         return
-    size, what = math.prod(shape) * dtype.itemsize, f"`{name}`, a {type(source).__name__},"
+    size = math.prod(shape) * dtype.itemsize
+    what = f"`{name}`, a {type(source).__name__},"
     remedy = "Pass an H5Array on its files, or store it first with write_h5."
     machine.require_memory(size, f"Loading {what}", remedy)
     if size > LARGE:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,34 +15,58 @@ from keras_h5seq.readers.source import Source, SourceReads
 from keras_h5seq.rows import Array, Rows
 
 
-class Lazy(Source):
-    """Its dense values are in native byte order, and reading checks that files are unchanged.
+class Overlap(NamedTuple):
+    """Windows or patches that an array's rows are, and which may share stored values.
 
     Attributes:
-        catalog: None for data that is in memory.
+        pieces: The `Windows` or `Patches` view.
+        picks: Indexed by a row of the array, it gives the piece, or -1 for a row that is none of
+            them. It is None if the rows are those very pieces.
+    """
+
+    pieces: Any
+    picks: Any = None
+
+
+class Lazy(Source):
+    """A stored array or a view of one. Reading checks that the files beneath it are unchanged.
+
+    Its dense values are in native byte order.
+
+    Attributes:
+        catalog: Where each row is stored; None for data that is in memory.
         cache_config: Where copies of this array may go.
         classes: What the values stand for, if they came from `encode`.
+        picks: The rows of its input that this very view takes, if it comes from `take`.
+        has_own_values: Whether this very array brings values in, from a file or a table, and does
+            not just compute them from its inputs. A sample of those identifies a loader's data.
         runs_user_code: Whether this very view calls a function of the user's.
     """
 
     catalog: Catalog | None
     cache_config: CacheConfig
     classes: Array | None = None
+    picks: Rows | None = None
+    has_own_values = False
     runs_user_code = False
 
     @property
     def label(self) -> str:
         """The array, as messages name it."""
-        return self.catalog.label if self.catalog else "the array in memory"
+        if self.catalog:
+            return self.catalog.label
+        return "the array in memory"
 
     def locate(self, row: int) -> str:
         """Where a row is stored, as messages name it."""
-        return self.catalog.locate(row) if self.catalog else f"row {row:,} of {self.label}"
+        if self.catalog:
+            return self.catalog.locate(row)
+        return f"row {row:,} of {self.label}"
 
     def read(self, selection: Selection, context: BatchContext | None = None) -> Array:
         """As `Source.read`. A view passes the context of a loader's batch on to its inputs."""
         values = self.read_rows(selection.rows, context)
-        return selection.crop(values, 0, self.element is not None)
+        return selection.crop(values, is_ragged=self.is_ragged)
 
     def read_rows(self, rows: Rows, context: BatchContext | None = None) -> Array:
         raise NotImplementedError
@@ -59,13 +83,12 @@ class Lazy(Source):
 
     def cuts(self) -> Rows:
         """The bounds of each run of rows from one dataset."""
-        return self.catalog.cuts() if self.catalog else np.array([0, self.shape[0]])
+        if self.catalog:
+            return self.catalog.cuts()
+        return np.array([0, self.shape[0]])
 
-    def overlaps(self) -> list[tuple[Any, Rows | None]]:
-        """The windows and patches that this array's rows are, with the picks that lead there.
-
-        Picks are None if the rows are those very pieces, and -1 for a row that is none of them.
-        """
+    def overlaps(self) -> list[Overlap]:
+        """The windows and patches that this array's rows are."""
         return []
 
     def unpadded(self) -> Lazy | None:
@@ -77,6 +100,7 @@ class Lazy(Source):
         return self
 
     def mask(self) -> Lazy:
+        """For a padded array, booleans that are True on its real values."""
         raise ValueError(f"{self.label} is not padded, so it has no mask. Call pad() first.")
 
 
@@ -88,8 +112,11 @@ class View(Lazy):
     """
 
     def __init__(self, base: Lazy, *step: object) -> None:
-        self.base, self.inputs, self.catalog = base, (base,), base.catalog
-        self.shape, self.dtype = base.shape, base.dtype
+        self.base = base
+        self.inputs = (base,)
+        self.catalog = base.catalog
+        self.shape = base.shape
+        self.dtype = base.dtype
         self.cache_config = base.cache_config.then(type(self).__name__, *step)
 
     def translate(self, selection: Selection) -> SourceReads:
@@ -98,5 +125,5 @@ class View(Lazy):
     def present_files(self) -> tuple[File, ...]:
         return self.base.present_files()
 
-    def overlaps(self) -> list[tuple[Any, Rows | None]]:
+    def overlaps(self) -> list[Overlap]:
         return self.base.overlaps()

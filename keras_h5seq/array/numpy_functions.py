@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,9 @@ from keras_h5seq import machine, notify
 from keras_h5seq.array import in_memory
 from keras_h5seq.rows import Array
 
-_JOINING, _REORDERING = "keras_h5seq.concatenate(arrays)", "array.transpose(...)"
+_JOINING = "keras_h5seq.concatenate(arrays)"
+_REORDERING = "array.transpose(...)"
+# For each of NumPy's functions, what does the same without loading.
 _LAZY_WAYS = {
     **dict.fromkeys(["concatenate", "vstack", "append"], _JOINING),
     **dict.fromkeys(["transpose", "moveaxis", "swapaxes", "rollaxis"], _REORDERING),
@@ -21,25 +24,34 @@ _LAZY_WAYS = {
 
 
 def called_eagerly(function: Any, arguments: Any, options: dict[str, Any], kind: type) -> Any:
-    """`function` with a stand-in for each array of that `kind`, which hides its lazy methods."""
-    loaded: list[Any] = []
+    """Call `function` with a stand-in for each array of that `kind`, which hides its lazy methods."""
+    loaded: list[int] = []
 
     def replaced(value: Any) -> Any:
         if isinstance(value, kind):
             return _StandIn(value, function.__name__, loaded)
-        return type(value)(map(replaced, value)) if type(value) in (list, tuple) else value
+        if type(value) in (list, tuple):
+            return type(value)(map(replaced, value))
+        return value
 
     # Without dispatching again, which an array inside some other container would do for ever.
     call = getattr(function, "_implementation", function)
-    return call(*replaced(arguments), **{name: replaced(each) for name, each in options.items()})
+    return call(*replaced(arguments), **{name: replaced(value) for name, value in options.items()})
 
 
 class _StandIn:
-    """`loaded` holds the sizes that this call has loaded, so that it warns once for all."""
+    """An `H5Array` as NumPy's functions see it: a shape, and rows that are loaded when asked for.
+
+    `loaded` holds the bytes of each array that the call has loaded, so that it warns once for all.
+    """
 
     def __init__(self, array: Any, function: str, loaded: list[int]) -> None:
-        self._array, self._function, self._loaded = array, function, loaded
-        self.shape, self.dtype, self.ndim = array.shape, array.dtype, array.ndim
+        self._array = array
+        self._function = function
+        self._loaded = loaded
+        self.shape = array.shape
+        self.dtype = array.dtype
+        self.ndim = array.ndim
 
     def __len__(self) -> int:
         return len(self._array)
@@ -54,8 +66,9 @@ class _StandIn:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         before = sum(self._loaded)
-        self._loaded.append(int(np.prod(self.shape, dtype=float)) * self.dtype.itemsize)
-        if before <= in_memory.LARGE < (size := sum(self._loaded)):
+        self._loaded.append(math.prod(self.shape) * self.dtype.itemsize)
+        size = sum(self._loaded)
+        if before <= in_memory.LARGE < size:
             way = _LAZY_WAYS.get(self._function, "array.map(function)")
             notify.warn(
                 f"np.{self._function} loads {self._array!r} whole, into "

@@ -21,28 +21,40 @@ from keras_h5seq.opening.request import ArrayRequest
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.prefetch.preload import forget_loading
 from keras_h5seq.readers.selection import Selection
-from keras_h5seq.rows import BLOCK_BYTES, Array, Rows
+from keras_h5seq.rows import BLOCK_BYTES, Array, Rows, in_native_order
 
 
 def open_stored(requests: Sequence[ArrayRequest]) -> list[Stored]:
-    """Arrays over the same files, which share one scan."""
-    return [Stored(requests, *each) for each in enumerate(assemble_all(requests))]
+    """Open arrays over the same files, which share one scan."""
+    opened = assemble_all(requests)
+    return [Stored(requests, number, contents) for number, contents in enumerate(opened)]
 
 
 class Stored(Lazy):
-    """The array of `requests[number]`. The others have a say in which files are left out."""
+    """The array of `requests[number]`. The other requests have a say in which files are left out."""
+
+    has_own_values = True
 
     def __init__(self, requests: Sequence[ArrayRequest], number: int, contents: Contents) -> None:
-        self._requests, self._number = requests, number
-        self.contents, reader = contents, contents.reader
-        self.catalog, self.cache_config = contents.catalog, contents.cache_config
-        self.shape, self.element, self.rank = reader.shape, reader.element, reader.rank
+        self._requests = requests
+        self._number = number
+        self.contents = contents
+        self.catalog = contents.catalog
+        self.cache_config = contents.cache_config
+        self.files = contents.changes.files
+        reader = contents.reader
+        self.inputs = (reader,)
+        self.shape = reader.shape
         self.dtype = reader.dtype if reader.dtype.isnative else reader.dtype.newbyteorder("=")
-        self.cost, self.chunk, self.is_encoded = reader.cost, reader.chunk, reader.is_encoded
-        self.inputs, self.files = (reader,), contents.changes.files
+        self.element = reader.element
+        self.rank = reader.rank
+        self.cost = reader.cost
+        self.chunk = reader.chunk
+        self.is_encoded = reader.is_encoded
         # Files that are each read on their own would wait for their servers one after another.
-        is_scattered = len(self.files) > 1 and any(file.is_remote for file in self.files)
-        self._detector = ColdReadDetector() if is_scattered else None
+        self._detector = None
+        if len(self.files) > 1 and any(file.is_remote for file in self.files):
+            self._detector = ColdReadDetector()
         self._join_files()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -59,7 +71,7 @@ class Stored(Lazy):
             if self._detector:
                 self._ask_all_servers(selection, self._detector)
             values = self.inputs[0].read(selection)
-        return values if values.dtype.isnative else values.astype(values.dtype.newbyteorder("="))
+        return in_native_order(values)
 
     def shapes(self) -> Rows:
         self._verify_all()
@@ -103,6 +115,7 @@ class Stored(Lazy):
                 file.close()
 
     def _join_files(self) -> None:
+        """Count this array among the users of each file that has a temporary copy."""
         self._uses_files = True
         for file in self.files:
             if file.has_copy:
@@ -114,18 +127,25 @@ class Stored(Lazy):
             users.leave(file, self)
 
     def _from_window(self, selection: Selection, context: BatchContext) -> Array | None:
-        """The window checks all files at each pass. Checking one a batch shows a change sooner."""
-        if not self.files[selection.starts.item(0) % len(self.files)].seems_unchanged():
+        """The rows from the shuffle window; None if it does not hold them."""
+        # The window checks all files at each pass. Checking one a batch shows a change sooner.
+        some_file = self.files[selection.starts.item(0) % len(self.files)]
+        if not some_file.seems_unchanged():
             self._verify_all()
         if len(self.files) == 1:
             context.checked.add((self.contents.changes, selection))
         held = context.prefetched[self]
-        return held.take(selection) if held.reader is self.inputs[0] else None
+        if held.reader is not self.inputs[0]:  # the files were scanned again since
+            return None
+        return held.take(selection)
 
     def _ask_all_servers(self, selection: Selection, detector: ColdReadDetector) -> None:
+        """Start fetching from all the files at once, if recent reads had to wait."""
         detector.update()
+        if not detector.cold:
+            return
         with contextlib.suppress(OSError, ValueError):  # the read itself reports it
-            for file, offsets, sizes in self.ranges(selection) if detector.cold else ():
+            for file, offsets, sizes in self.ranges(selection):
                 file.expect(offsets, sizes)
 
     def _verify_all(self) -> None:
@@ -137,23 +157,31 @@ class Stored(Lazy):
 
         HDF5 touches a file whenever it is opened or closed for writing, even with no data written.
         """
-        before = self.contents
         for file in [file for file in self.files if not file.is_unchanged()]:
             if not isinstance(file, LocalFile) or not _is_users_own(file):
                 raise file.change_error()
-        after = assemble_all(self._requests, is_quiet=True)[self._number]
-        if not (
-            (after.reader.shape, after.reader.dtype) == (before.reader.shape, before.reader.dtype)
+        contents = assemble_all(self._requests, is_quiet=True)[self._number]
+        if not self._has_same_rows(contents):
+            raise changed.change_error()
+        self.contents = contents
+        self.inputs = (contents.reader,)
+        self.files = contents.changes.files
+        self._join_files()
+
+    def _has_same_rows(self, after: Contents) -> bool:
+        """Whether a new scan found the same datasets, with the same shapes and type."""
+        before = self.contents
+        return (
+            after.reader.shape == before.reader.shape
+            and after.reader.dtype == before.reader.dtype
             and after.catalog.keys == before.catalog.keys
             and np.array_equal(after.catalog.bounds, before.catalog.bounds)
-            and (self.element is None or after.forms == before.forms)
-        ):
-            raise changed.change_error()
-        self.contents, self.inputs, self.files = after, (after.reader,), after.changes.files
-        self._join_files()
+            and (not self.is_ragged or after.forms == before.forms)
+        )
 
 
 def _is_users_own(file: LocalFile) -> bool:
+    """Whether this very program has the file open for writing, or had when it was scanned."""
     file.drop_handles()
     # A worker is left out: it might reach the file through a copy of its parent's handle.
     is_worker = system.is_worker() or file.writer not in (0, os.getpid())

@@ -104,8 +104,7 @@ class ChunkCache(CachedSource):
         """
         geometry = self._geometry
         rank = len(box_shape)
-        corners = np.zeros((len(selection.starts), rank), np.int64)
-        corners[:, : len(selection.size)] = selection.corners
+        corners = selection.corners_over(rank)
         firsts = corners // self._tile
         lasts = (corners + box_shape - 1) // self._tile
         most_along_axes = (lasts - firsts).max(axis=0) + 1

@@ -13,7 +13,6 @@ import numpy as np
 
 from keras_h5seq import H5Array
 from keras_h5seq.array.h5array import lazy_of
-from keras_h5seq.array.pairing import ids_of
 from keras_h5seq.cache.policy import COSTLY
 from keras_h5seq.cli.families import Form, folded
 from keras_h5seq.formats import netcdf, packing, steps
@@ -28,6 +27,7 @@ from keras_h5seq.io.cache_paths import digest_of
 from keras_h5seq.io.file import File
 from keras_h5seq.io.h5py_files import HDF5_ERRORS
 from keras_h5seq.io.remote.file import RemoteFile
+from keras_h5seq.opening.pairing import ids_of
 
 _PICTURE = re.compile(rb"\xff\xd8\xff|\x89PNG\r\n|RIFF....WEBP", re.DOTALL)
 _LARGEST_SNIFFED = 2**26

@@ -89,6 +89,12 @@ class Selection:
             return Selection(self.starts, self.lengths)
         return Selection(self.starts, self.lengths, self.corners[:, :axes], self.size[:axes])
 
+    def corners_over(self, rank: int) -> Rows:
+        """The corner of each box over `rank` axes, with 0 for those that the boxes keep whole."""
+        corners = np.zeros((len(self.starts), rank), np.int64)
+        corners[:, : len(self.size)] = self.corners
+        return corners
+
     def shape_from(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """The shape of the result, from a dense source of that shape."""
         return (len(self), *self.size, *shape[1 + len(self.size) :])

@@ -16,9 +16,9 @@ from keras_h5seq import arguments, users
 from keras_h5seq.array.adapters import lazy_from
 from keras_h5seq.array.h5array import H5Array, lazy_of
 from keras_h5seq.array.in_memory import in_memory
-from keras_h5seq.array.lazy import Lazy
-from keras_h5seq.array.pairing import require_lined_up
+from keras_h5seq.array.lazy import Lazy, Overlap
 from keras_h5seq.array.stored import Stored, open_stored
+from keras_h5seq.array.views.lining_up import require_lined_up
 from keras_h5seq.array.views.lookup import warn_of_reordered_index
 from keras_h5seq.opening.catalog import Catalog
 from keras_h5seq.opening.request import cache_option, keys_of, make_request
@@ -152,7 +152,7 @@ class Sources:
         return [each.catalog for each in self._lazies if each.catalog]
 
     @property
-    def overlaps(self) -> list[tuple[Any, Rows | None]]:
+    def overlaps(self) -> list[Overlap]:
         return [overlap for each in self._lazies for overlap in each.overlaps()]
 
     def batch(self, plan: RowOrder, epoch: int, index: int) -> tuple[Any, Rows]:

@@ -8,89 +8,112 @@ from typing import Any
 
 import numpy as np
 
-from keras_h5seq.array.lazy import Lazy
+from keras_h5seq.array.lazy import Lazy, Overlap
 from keras_h5seq.io.file import File
 from keras_h5seq.opening.catalog import concatenated
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.composed import Joined
 from keras_h5seq.readers.selection import Selection
-from keras_h5seq.rows import Array, Rows
+from keras_h5seq.rows import Array, Rows, run_of
 
 
 class Concatenated(Joined, Lazy):
+    """The result of `concatenate`. It is ragged if any part is."""
+
     def __init__(self, parts: Sequence[Lazy]) -> None:
-        first, is_ragged = parts[0], any(each.element is not None for each in parts)
-        for part in parts:
-            forms = [
-                e.shape[1:]
-                if not is_ragged
-                else (len(e.shape) - 1 if e.element is None else e.rank)
-                for e in (first, part)
-            ]
-            if forms[0] != forms[1]:
-                raise ValueError(
-                    "concatenate() needs samples of one "
-                    f"{'number of axes' if is_ragged else 'shape'}, but those of {first.label} "
-                    f"have {forms[0]} and those of {part.label} have {forms[1]}. Make them alike "
-                    "with pad(), transpose() or reshape()."
-                )
-        coded = [each for each in parts if each.classes is not None]
-        for part in coded:
-            if not np.array_equal(part.classes, coded[0].classes):  # type: ignore[arg-type]
-                raise ValueError(
-                    f"{coded[0].label} and {part.label} were encoded with different classes, so "
-                    "the same number would mean two things. Concatenate first, and then encode()."
-                )
-        dtype = np.result_type(*(e.dtype if e.element is None else e.element for e in parts))
-        super().__init__(parts, *((np.dtype(object), dtype) if is_ragged else (dtype, None)))
-        self.parts, self.classes = list(parts), first.classes if len(coded) == len(parts) else None
-        catalogs = [each.catalog for each in parts if each.catalog]
+        is_ragged = any(part.is_ragged for part in parts)
+        _require_like_samples(parts, is_ragged)
+        _require_same_classes(parts)
+        dtype = np.result_type(*(part.value_dtype for part in parts))
+        if is_ragged:
+            super().__init__(parts, np.dtype(object), element=dtype)
+        else:
+            super().__init__(parts, dtype)
+        self.parts = list(parts)
+        if all(part.classes is not None for part in parts):
+            self.classes = parts[0].classes
+        catalogs = [part.catalog for part in parts if part.catalog]
         self.catalog = concatenated(catalogs) if len(catalogs) == len(parts) else None
-        self.cache_config = next((e for e in parts if e.catalog), first).cache_config.for_this_run()
+        first_stored = next((part for part in parts if part.catalog), parts[0])
+        self.cache_config = first_stored.cache_config.for_this_run()
 
     @property
     def label(self) -> str:
-        return super().label if self.catalog else " and ".join(e.label for e in self.parts[:2])
+        if self.catalog:
+            return super().label
+        return " and ".join(part.label for part in self.parts[:2])
 
     def read(self, selection: Selection, context: BatchContext | None = None) -> Array:
         return self.read_with(lambda part, asked: part.read(asked, context), selection)
 
     def locate(self, row: int) -> str:
-        number = int(self.bounds.searchsorted(row, "right")) - 1
+        number = int(run_of(self.bounds, row))
         return self.parts[number].locate(row - int(self.bounds[number]))
 
     def present_files(self) -> tuple[File, ...]:
-        return tuple(file for each in self.parts for file in each.present_files())
+        return tuple(file for part in self.parts for file in part.present_files())
 
     def cuts(self) -> Rows:
-        return np.unique(
-            np.concatenate([e.cuts() + at for e, at in zip(self.parts, self.bounds, strict=False)])
-        )
+        cuts = [start + part.cuts() for part, start in zip(self.parts, self.bounds, strict=False)]
+        return np.unique(np.concatenate(cuts))
 
-    def overlaps(self) -> list[tuple[Any, Any]]:
+    def overlaps(self) -> list[Overlap]:
         return [
-            (pieces, _Shifted(int(start), part.shape[0], picks))
+            Overlap(pieces, _ShiftedPicks(int(start), part.shape[0], picks))
             for part, start in zip(self.parts, self.bounds, strict=False)
             for pieces, picks in part.overlaps()
         ]
 
     def unpadded(self) -> Lazy | None:
-        parts = [each.unpadded() for each in self.parts]
-        return Concatenated([each for each in parts if each]) if all(parts) else None
+        parts = [part.unpadded() for part in self.parts]
+        if not all(parts):
+            return None
+        return Concatenated([part for part in parts if part])
 
     def mask(self) -> Lazy:
-        return Concatenated([each.mask() for each in self.parts])
+        return Concatenated([part.mask() for part in self.parts])
+
+
+def _require_like_samples(parts: Sequence[Lazy], is_ragged: bool) -> None:
+    forms: list[object]
+    if is_ragged:
+        what = "number of axes"
+        forms = [part.sample_rank for part in parts]
+    else:
+        what = "shape"
+        forms = [part.shape[1:] for part in parts]
+    for part, form in zip(parts, forms, strict=True):
+        if form != forms[0]:
+            raise ValueError(
+                f"concatenate() needs samples of one {what}, but those of {parts[0].label} have "
+                f"{forms[0]} and those of {part.label} have {form}. Make them alike with pad(), "
+                "transpose() or reshape()."
+            )
+
+
+def _require_same_classes(parts: Sequence[Lazy]) -> None:
+    encoded = [(part.label, part.classes) for part in parts if part.classes is not None]
+    for label, classes in encoded:
+        first_label, first_classes = encoded[0]
+        if not np.array_equal(classes, first_classes):
+            raise ValueError(
+                f"{first_label} and {label} were encoded with different classes, so "
+                "the same number would mean two things. Concatenate first, and then encode()."
+            )
 
 
 @dataclasses.dataclass(frozen=True)
-class _Shifted:
-    """Indexes as an array of picks would: each row's place in one part, and -1 outside of it."""
+class _ShiftedPicks:
+    """The `picks` of the part that has `count` rows from `start`. Other rows give -1."""
 
     start: int
     count: int
     picks: Any
 
     def __getitem__(self, rows: Rows) -> Rows:
-        inside = (rows - self.start).clip(0, self.count - 1)
-        picked = inside if self.picks is None else self.picks[inside]
-        return np.where(inside == rows - self.start, picked, -1)
+        in_part = rows - self.start
+        is_inside = (in_part >= 0) & (in_part < self.count)
+        picked = in_part.clip(0, self.count - 1)
+        if self.picks is not None:
+            picked = self.picks[picked]
+        return np.where(is_inside, picked, -1)

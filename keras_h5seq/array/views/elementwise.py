@@ -3,102 +3,120 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from keras_h5seq.array.lazy import Lazy, View
-from keras_h5seq.array.pairing import require_lined_up
+from keras_h5seq.array.views.lining_up import require_lined_up
 from keras_h5seq.names import as_text
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.selection import Selection
-from keras_h5seq.readers.source import SourceReads, owned
-from keras_h5seq.rows import Array, Rows, objects
+from keras_h5seq.readers.source import Source, SourceReads, owned
+from keras_h5seq.rows import Array, Rows, objects, with_trailing_axes
 
 
 class Elementwise(View):
     """`function` of the same values of `inputs`, which broadcast within a sample as in NumPy."""
 
+    inputs: Sequence[Lazy]
+
     def __init__(self, function: Callable[..., Array], inputs: Sequence[Lazy]) -> None:
-        ragged = [each for each in inputs if each.element is not None]
+        ragged = [source for source in inputs if source.is_ragged]
+        largest = max(inputs, key=lambda source: math.prod(source.shape[1:]))
         # The result takes its sample shapes, its padding and its files from one input.
-        super().__init__(ragged[0] if ragged else max(inputs, key=lambda e: np.prod(e.shape[1:])))
-        self.inputs, self._lazies, self._function = tuple(inputs), tuple(inputs), function
+        super().__init__(ragged[0] if ragged else largest)
+        self.inputs = tuple(inputs)
+        self._function = function
         self.catalog = self.catalog or inputs[0].catalog
         self.cache_config = self.cache_config.for_this_run()
-        # An operator's own refusal, such as of text, comes now and not with the first batch.
-        empty = function(
-            *(np.empty(0, e.dtype if e.element is None else e.element) for e in inputs)
-        )
-        is_sized_by_values = empty.dtype.kind in "SU" and any(
-            e.dtype == object and e.element is None for e in inputs
-        )
-        self._result = np.dtype(object) if is_sized_by_values else empty.dtype.newbyteorder("=")
+        self._result_dtype = _result_dtype(function, inputs)
         if ragged:
-            self.element, self.rank = self._result, self.base.rank
+            self.element = self._result_dtype
+            self.rank = self.base.rank
         else:
-            self.shape, self.dtype = np.broadcast_shapes(*(e.shape for e in inputs)), self._result
+            self.shape = np.broadcast_shapes(*(source.shape for source in inputs))
+            self.dtype = self._result_dtype
 
     def read(self, selection: Selection, context: BatchContext | None = None) -> Array:
-        values = [source.read(_within(source, selection), context) for source in self._lazies]
-        if self.element is None or selection.size:
-            rank = max(each.ndim for each in values)
-            values = [each.reshape(each.shape + (1,) * (rank - each.ndim)) for each in values]
-            return self._function(*values).astype(self._result, copy=False)
-        samples = (
-            owned(each, source.element) for each, source in zip(values, self.inputs, strict=True)
-        )
-        return objects(
-            self._function(*map(np.asarray, row)).astype(self._result, copy=False)
-            for row in zip(*samples, strict=True)
-        )
+        batches = [source.read(_within(source, selection), context) for source in self.inputs]
+        if not self.is_ragged or selection.size:
+            rank = max(batch.ndim for batch in batches)
+            return self._apply([with_trailing_axes(batch, rank) for batch in batches])
+        for position, source in enumerate(self.inputs):
+            batches[position] = owned(batches[position], source.element)
+        return objects(self._apply(map(np.asarray, row)) for row in zip(*batches, strict=True))
 
     def translate(self, selection: Selection) -> SourceReads:
-        return [(each, _within(each, selection)) for each in self.inputs]
+        return [(source, _within(source, selection)) for source in self.inputs]
 
     def shapes(self) -> Rows:
-        return super().shapes() if self.element is None else self.base.shapes()
+        if self.is_ragged:
+            return self.base.shapes()
+        return super().shapes()
 
     def unpadded(self) -> Lazy | None:
-        inner = [each.unpadded() if len(each.shape) > 1 else each for each in self._lazies]
-        is_padded = len(self.shape) > 1 and all(each is not None for each in inner)
-        return Elementwise(self._function, [e for e in inner if e]) if is_padded else None
+        if len(self.shape) == 1:
+            return None
+        inputs = []
+        for source in self.inputs:
+            inner = source.unpadded() if len(source.shape) > 1 else source
+            if inner is None:
+                return None
+            inputs.append(inner)
+        return Elementwise(self._function, inputs)
 
     def narrowed(self, rows: Rows) -> Lazy:
-        inner = [each.narrowed(rows) for each in self._lazies]
-        if inner == list(self._lazies) or len({each.shape for each in inner}) > 1:
+        inputs = [source.narrowed(rows) for source in self.inputs]
+        if inputs == list(self.inputs) or len({source.shape for source in inputs}) > 1:
             return self
-        return Elementwise(self._function, inner)
+        return Elementwise(self._function, inputs)
 
     def mask(self) -> Lazy:
         return self.base.mask()
 
+    def _apply(self, operands: Iterable[Array]) -> Array:
+        return self._function(*operands).astype(self._result_dtype, copy=False)
 
-def _within(source: Any, selection: Selection) -> Selection:
+
+def _result_dtype(function: Callable[..., Array], inputs: Sequence[Lazy]) -> np.dtype[Any]:
+    """Try `function` on no values, so that a refusal, such as of text, comes before any batch."""
+    dtype = function(*(np.empty(0, source.value_dtype) for source in inputs)).dtype
+    has_objects = any(source.dtype == object and not source.is_ragged for source in inputs)
+    if dtype.kind in "SU" and has_objects:  # the width of such text depends on its values
+        return np.dtype(object)
+    return dtype.newbyteorder("=")
+
+
+def _within(source: Source, selection: Selection) -> Selection:
     """The selection for an input that may be broadcast along some axes of the box."""
-    if not selection.size or source.element is not None:
+    if not selection.size or source.is_ragged:
         return selection
     selection = selection.limited(len(source.shape) - 1)
-    is_own = np.greater(source.shape[1 : 1 + len(selection.size)], 1)
-    if is_own.all():
+    is_broadcast = np.less_equal(source.shape[1 : 1 + len(selection.size)], 1)
+    if not is_broadcast.any():
         return selection
-    size = tuple(np.where(is_own, selection.size, 1).tolist())
-    return Selection(selection.starts, selection.lengths, selection.corners * is_own, size)
+    corners = np.where(is_broadcast, 0, selection.corners)
+    size = np.where(is_broadcast, 1, selection.size)
+    return Selection(selection.starts, selection.lengths, corners, tuple(size.tolist()))
 
 
 @dataclasses.dataclass(frozen=True)
 class Cast:
-    dtype: Any
+    dtype: np.dtype[Any]
 
     def __call__(self, values: Array) -> Array:
-        # In C order, which a batch needs in the end: now its values are at their smallest.
+        # A batch needs C order in the end, and before a cast its values are at their smallest.
         return values.astype(self.dtype, order="C", copy=False)
 
 
 @dataclasses.dataclass(frozen=True)
 class _WithScalar:
+    """`ufunc(values, scalar)`, or `ufunc(scalar, values)` if it is reflected."""
+
     ufunc: np.ufunc
     scalar: Any
     is_reflected: bool
@@ -108,35 +126,33 @@ class _WithScalar:
         if isinstance(scalar, str | bytes):  # HDF5's text may come as either
             scalar = as_text(scalar)
             values = objects(map(as_text, values.flat)).reshape(values.shape)
-        operands = (scalar, values) if self.is_reflected else (values, scalar)
         # A batch is the reader's own, and writing into it saves making another.
-        is_reusable = (
-            values.size > 1
-            and self.ufunc(*(v[:0] if v is values else v for v in operands)).dtype == values.dtype
-        )
-        result: Array = self.ufunc(*operands, out=values if is_reusable else None)
+        if values.size > 1 and self._apply(values[:0], scalar).dtype == values.dtype:
+            return self._apply(values, scalar, out=values)
+        return self._apply(values, scalar)
+
+    def _apply(self, values: Array, scalar: Any, out: Array | None = None) -> Array:
+        operands = (scalar, values) if self.is_reflected else (values, scalar)
+        result: Array = self.ufunc(*operands, out=out)
         return result
 
 
 def operated(ufunc: np.ufunc, base: Lazy, other: Any, is_reflected: bool = False) -> Lazy | None:
-    """None unless `other` is a scalar or another lazy array."""
+    """A lazy `ufunc(base, other)`; None unless `other` is a scalar or another lazy array."""
     if isinstance(other, numbers.Number | np.generic | str | bytes):
         return Elementwise(_WithScalar(ufunc, other, is_reflected), [base])
     if not isinstance(other, Lazy):
         return None
     require_lined_up([("the left operand", base), ("the right operand", other)])
-    ranks = {len(e.shape) for e in (base, other) if e.element is None}
-    if len(ranks) > 1:  # NumPy would pair the sample axis of one with a later axis of the other
+    are_dense = not base.is_ragged and not other.is_ragged
+    if are_dense and len(base.shape) != len(other.shape):
+        # NumPy would pair the sample axis of one with a later axis of the other.
         raise ValueError(
             f"Operands must have as many axes, so that their samples pair up, but {base.label} has "
             f"shape {base.shape} and {other.label} has {other.shape}. Add axes of length 1 with "
             "reshape()."
         )
-    if (
-        base.element is not None
-        and other.element is not None
-        and not np.array_equal(base.shapes(), other.shapes())
-    ):
+    if base.is_ragged and other.is_ragged and not np.array_equal(base.shapes(), other.shapes()):
         raise ValueError(
             f"The samples of {base.label} and {other.label} differ in shape. Call pad() first."
         )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import itertools
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -24,19 +24,29 @@ from keras_h5seq.readers.source import SourceReads, owned
 from keras_h5seq.rows import Array, Rows, as_rows, objects
 
 NO_DEFAULT: Any = ...
+# Longer strings of digits are left as text.
+_MOST_DIGITS = 98
 
 
 class LookedUp(View):
     """Row `r` is `table[places[r]]`, or `default` where that is -1."""
 
+    has_own_values = True
+
     def __init__(self, labels: Lazy, table: Lazy, places: Rows, default: Any) -> None:
         super().__init__(labels)
-        self.inputs, self._table, self._places = (table,), table, places
-        self.cache_config, self._files = self.cache_config.for_this_run(), labels.present_files()
-        self.shape, self.dtype = (labels.shape[0], *table.shape[1:]), table.dtype
-        self.element, self.rank, self._default = table.element, table.rank, None
+        self.inputs = (table,)
+        self.cache_config = self.cache_config.for_this_run()
+        self.shape = (labels.shape[0], *table.shape[1:])
+        self.dtype = table.dtype
+        self.element = table.element
+        self.rank = table.rank
+        self._table = table
+        self._places = places
+        self._files = labels.present_files()
+        self._default = None
         if default is not NO_DEFAULT:
-            if table.element is not None:
+            if table.is_ragged:
                 raise TypeError(
                     f"The rows of {table.label} are ragged, so they have no default. Call pad() "
                     "first."
@@ -61,7 +71,9 @@ class LookedUp(View):
         return [(self._table, Selection(self._places[selection.rows].clip(0)))]
 
     def shapes(self) -> Rows:
-        return super().shapes() if self.element is None else self._table.shapes()[self._places]
+        if self.is_ragged:
+            return self._table.shapes()[self._places]
+        return super().shapes()
 
     def close(self) -> None:
         super().close()
@@ -69,34 +81,43 @@ class LookedUp(View):
 
 
 def looked_up(base: Lazy, values: Any, keys: Any, default: Any) -> Lazy:
-    if base.element is not None or any(size != 1 for size in base.shape[1:]):
+    """For each label in `base`, the value that has it as its key."""
+    if base.is_ragged or any(size != 1 for size in base.shape[1:]):
         raise TypeError(
             f"lookup() needs one label a row, but {base.label} has rows of shape {base.shape[1:]}."
         )
-    table, listed = _table_of(values, keys)
-    if isinstance(base, PerDataset):
-        labels = base.values.ravel()
-        of_row = base.used.searchsorted(base.catalog.dataset_of(np.arange(base.shape[0])))
-    else:
-        labels = np.concatenate([base[as_rows(b)].ravel() for b in base.blocks()])
-        of_row = np.arange(base.shape[0])
-    if labels.dtype.kind in "biuf":  # few distinct ones, as a rule
-        labels, inverse = np.unique(labels, return_inverse=True)
-        of_row = inverse[of_row]
-    wanted = _plain(labels)
-    places = _places_of(wanted, listed)
+    table, key_list = _table_of(values, keys)
+    labels, label_of_row = _labels_of(base)
+    places = _places_of(labels, key_list)
     if default is NO_DEFAULT and (places < 0).any():
-        absent = list(dict.fromkeys(wanted[n] for n in np.flatnonzero(places < 0).tolist()))
+        unknown = np.flatnonzero(places < 0).tolist()
+        absent = list(dict.fromkeys(labels[position] for position in unknown))
         raise KeyError(
             f"{len(absent):,} labels of {base.label} have no key: {listing(absent)}. The keys look "
-            f"like {listing(listed[:3])}. Pass `default`, or leave those rows out with take()."
+            f"like {listing(key_list[:3])}. Pass `default`, or leave those rows out with take()."
         )
-    return LookedUp(base, table, places[of_row], default)
+    return LookedUp(base, table, places[label_of_row], default)
+
+
+def _labels_of(base: Lazy) -> tuple[list[Any], Rows]:
+    """A list of labels, which may be shorter than the rows, and each row's position in it."""
+    label_of_row = np.arange(base.shape[0])
+    if isinstance(base, PerDataset):
+        labels = base.values.ravel()
+        label_of_row = base.positions_of(label_of_row)
+    else:
+        labels = np.concatenate([base[as_rows(block)].ravel() for block in base.blocks()])
+    if labels.dtype.kind in "biuf":  # few distinct ones, as a rule
+        labels, inverse = np.unique(labels, return_inverse=True)
+        label_of_row = inverse[label_of_row]
+    return _plain(labels), label_of_row
 
 
 def _table_of(values: Any, keys: Any) -> tuple[Lazy, list[Any]]:
+    """The values as an array, and the key of each of its rows."""
     if keys is None and isinstance(values, Mapping):
-        values, keys = list(values.values()), objects(values)
+        keys = objects(values)
+        values = list(values.values())
     elif keys is None and hasattr(values, "iloc"):
         keys = values.index
     elif keys is None:
@@ -106,27 +127,37 @@ def _table_of(values: Any, keys: Any) -> tuple[Lazy, list[Any]]:
         )
     if not isinstance(values, Lazy):
         array = in_memory(values, "values")
-        values = InMemory(ArraySource(array.astype(object) if array.dtype.kind in "SU" else array))
-    listed = _plain(objects(keys) if isinstance(keys, list | tuple) else np.asarray(keys).ravel())
-    if len(listed) != values.shape[0]:
+        if array.dtype.kind in "SU":
+            array = array.astype(object)
+        values = InMemory(ArraySource(array))
+    if isinstance(keys, list | tuple):
+        keys = objects(keys)
+    key_list = _plain(np.asarray(keys).ravel())
+    if len(key_list) != values.shape[0]:
         raise ValueError(
             f"`keys` must hold one key for each of the {values.shape[0]:,} values, but holds "
-            f"{len(listed):,}."
+            f"{len(key_list):,}."
         )
-    return values, listed
+    return values, key_list
 
 
 def _plain(labels: Array) -> list[Any]:
-    listed: list[Any] = labels.tolist()
+    """Labels as Python values, with text as `str`."""
+    values: list[Any] = labels.tolist()
     if labels.dtype.kind == "S":
-        return list(map(decoded, listed))
-    return listed if set(map(type, listed)) <= {str, int, float} else list(map(as_text, listed))
+        return list(map(decoded, values))
+    if set(map(type, values)) <= {str, int, float}:
+        return values
+    return list(map(as_text, values))
 
 
 def _places_of(labels: list[Any], keys: list[Any]) -> Rows:
     """Where each label is among the keys, or -1. Digits match integers, on either side."""
-    if {str in map(type, each) for each in (labels, keys)} == {True, False}:
-        labels, keys = ([_as_number(each) for each in side] for side in (labels, keys))
+    labels_have_text = str in map(type, labels)
+    keys_have_text = str in map(type, keys)
+    if labels_have_text != keys_have_text:
+        labels = list(map(_as_number, labels))
+        keys = list(map(_as_number, keys))
     places = dict(zip(keys, range(len(keys)), strict=True))
     if len(places) < len(keys):
         twice = [key for key, count in collections.Counter(keys).items() if count > 1]
@@ -138,51 +169,55 @@ def _places_of(labels: list[Any], keys: list[Any]) -> Rows:
 
 
 def _as_number(label: Any) -> Any:
-    return (
-        int(label)
-        if isinstance(label, str) and len(label) < 99 and label.removeprefix("-").isdecimal()
-        else label
-    )
+    """The integer that a string of digits stands for; any other label as it is."""
+    is_short_text = isinstance(label, str) and len(label) <= _MOST_DIGITS
+    if is_short_text and label.removeprefix("-").isdecimal():
+        return int(label)
+    return label
 
 
 def _with_room_for(default: Any, dtype: np.dtype[Any]) -> np.dtype[Any]:
     """`dtype`, or a wider one if it cannot hold the default."""
     given = np.asarray(default)
+    if given.dtype == dtype:
+        return dtype
     if given.dtype.kind not in "biufc" or dtype.kind not in "biufc":
-        return dtype if given.dtype == dtype else np.dtype(object)
+        return np.dtype(object)
     with np.errstate(all="ignore"):
-        fits = dtype.kind in "fc" or bool((given.astype(dtype) == given).all())
-    return dtype if fits else np.result_type(dtype, given.dtype)
+        if dtype.kind in "fc" or (given.astype(dtype) == given).all():
+            return dtype
+    return np.result_type(dtype, given.dtype)
 
 
 def warn_of_reordered_index(name: str, index: Any, catalogs: Iterable[Catalog]) -> None:
-    """For a pandas source whose index names the datasets or the files, but in another order."""
+    """Warn if the index of a pandas source names the datasets or files, but in another order."""
     if type(index).__name__ == "RangeIndex":
         return
-    for catalog in (each for each in catalogs if len(each.keys) > 1):
-        labels = [str(each) for each in _plain(np.asarray(index))]
-        paths = [catalog.files[owner].path for owner in catalog.owners.tolist()]
-        for texts, part in (
-            (texts, part) for texts in (catalog.keys, paths) for part in _NAME_PARTS
-        ):
-            names = list(map(part, texts))
-            if labels[0] in names and len(distinct := set(labels)) > 1 and distinct <= set(names):
-                if (
-                    objects(names)[catalog.dataset_of(np.arange(len(labels)))] != objects(labels)
-                ).any():
-                    notify.warn(
-                        f"The index of `{name}` holds the names in {catalog.label}, but in another "
-                        "order, and rows are paired by position. To pair them by name, pass "
-                        f"{name}=x.names(pattern).lookup(table)."
-                    )
-                return
+    for catalog in catalogs:
+        if len(catalog.keys) < 2:
+            continue
+        labels = [str(label) for label in _plain(np.asarray(index))]
+        for names in _ways_to_name(catalog):
+            if labels[0] not in names or len(set(labels)) < 2 or not set(labels) <= set(names):
+                continue
+            name_of_row = objects(names)[catalog.dataset_of(np.arange(len(labels)))]
+            if (name_of_row != objects(labels)).any():
+                notify.warn(
+                    f"The index of `{name}` holds the names in {catalog.label}, but in another "
+                    "order, and rows are paired by position. To pair them by name, pass "
+                    f"{name}=x.names(pattern).lookup(table)."
+                )
+            return
 
 
-# The parts of a dataset's or a file's path by which a table may know it.
-_NAME_PARTS: tuple[Callable[[str], str], ...] = (
-    str,
-    os.path.basename,
-    lambda path: os.path.basename(path).partition(".")[0],
-    os.path.dirname,
-    lambda path: os.path.basename(os.path.dirname(path)),
-)
+def _ways_to_name(catalog: Catalog) -> Iterator[list[str]]:
+    """The names by which a table may know each dataset: parts of its key, or of its file's path."""
+    file_paths = [catalog.files[owner].path for owner in catalog.owners.tolist()]
+    for paths in (catalog.keys, file_paths):
+        yield paths
+        base_names = [os.path.basename(path) for path in paths]
+        yield base_names
+        yield [name.partition(".")[0] for name in base_names]
+        folders = [os.path.dirname(path) for path in paths]
+        yield folders
+        yield [os.path.basename(folder) for folder in folders]

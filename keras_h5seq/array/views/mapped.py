@@ -11,14 +11,17 @@ import numpy as np
 
 from keras_h5seq import arguments
 from keras_h5seq.array.lazy import Lazy, View
-from keras_h5seq.array.pairing import require_lined_up
+from keras_h5seq.array.views.lining_up import require_lined_up
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.properties import cached_property
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import owned
 from keras_h5seq.rows import BLOCK_BYTES, Array, Rows, objects
 
-_TRIAL_ROWS, _RAGGED_TRIAL_ROWS, _TRIED_ALONE = 64, 4, 4
+# A function is first tried on so many rows together, or ragged ones; and on so many of them alone.
+_TRIAL_ROWS = 64
+_RAGGED_TRIAL_ROWS = 4
+_TRIED_ALONE = 4
 
 
 class Mapped(View):
@@ -30,31 +33,39 @@ class Mapped(View):
     def __init__(self, function: Callable[..., Any], inputs: Sequence[Lazy]) -> None:
         if not callable(function):
             raise TypeError(f"map() needs a function, but got {function!r:.80}.")
-        require_lined_up([(f"array {n} of map()", each) for n, each in enumerate(inputs)])
+        require_lined_up([(f"array {n} of map()", source) for n, source in enumerate(inputs)])
         super().__init__(inputs[0])
-        self.inputs, self._function = tuple(inputs), function
+        self.inputs = tuple(inputs)
+        self._function = function
         self.cache_config = self.cache_config.for_this_run()
-        ragged = next((each for each in inputs if each.element is not None), None)
-        self._is_by_sample = ragged is not None
-        results, is_ragged = self._trial_by_sample(ragged) if ragged else (self._trial(), False)
-        dtype = np.result_type(*(each.dtype for each in results))
-        # The width of text shows only in all of it.
-        self._result = np.dtype(object) if dtype.kind in "SU" else dtype.newbyteorder("=")
-        self.shape = (self.shape[0], *(() if is_ragged else results[0].shape[1:]))
-        self.dtype = np.dtype(object) if is_ragged else self._result
-        if is_ragged:
-            self.element, self.rank = self._result, results[0].ndim - 1
+        ragged_inputs = [source for source in inputs if source.is_ragged]
+        self._is_by_sample = bool(ragged_inputs)
+        if ragged_inputs:
+            results, gives_ragged = self._try_by_sample(ragged_inputs[0])
+        else:
+            results = [self._try_on_batch()]
+            gives_ragged = False
+
+        dtype = np.result_type(*(result.dtype for result in results))
+        if dtype.kind in "SU":  # the width of text shows only in all of it
+            dtype = np.dtype(object)
+        dtype = dtype.newbyteorder("=")
+        if gives_ragged:
+            self.shape = self.shape[:1]
+            self.dtype = np.dtype(object)
+            self.element = dtype
+            self.rank = results[0].ndim - 1
+        else:
+            self.shape = (self.shape[0], *results[0].shape[1:])
+            self.dtype = dtype
 
     def read_rows(self, rows: Rows, context: BatchContext | None = None) -> Array:
         if not self._is_by_sample:
-            return self._checked(self._called(self._batches(rows, context)), rows)
-        samples = self._by_sample(rows, context)
-        results = (self._checked(sample, rows[n : n + 1]) for n, sample in enumerate(samples))
-        return (
-            np.concatenate(list(results))
-            if self.element is None
-            else objects(e[0] for e in results)
-        )
+            return self._validate(self._call(self._batches(rows, context)), rows[0])
+        results = list(map(self._validate, self._call_by_sample(rows, context), rows))
+        if self.is_ragged:
+            return objects(result[0] for result in results)
+        return np.concatenate(results)
 
     def shapes(self) -> Rows:
         return self._shapes
@@ -67,45 +78,53 @@ class Mapped(View):
         selection = Selection(rows)
         return [owned(source.read(selection, context), source.element) for source in self.inputs]
 
-    def _by_sample(self, rows: Rows, context: BatchContext | None = None) -> list[Array]:
-        pairs = list(zip(self._batches(rows, context), self.inputs, strict=True))
-        return [
-            self._called(
-                [v[n : n + 1] if each.element is None else v[n][None] for v, each in pairs]
-            )
-            for n in range(len(rows))
-        ]
+    def _call_by_sample(self, rows: Rows, context: BatchContext | None = None) -> list[Array]:
+        """The function's result for each row, as a batch of one."""
+        batches = self._batches(rows, context)
+        results = []
+        for position in range(len(rows)):
+            arguments = []
+            for batch, source in zip(batches, self.inputs, strict=True):
+                if source.is_ragged:
+                    arguments.append(batch[position][None])
+                else:
+                    arguments.append(batch[position : position + 1])
+            results.append(self._call(arguments))
+        return results
 
-    def _called(self, batches: list[Array]) -> Array:
+    def _call(self, batches: list[Array]) -> Array:
         result = np.asarray(self._function(*batches))
         if result.shape[:1] != batches[0].shape[:1]:
             raise ValueError(
                 f"map() gives its function a batch, and needs a row for each of its rows, but for "
                 f"{batches[0].shape} of {self.label} it gave {result.shape}. Keep axis 0."
             )
-        return result if result.flags.writeable else result.copy()
+        if not result.flags.writeable:
+            result = result.copy()
+        return result
 
-    def _checked(self, result: Array, rows: Rows) -> Array:
-        is_alike = (
-            result.shape[1:] == self.shape[1:]
-            if self.element is None
-            else result.ndim - 1 == self.rank
-        )
-        if not is_alike or not np.can_cast(result.dtype, self._result):
+    def _validate(self, result: Array, first_row: int) -> Array:
+        """`result` in this array's type. Raises if it is unlike the result for the first rows."""
+        if self.is_ragged:
+            has_our_shape = result.ndim - 1 == self.rank
+        else:
+            has_our_shape = result.shape[1:] == self.shape[1:]
+        if not has_our_shape or not np.can_cast(result.dtype, self.value_dtype):
             raise ValueError(
                 f"The function of map() gave {result.dtype} {result.shape[1:]} for "
-                f"{self.locate(int(rows[0]))}, but {self._result} {self.shape[1:]} for the first "
-                "rows. Have it give one type and shape throughout."
+                f"{self.locate(int(first_row))}, but {self.value_dtype} {self.shape[1:]} for the "
+                "first rows. Have it give one type and shape throughout."
             )
-        return result.astype(self._result, copy=False)
+        return result.astype(self.value_dtype, copy=False)
 
-    def _trial(self) -> list[Array]:
-        size = max(1, sum(each.row_bytes for each in self.inputs))
-        count = min(self.shape[0], _TRIAL_ROWS, max(2, BLOCK_BYTES // size))
+    def _try_on_batch(self) -> Array:
+        """The result for the first rows. Raises if a row's result depends on the other rows."""
+        row_bytes = max(1, sum(source.row_bytes for source in self.inputs))
+        count = min(self.shape[0], _TRIAL_ROWS, max(2, BLOCK_BYTES // row_bytes))
         batches = self._batches(np.arange(count))
-        together = self._called([each.copy() for each in batches])
+        together = self._call([batch.copy() for batch in batches])
         for row in np.unique(np.linspace(0, count - 1, _TRIED_ALONE).astype(int)).tolist():
-            alone = self._called([each[row : row + 1].copy() for each in batches])
+            alone = self._call([batch[row : row + 1].copy() for batch in batches])
             if not _is_close(alone[0], together[row]):
                 raise ValueError(
                     f"The function of map() gives {self.locate(row)} another result alone than "
@@ -113,21 +132,23 @@ class Mapped(View):
                     "own, as with axis=1; take statistics from stats(), and random draws in "
                     "`preprocess`."
                 )
-        return [together]
+        return together
 
-    def _trial_by_sample(self, ragged: Lazy) -> tuple[list[Array], bool]:
-        """Results for the first samples and the most extreme, and whether they are ragged."""
+    def _try_by_sample(self, ragged: Lazy) -> tuple[list[Array], bool]:
+        """The results for the first samples and the most extreme, and whether they are ragged."""
         shapes = ragged.shapes()
-        firsts = np.arange(min(len(shapes), _RAGGED_TRIAL_ROWS))
-        rows = np.unique([*firsts, *shapes.argmin(axis=0), *shapes.argmax(axis=0)])
-        results = self._by_sample(rows)
-        found = {each.shape[1:] for each in results}
-        return results, len(found) > 1 or found == set(map(tuple, shapes[rows].tolist()))
+        first_rows = np.arange(min(len(shapes), _RAGGED_TRIAL_ROWS))
+        rows = np.unique([*first_rows, *shapes.argmin(axis=0), *shapes.argmax(axis=0)])
+        results = self._call_by_sample(rows)
+        result_shapes = {result.shape[1:] for result in results}
+        input_shapes = set(map(tuple, shapes[rows].tolist()))
+        return results, len(result_shapes) > 1 or result_shapes == input_shapes
 
 
 def _is_close(one: Any, other: Any) -> bool:
-    """A matrix product rounds a row alone otherwise than in a batch."""
-    one, other = np.asarray(one), np.asarray(other)
+    """Equal but for rounding, which in a matrix product differs between a row and a batch."""
+    one = np.asarray(one)
+    other = np.asarray(other)
     if one.shape != other.shape or one.dtype.kind not in "fc":
         return bool(np.array_equal(one, other))
     tolerance = np.finfo(one.dtype).eps ** 0.5
@@ -144,11 +165,14 @@ class _Reshape:
 
 
 def reshaped(base: Lazy, given: Sequence[Any]) -> Lazy:
-    shape, size = [arguments.integer("shape", each, -1) for each in given], math.prod(base.shape)
-    if base.element is not None:
+    """A lazy `base.reshape(given)`, which must keep the number of samples."""
+    shape = [arguments.integer("shape", length, minimum=-1) for length in given]
+    if base.is_ragged:
         raise TypeError(f"The samples of {base.label} differ in shape. Call pad() first, or map().")
-    if shape.count(-1) == 1 and (known := -math.prod(shape)):
-        shape[shape.index(-1)] = size // known
+    size = math.prod(base.shape)
+    known_size = math.prod(length for length in shape if length != -1)
+    if shape.count(-1) == 1 and known_size:
+        shape[shape.index(-1)] = size // known_size
     if math.prod(shape) != size or -1 in shape:
         raise ValueError(
             f"{base.label}, of shape {base.shape}, cannot be reshaped to {tuple(given)}."

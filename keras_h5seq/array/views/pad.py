@@ -14,31 +14,35 @@ from keras_h5seq.array.lazy import Lazy, View
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import SourceReads
-from keras_h5seq.rows import BLOCK_BYTES, Array, Rows, objects
+from keras_h5seq.rows import BLOCK_BYTES, Array, Rows, objects, with_trailing_axes
 
 
 class Padded(View):
-    """`sizes` holds each sample's shape, cut to the padded one."""
+    """The samples of `base`, padded and cut to one shape.
+
+    Attributes:
+        sizes: The shape of each sample's real values, after any cutting.
+    """
 
     def __init__(self, base: Lazy, shape: Any, value: Any) -> None:
-        dtype = base.dtype if base.element is None else base.element
-        if dtype.kind not in "biufcSU" or (base.element is None and len(base.shape) == 1):
+        dtype = base.value_dtype
+        if dtype.kind not in "biufcSU" or (base.sample_rank == 0 and not base.is_ragged):
             raise TypeError(
                 f"pad() needs rows that are arrays of numbers or symbols, but {base.label} has "
                 f"rows of shape {base.shape[1:]} and type {dtype}. For text see encode(), for "
                 "pictures images()."
             )
         shapes = base.shapes()
-        target = _target(shape, shapes.max(axis=0).tolist(), base.label)
-        self._value = _fitted(value, dtype, base.label)
+        target = _target_shape(shape, shapes.max(axis=0).tolist(), base.label)
+        self._value = _fill_value(value, dtype, base.label)
         super().__init__(base, target, self._value)
         self.shape = (base.shape[0], *target)
         self.dtype = dtype
         self.sizes = np.minimum(shapes, target)
-        self._varying = np.flatnonzero(
-            (self.sizes != target).any(axis=0) | (shapes != shapes[0]).any(axis=0)
-        ).tolist() or [0]
-        self._differs_by_length = bool((shapes[:, 1:] == target[1:]).all())
+        is_padded = (self.sizes != target).any(axis=0)
+        differs = (shapes != shapes[0]).any(axis=0)
+        self._varying_axes = np.flatnonzero(is_padded | differs).tolist() or [0]
+        self._differs_only_in_length = bool((shapes[:, 1:] == target[1:]).all())
 
     @property
     def label(self) -> str:
@@ -52,8 +56,9 @@ class Padded(View):
             for item, asked in self._real_parts(selection):
                 values[item][tuple(map(slice, asked.size))] = self.base.read(asked, context)[0]
             return values
-        samples, sizes = self.base.read(selection, context), self.sizes[selection.rows].tolist()
-        if self._differs_by_length:
+        samples = self.base.read(selection, context)
+        sizes = self.sizes[selection.rows].tolist()
+        if self._differs_only_in_length:
             for value, sample, (length, *_) in zip(values, samples, sizes, strict=True):
                 value[:length] = sample[:length]
         else:
@@ -63,10 +68,9 @@ class Padded(View):
         return values
 
     def translate(self, selection: Selection) -> SourceReads:
-        parts = (
-            [asked for _, asked in self._real_parts(selection)] if selection.size else [selection]
-        )
-        return [(self.base, asked) for asked in parts]
+        if not selection.size:
+            return [(self.base, selection)]
+        return [(self.base, asked) for _, asked in self._real_parts(selection)]
 
     def unpadded(self) -> Lazy:
         return _Truncated(self)
@@ -79,30 +83,28 @@ class Padded(View):
         return narrow
 
     def mask(self) -> Lazy:
-        return _Mask(self, self._varying)
+        return _Mask(self, self._varying_axes)
 
     def _real_parts(self, selection: Selection) -> Iterator[tuple[int, Selection]]:
         """Each box that holds more than padding: its position, and the part that is stored."""
-        selection, extent = selection.by_row(), selection.shape_from(self.shape)[1:]
-        corners = np.zeros((len(selection.starts), len(extent)), np.int64)
-        corners[:, : len(selection.size)] = selection.corners
-        sizes = np.minimum(self.sizes[selection.starts] - corners, extent)
+        selection = selection.by_row()
+        box_shape = selection.shape_from(self.shape)[1:]
+        corners = selection.corners_over(len(box_shape))
+        sizes = np.minimum(self.sizes[selection.starts] - corners, box_shape)
         for item in np.flatnonzero((sizes > 0).all(axis=1)).tolist():
             one = slice(item, item + 1)
-            yield (
-                item,
-                Selection(selection.starts[one], 1, corners[one], tuple(sizes[item].tolist())),
-            )
+            size = tuple(sizes[item].tolist())
+            yield item, Selection(selection.starts[one], 1, corners[one], size)
 
 
 def require_room(padded: Padded, count: int) -> None:
-    largest = (
-        int(padded.sizes.prod(axis=1).argmax())
-        if count * padded.row_bytes > machine.memory_limit()
-        else 0
-    )
+    """Raise if a batch of `count` padded rows would not fit in memory."""
+    nbytes = count * padded.row_bytes
+    if nbytes <= machine.memory_limit():
+        return
+    largest = int(padded.sizes.prod(axis=1).argmax())
     machine.require_memory(
-        count * padded.row_bytes,
+        nbytes,
         f"A batch of {count:,} rows padded to {padded.shape[1:]}, where the largest sample is "
         f"{padded.locate(largest)},",
         "Pass a smaller shape to pad(), which cuts, or lower `batch_size`.",
@@ -110,17 +112,23 @@ def require_room(padded: Padded, count: int) -> None:
 
 
 class _Mask(View):
+    """True on the real values of a padded array, over some axes of its samples."""
+
     base: Padded
 
     def __init__(self, padded: Padded, axes: list[int]) -> None:
         super().__init__(padded)
-        self._axes, self.dtype, self.inputs = axes, np.dtype(bool), ()
+        self._axes = axes
+        self.inputs = ()
         self.shape = (padded.shape[0], *(padded.shape[1 + axis] for axis in axes))
+        self.dtype = np.dtype(bool)
 
     def read_rows(self, rows: Rows, context: BatchContext | None = None) -> Array:
-        sizes, mask = self.base.sizes[rows], np.ones((len(rows), *self.shape[1:]), bool)
-        for places, axis in zip(np.ix_(*map(np.arange, self.shape[1:])), self._axes, strict=True):
-            mask &= places < sizes[:, axis].reshape(-1, *[1] * len(self._axes))
+        sizes = self.base.sizes[rows]
+        mask = np.ones((len(rows), *self.shape[1:]), bool)
+        positions_by_axis = np.indices(self.shape[1:], sparse=True)
+        for positions, axis in zip(positions_by_axis, self._axes, strict=True):
+            mask &= positions < with_trailing_axes(sizes[:, axis], mask.ndim)
         return mask
 
     def narrowed(self, rows: Rows) -> Lazy:
@@ -128,47 +136,53 @@ class _Mask(View):
 
 
 class _Truncated(View):
+    """The samples of a padded array without their padding, but still cut to its shape."""
+
     def __init__(self, padded: Padded) -> None:
         super().__init__(padded.base, padded.shape)
-        self._sizes, self.element, self.rank = padded.sizes, padded.dtype, len(padded.shape) - 1
-        self.shape, self.dtype = padded.shape[:1], np.dtype(object)
+        self._sizes = padded.sizes
+        self.shape = padded.shape[:1]
+        self.dtype = np.dtype(object)
+        self.element = padded.dtype
+        self.rank = padded.sample_rank
 
     def read_rows(self, rows: Rows, context: BatchContext | None = None) -> Array:
-        pairs = zip(
-            self.base.read(Selection(rows), context), self._sizes[rows].tolist(), strict=True
-        )
+        samples = self.base.read(Selection(rows), context)
+        boxes = [tuple(map(slice, size)) for size in self._sizes[rows].tolist()]
         return objects(
-            np.array(sample[tuple(map(slice, size))], self.element) for sample, size in pairs
+            np.array(sample[box], self.element) for sample, box in zip(samples, boxes, strict=True)
         )
 
     def shapes(self) -> Rows:
         return self._sizes
 
 
-def _target(shape: Any, largest: list[int], label: str) -> tuple[int, ...]:
-    given = (
-        []
-        if shape is None
-        else list(shape)
-        if isinstance(shape, tuple | list | np.ndarray)
-        else [shape]
-    )
+def _target_shape(shape: Any, largest: list[int], label: str) -> tuple[int, ...]:
+    """The padded shape of a sample: `shape`, with the largest length wherever that gives none."""
+    if shape is None:
+        given = []
+    elif isinstance(shape, tuple | list | np.ndarray):
+        given = list(shape)
+    else:
+        given = [shape]
     if len(given) > len(largest):
+        noun = "axis" if len(largest) == 1 else "axes"
         raise ValueError(
-            f"`shape` is that of one sample, and those of {label} have {len(largest)} "
-            f"ax{'i' if len(largest) == 1 else 'e'}s, but got {shape!r}."
+            f"`shape` is that of one sample, and those of {label} have {len(largest)} {noun}, but "
+            f"got {shape!r}."
         )
-    given += [None] * (len(largest) - len(given))
-    target = tuple(
-        own if size is None else arguments.integer("shape", size, 1)
-        for size, own in zip(given, largest, strict=True)
-    )
+    lengths = list(largest)
+    for axis, length in enumerate(given):
+        if length is not None:
+            lengths[axis] = arguments.integer("shape", length, minimum=1)
+    target = tuple(lengths)
     if math.prod(target) >= 2**60:
         raise ValueError(f"A sample of {label} padded to {target} is more than any memory holds.")
     return target
 
 
-def _fitted(value: Any, dtype: np.dtype[Any], label: str) -> Any:
+def _fill_value(value: Any, dtype: np.dtype[Any], label: str) -> Any:
+    """`value` as `dtype` holds it. Raises if it cannot."""
     given = np.asarray(value)
     if dtype.kind in "SU":  # the default, 0, stands for the empty string
         symbol = np.array(value or "").astype(dtype.kind)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_h5seq.array.lazy import Lazy, View
+from keras_h5seq.array.lazy import Lazy, Overlap, View
 from keras_h5seq.formats.sparse import require_ascending
 from keras_h5seq.io.cache_paths import digest_of
 from keras_h5seq.prefetch.context import BatchContext
@@ -16,6 +16,8 @@ from keras_h5seq.rows import Array, Rows, objects
 
 
 class Segments(View):
+    """Row `i` is `base[offsets[i]:offsets[i + 1]]`."""
+
     def __init__(self, base: Lazy, offsets: Any) -> None:
         offsets = np.asarray(offsets)
         if offsets.ndim != 1 or len(offsets) < 2 or offsets.dtype.kind not in "iu":
@@ -23,13 +25,15 @@ class Segments(View):
                 "`offsets` must be integers: where each row starts, and then where the last ends. "
                 f"But for {base.label} it is {offsets.dtype} of shape {offsets.shape}."
             )
-        if base.element is not None:
+        if base.is_ragged:
             raise TypeError(f"segments() cuts a dense array, but {base.label} is ragged already.")
         self._offsets = offsets = offsets.astype(np.int64)
         require_ascending(offsets, base.shape[0], f"The offsets into {base.label}")
         super().__init__(base, digest_of(offsets.tobytes()))
-        self.shape, self.dtype = (len(offsets) - 1,), np.dtype(object)
-        self.element, self.rank = base.dtype, len(base.shape)
+        self.shape = (len(offsets) - 1,)
+        self.dtype = np.dtype(object)
+        self.element = base.dtype
+        self.rank = len(base.shape)
         self.catalog = base.catalog and base.catalog.renumbered(self._count_before)
 
     def shapes(self) -> Rows:
@@ -46,13 +50,15 @@ class Segments(View):
     def translate(self, selection: Selection) -> SourceReads:
         return span_requests(self.inputs, *self._spans(selection.rows))
 
-    def overlaps(self) -> list[tuple[Any, Rows | None]]:
+    def overlaps(self) -> list[Overlap]:
         return []
 
     def _spans(self, rows: Rows) -> tuple[Rows, Rows]:
-        return self._offsets[rows], self._offsets[rows + 1] - self._offsets[rows]
+        """Where each row starts in `base`, and its length."""
+        starts = self._offsets[rows]
+        return starts, self._offsets[rows + 1] - starts
 
-    def _count_before(self, rows: Rows) -> Rows:
-        return np.where(
-            rows == self.base.shape[0], self.shape[0], self._offsets[:-1].searchsorted(rows)
-        )
+    def _count_before(self, base_rows: Rows) -> Rows:
+        """How many segments start before each row of `base`. At its end, that is all of them."""
+        counts = self._offsets[:-1].searchsorted(base_rows)
+        return np.where(base_rows == self.base.shape[0], self.shape[0], counts)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import uuid
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -15,13 +15,17 @@ from keras_h5seq.array.views.patches import Patches
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import SourceReads
-from keras_h5seq.rows import BLOCK_BYTES, Array, Rows, box_at, objects
+from keras_h5seq.rows import BLOCK_BYTES, Array, Rows, box_at, objects, with_trailing_axes
 
 
 class Stitched(View):
+    """The samples that `patches` were cut from, made of `values` for each patch."""
+
     def __init__(self, patches: Patches, values: Lazy) -> None:
         super().__init__(patches.base, uuid.uuid4())  # no copy of it could be known to be true
-        self._patches, self._values, self.inputs = patches, values, (values,)
+        self._patches = patches
+        self._values = values
+        self.inputs = (values,)
         wanted = patches.shape[: 1 + len(patches.size)]
         if values.shape[: len(wanted)] != wanted or values.dtype.kind not in "biufc":
             raise ValueError(
@@ -29,58 +33,68 @@ class Stitched(View):
                 f"{wanted} and then any channels, but is {values.dtype} of shape {values.shape}."
             )
         self._channels = values.shape[len(wanted) :]
-        self._result: np.dtype[Any] = np.result_type(values.dtype, np.float32)
-        if patches.base.element is None:
-            self.shape = (self.shape[0], *self.shapes_of(0), *self._channels)
-            self.dtype = self._result
+        dtype = np.result_type(values.dtype, np.float32)
+        if patches.base.is_ragged:
+            self.element = dtype
+            self.rank = len(patches.size) + len(self._channels)
         else:
-            self.element, self.rank = self._result, len(patches.size) + len(self._channels)
-
-    def shapes_of(self, sample: int) -> list[int]:
-        shape: list[int] = self._patches.shape_of(sample).tolist()
-        return shape
+            self.shape = (self.shape[0], *self._shape_of(0))
+            self.dtype = dtype
 
     def shapes(self) -> Rows:
         leading = self._patches.shape_of(np.arange(self.shape[0]))
-        return np.column_stack(
-            [leading, np.tile(np.array(self._channels, np.int64), (len(leading), 1))]
-        )
+        channels = np.tile(np.array(self._channels, np.int64), (len(leading), 1))
+        return np.column_stack([leading, channels])
 
     def read_rows(self, rows: Rows, context: BatchContext | None = None) -> Array:
-        samples = map(self._sample, rows.tolist())
-        if self.element is not None:
+        samples = [self._stitch(sample) for sample in rows.tolist()]
+        if self.is_ragged:
             return objects(samples)
-        return next(samples)[None] if len(rows) == 1 else np.stack(list(samples))
+        if len(samples) == 1:  # it may be huge, so it is not copied
+            return samples[0][None]
+        return np.stack(samples)
 
     def translate(self, selection: Selection) -> SourceReads:
         return []  # the values are read in order, a block at a time
 
-    def _sample(self, number: int) -> Array:
-        patches, size = self._patches, self._patches.size
-        shape = (*self.shapes_of(number), *self._channels)
-        wide = np.result_type(self._result, float)
-        needed = math.prod(shape) * (wide.itemsize + self._result.itemsize)
+    def _shape_of(self, sample: int) -> tuple[int, ...]:
+        return (*self._patches.shape_of(sample).tolist(), *self._channels)
+
+    def _stitch(self, sample: int) -> Array:
+        shape = self._shape_of(sample)
+        # Sums are in double precision, so that the mean of equal values is that value.
+        sum_dtype = np.result_type(self.value_dtype, float)
+        needed = math.prod(shape) * (sum_dtype.itemsize + self.value_dtype.itemsize)
         machine.require_memory(
-            needed, f"Stitching {self.locate(number)}", "Stitch a `select` of it."
+            needed, f"Stitching {self.locate(sample)}", "Stitch a `select` of it."
         )
-        # In double precision, so that the mean of equal values is that value.
-        total, positions = np.zeros(shape, wide), patches.positions(number)
-        first, stop = patches.first_of(np.array([number, number + 1])).tolist()
-        step = max(1, BLOCK_BYTES // max(1, self._values.row_bytes))
-        blocks = (
-            self._values[np.arange(at, min(at + step, stop))] for at in range(first, stop, step)
-        )
-        corners = itertools.product(*(each.tolist() for each in positions))
-        for corner, value in zip(corners, itertools.chain.from_iterable(blocks), strict=True):
+        total = np.zeros(shape, sum_dtype)
+        size = self._patches.size
+        positions = self._patches.positions(sample)
+        corners = itertools.product(*(starts.tolist() for starts in positions))
+        for corner, value in zip(corners, self._values_of(sample), strict=True):
             total[box_at(corner, size)] += value
-        covers = []
-        for starts, length, extent in zip(positions, size, shape, strict=False):
-            places = np.arange(extent)
-            covers.append(
-                starts.searchsorted(places, "right") - starts.searchsorted(places - length, "right")
-            )
-        across = math.prod(np.ix_(*covers[1:]), start=np.ones((), np.int64))
+
+        # The patches over a value are the product of those over its position on each axis.
+        first_axis, *other_axes = map(_coverage, positions, size, shape)
+        in_layer = math.prod(np.ix_(*other_axes), start=np.ones((), np.int64))
+        in_layer = with_trailing_axes(in_layer, total.ndim - 1)
         with np.errstate(invalid="ignore"):  # NaN where a stride longer than a patch leaves gaps
-            for layer, count in enumerate(covers[0].tolist()):
-                total[layer] /= (across * count).reshape(across.shape + (1,) * len(self._channels))
-        return total.astype(self._result, copy=False)
+            for layer, count in enumerate(first_axis.tolist()):
+                total[layer] /= in_layer * count
+        return total.astype(self.value_dtype, copy=False)
+
+    def _values_of(self, sample: int) -> Iterator[Array]:
+        """The value of each of a sample's patches, read a block at a time."""
+        first, stop = self._patches.first_of(np.array([sample, sample + 1])).tolist()
+        step = max(1, BLOCK_BYTES // max(1, self._values.row_bytes))
+        for start in range(first, stop, step):
+            yield from self._values[np.arange(start, min(start + step, stop))]
+
+
+def _coverage(starts: Rows, patch_length: int, axis_length: int) -> Rows:
+    """How many patches lie over each position along one axis."""
+    positions = np.arange(axis_length)
+    begun = starts.searchsorted(positions, "right")
+    ended = starts.searchsorted(positions - patch_length, "right")
+    return begun - ended

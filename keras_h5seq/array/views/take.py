@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from keras_h5seq import arguments
-from keras_h5seq.array.lazy import Lazy, View
+from keras_h5seq.array.lazy import Lazy, Overlap, View
 from keras_h5seq.array.views.within import rows_within, warn_of_repeated_files
 from keras_h5seq.io.cache_paths import digest_of
 from keras_h5seq.prefetch.context import BatchContext
@@ -31,13 +31,21 @@ def taken(base: Lazy, rows: Any, within: Any = None) -> Taken:
 
 
 class Taken(View):
+    """The rows `picks` of `base`. If `picks` has more axes, each row is a stack of rows."""
+
+    picks: Rows
+
     def __init__(self, base: Lazy, picks: Rows, digest: str) -> None:
         super().__init__(base, digest)
-        self.picks, self._digest = picks, digest
-        self.shape, self.classes = (*picks.shape, *base.shape[1:]), base.classes
-        self.catalog = base.catalog and base.catalog.taken(picks.reshape(len(picks), -1)[:, 0])
+        self.picks = picks
+        self._digest = digest
+        self.shape = (*picks.shape, *base.shape[1:])
+        self.classes = base.classes
+        first_picks = picks.reshape(len(picks), -1)[:, 0]
+        self.catalog = base.catalog and base.catalog.taken(first_picks)
         if picks.ndim == 1:
-            self.element, self.rank = base.element, base.rank
+            self.element = base.element
+            self.rank = base.rank
 
     def read(self, selection: Selection, context: BatchContext | None = None) -> Array:
         values = self.base.read(self._in_base(selection), context)
@@ -50,30 +58,39 @@ class Taken(View):
         return [(self.base, self._in_base(selection))]
 
     def shapes(self) -> Rows:
-        return super().shapes() if self.element is None else self.base.shapes()[self.picks]
+        if self.is_ragged:
+            return self.base.shapes()[self.picks]
+        return super().shapes()
 
-    def overlaps(self) -> list[tuple[Any, Rows | None]]:
+    def overlaps(self) -> list[Overlap]:
         if self.picks.ndim > 1:
             return []
         return [
-            (each, self.picks if picks is None else picks[self.picks])
-            for each, picks in self.base.overlaps()
+            Overlap(pieces, self.picks if picks is None else picks[self.picks])
+            for pieces, picks in self.base.overlaps()
         ]
 
     def unpadded(self) -> Lazy | None:
-        inner = self.base.unpadded() if self.picks.ndim == 1 else None
+        if self.picks.ndim > 1:
+            return None
+        inner = self.base.unpadded()
         return inner and self._over(inner)
 
     def narrowed(self, rows: Rows) -> Lazy:
         inner = self.base.narrowed(self.picks[rows].ravel())
-        return self if inner is self.base else self._over(inner)
+        if inner is self.base:
+            return self
+        return self._over(inner)
 
     def mask(self) -> Lazy:
         return self._over(self.base.mask())
 
     def _in_base(self, selection: Selection) -> Selection:
         picks = self.picks[selection.rows]
-        return selection.by_row().moved(picks) if picks.ndim == 1 else Selection(picks.ravel())
+        if picks.ndim > 1:
+            return Selection(picks.ravel())
+        return selection.by_row().moved(picks)
 
     def _over(self, base: Lazy) -> Taken:
+        """The same picks from another array."""
         return Taken(base, self.picks, self._digest)

@@ -17,12 +17,12 @@ from keras_h5seq.rows import Array, Rows, objects
 
 
 class Transposed(View):
-    """`axes` count the sample axis too, even if samples are ragged."""
+    """`base.transpose(axes)`. The axes count the sample axis too, even if samples are ragged."""
 
     def __init__(self, base: Lazy, axes: Sequence[Any]) -> None:
-        rank = len(base.shape) if base.element is None else 1 + base.rank
-        given = [arguments.integer("axes", each) for each in axes] or list(range(rank))[::-1]
-        self._axes = [each + rank * (each < 0) for each in given]
+        rank = 1 + base.sample_rank
+        given = [arguments.integer("axes", axis) for axis in axes] or list(reversed(range(rank)))
+        self._axes = [axis + rank if axis < 0 else axis for axis in given]
         if sorted(self._axes) != list(range(rank)):
             raise ValueError(
                 f"`axes` must name each of the {rank} axes of {base.label} once, but got "
@@ -34,16 +34,18 @@ class Transposed(View):
                 f"If samples lie along another axis, pass H5Array(..., axis={self._axes[0]})."
             )
         super().__init__(base, self._axes)
-        self._inner = [each - 1 for each in self._axes[1:]]
-        self.element, self.rank, self.classes = base.element, base.rank, base.classes
-        if base.element is None:
-            self.shape = tuple(base.shape[each] for each in self._axes)
+        self._sample_axes = [axis - 1 for axis in self._axes[1:]]
+        self.element = base.element
+        self.rank = base.rank
+        self.classes = base.classes
+        if not base.is_ragged:
+            self.shape = tuple(base.shape[axis] for axis in self._axes)
 
     def read(self, selection: Selection, context: BatchContext | None = None) -> Array:
         values = self.base.read(self._in_base(selection), context)
-        if self.element is None or selection.size:
+        if not self.is_ragged or selection.size:
             return values.transpose(self._axes)
-        return objects(sample.transpose(self._inner) for sample in values)
+        return objects(sample.transpose(self._sample_axes) for sample in values)
 
     def translate(self, selection: Selection) -> SourceReads:
         return [(self.base, self._in_base(selection))]
@@ -57,22 +59,24 @@ class Transposed(View):
 
     def narrowed(self, rows: Rows) -> Lazy:
         inner = self.base.narrowed(rows)
-        return self if inner is self.base else Transposed(inner, self._axes)
+        if inner is self.base:
+            return self
+        return Transposed(inner, self._axes)
 
     @cached_property
     def _shapes(self) -> Rows:
-        return super().shapes() if self.element is None else self.base.shapes()[:, self._inner]
+        if self.is_ragged:
+            return self.base.shapes()[:, self._sample_axes]
+        return super().shapes()
 
     def _in_base(self, selection: Selection) -> Selection:
         if not selection.size:
             return selection
         # Ragged samples that are cut into boxes are alike along the axes that a box keeps whole.
-        size = np.array(
-            [*selection.size, *self._shapes[selection.starts[0], len(selection.size) :]]
-        )
-        corners = np.zeros((len(selection.starts), len(size)), np.int64)
-        corners[:, : len(selection.size)] = selection.corners
-        back = np.argsort(self._inner)
+        whole_axes = self._shapes[selection.starts[0], len(selection.size) :]
+        size = np.array([*selection.size, *whole_axes])
+        inverse = np.argsort(self._sample_axes)
+        corners = selection.corners_over(len(size))[:, inverse]
         return Selection(
-            selection.starts, selection.lengths, corners[:, back], tuple(size[back].tolist())
+            selection.starts, selection.lengths, corners, tuple(size[inverse].tolist())
         )

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from keras_h5seq import arguments, notify
-from keras_h5seq.array.lazy import Lazy, View
+from keras_h5seq.array.lazy import Lazy, Overlap, View
 from keras_h5seq.array.views.continuity import warn_of_breaks
 from keras_h5seq.io.cache_paths import digest_of
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import SourceReads, owned
-from keras_h5seq.rows import Array, Rows, as_rows, bounds_of, run_of
+from keras_h5seq.rows import Array, Rows, as_rows, bounds_of, ceil_div, run_of
 
 
 class Windows(View):
@@ -22,37 +22,42 @@ class Windows(View):
     def __init__(
         self, base: Lazy, length: Any, stride: Any, steps: Any, groups: Any, across: Any, pad: Any
     ) -> None:
-        self.length = arguments.integer("length", length, 1)
-        self._stride = arguments.integer("stride", stride, 1)
-        self._pad, self._steps = _padding(pad), _steps(steps, self.length)
+        self.length = arguments.integer("length", length, minimum=1)
+        self._stride = arguments.integer("stride", stride, minimum=1)
+        self._pad = _padding(pad)
+        self._steps = _steps(steps, self.length)
         # Series `s` has the time steps from `cuts[s]`, and the windows from `bounds[s]`.
-        self._cuts = cuts = _cuts(base, groups, arguments.flag("across", across))
+        self._cuts = _cuts(base, groups, arguments.flag("across", across))
         if across and self.length > 1:
-            warn_of_breaks(base, cuts)
-        sizes = np.diff(cuts)
-        counts = np.maximum(0, (sizes + sum(self._pad) - self.length) // self._stride + 1) * (
-            sizes > 0
-        )
+            warn_of_breaks(base, self._cuts)
+        sizes = np.diff(self._cuts)  # none is 0
+        last_starts = sizes + sum(self._pad) - self.length
+        counts = np.maximum(0, last_starts // self._stride + 1)
         self._bounds = bounds_of(counts)
-        super().__init__(
-            base, self.length, self._stride, self._steps, self._pad, digest_of(cuts.tobytes())
-        )
-        inner = () if isinstance(self._steps, int) else (len(self._steps),)
-        self.shape, self.classes = (int(self._bounds[-1]), *inner, *base.shape[1:]), base.classes
-        self._report_short(np.flatnonzero((counts == 0) & (sizes > 0)), sizes)
+        cuts_digest = digest_of(self._cuts.tobytes())
+        super().__init__(base, self.length, self._stride, self._steps, self._pad, cuts_digest)
+        window_count = int(self._bounds[-1])
+        if isinstance(self._steps, int):
+            self.shape = (window_count, *base.shape[1:])
+            self.element = base.element
+            self.rank = base.rank
+        else:
+            self.shape = (window_count, len(self._steps), *base.shape[1:])
+        self.classes = base.classes
+        self._report_short(np.flatnonzero(counts == 0), sizes)
         self.catalog = base.catalog and base.catalog.renumbered(self._count_before)
-        if not inner:
-            self.element, self.rank = base.element, base.rank
 
     @property
     def reach(self) -> int:
-        """No more windows than this, to each side, share a time step with one."""
+        """The most windows, to each side of one, that can share a time step with it."""
         return (self.length - 1 + sum(self._pad)) // self._stride + 1
 
     def spans(self, rows: Rows) -> tuple[Rows, Rows]:
         """The first time step of each window, and the one after its last."""
-        starts, lows, highs = self._places(rows)
-        return starts.clip(lows, highs), (starts + self.length - 1).clip(lows, highs) + 1
+        starts, series_firsts, series_lasts = self._places(rows)
+        firsts = starts.clip(series_firsts, series_lasts)
+        lasts = (starts + self.length - 1).clip(series_firsts, series_lasts)
+        return firsts, lasts + 1
 
     def read_rows(self, rows: Rows, context: BatchContext | None = None) -> Array:
         values = owned(self.base.read(self._time_steps(rows), context), self.base.element)
@@ -61,37 +66,45 @@ class Windows(View):
     def translate(self, selection: Selection) -> SourceReads:
         return [(self.base, self._time_steps(selection.rows))]
 
-    def overlaps(self) -> list[tuple[Any, Rows | None]]:
-        return [(self, None)]
+    def overlaps(self) -> list[Overlap]:
+        return [Overlap(self)]
 
     def _time_steps(self, rows: Rows) -> Selection:
-        steps, (starts, lows, highs) = self._steps, self._places(rows)
-        if isinstance(steps, range) and steps.step == 1 and not any(self._pad):
+        """The rows of `base` that make these windows."""
+        steps = self._steps
+        starts, series_firsts, series_lasts = self._places(rows)
+        if isinstance(steps, int):
+            picked = starts[:, None] + steps
+        elif steps.step == 1 and not any(self._pad):
             return Selection(starts + steps.start, len(steps))
-        picked = starts[:, None] + (steps if isinstance(steps, int) else as_rows(steps))
+        else:
+            picked = starts[:, None] + as_rows(steps)
         if any(self._pad):
-            picked.clip(lows[:, None], highs[:, None], out=picked)
+            picked.clip(series_firsts[:, None], series_lasts[:, None], out=picked)
         return Selection(picked.ravel())
 
     def _places(self, rows: Rows) -> tuple[Rows, Rows, Rows]:
         """Where each window starts, padding counted, and its series' first and last time step."""
-        if len(self._cuts) == 2:
-            return rows * self._stride - self._pad[0], self._cuts[:1], self._cuts[1:] - 1
+        pad_before, _ = self._pad
+        if len(self._cuts) == 2:  # one series
+            return rows * self._stride - pad_before, self._cuts[:1], self._cuts[1:] - 1
         series = run_of(self._bounds, rows)
-        lows = self._cuts[series]
-        starts = lows + (rows - self._bounds[series]) * self._stride - self._pad[0]
-        return starts, lows, self._cuts[series + 1] - 1
+        firsts = self._cuts[series]
+        starts = firsts + (rows - self._bounds[series]) * self._stride - pad_before
+        return starts, firsts, self._cuts[series + 1] - 1
 
     def _count_before(self, steps: Rows) -> Rows:
-        """A window belongs to the dataset in which it starts."""
+        """How many windows start before each time step. A window belongs where it starts."""
+        pad_before, _ = self._pad
         series = np.minimum(run_of(self._cuts, steps), len(self._cuts) - 2)
-        into = steps - self._cuts[series]
-        inside = np.where(into > 0, -(-(into + self._pad[0]) // self._stride), 0)
-        counts = np.minimum(self._bounds[series] + inside, self._bounds[series + 1])
+        into_series = steps - self._cuts[series]
+        in_series = np.where(into_series > 0, ceil_div(into_series + pad_before, self._stride), 0)
+        counts = np.minimum(self._bounds[series] + in_series, self._bounds[series + 1])
         before: Rows = np.where(steps == self._cuts[-1], self._bounds[-1], counts)
         return before
 
     def _report_short(self, short: Rows, sizes: Rows) -> None:
+        """Warn of the series that are too `short` for a window, or raise if all are."""
         remedy = "Pass `pad` to repeat their first and last steps, or across=True to join them"
         if not self.shape[0]:
             raise ValueError(
@@ -100,14 +113,17 @@ class Windows(View):
                 "if time lies along another axis, pass H5Array(..., axis=-1)."
             )
         if len(short):
+            verb = "is" if len(short) == 1 else "are"
+            example = self.base.locate(int(self._cuts[short[0]]))
             notify.warn(
-                f"{len(short):,} of {len(sizes):,} series {'is' if len(short) == 1 else 'are'} too "
-                f"short for a window of {self.length:,} steps, and left out, such as the one of "
-                f"{sizes[short[0]]:,} from {self.base.locate(int(self._cuts[short[0]]))}. {remedy}."
+                f"{len(short):,} of {len(sizes):,} series {verb} too short for a window of "
+                f"{self.length:,} steps, and left out, such as the one of {sizes[short[0]]:,} from "
+                f"{example}. {remedy}."
             )
 
 
 def _cuts(base: Lazy, groups: Any, across: bool) -> Rows:
+    """The bounds of the series, ascending and distinct."""
     cuts = np.array([0, base.shape[0]]) if across else base.cuts()
     if groups is None:
         return np.unique(cuts)
@@ -118,7 +134,8 @@ def _cuts(base: Lazy, groups: Any, across: bool) -> Rows:
 def _padding(pad: Any) -> tuple[int, int]:
     if not isinstance(pad, tuple | list) or len(pad) != 2:
         raise TypeError(f"`pad` must be two counts, (before, after), but got {pad!r:.80}.")
-    return arguments.integer("pad", pad[0], 0), arguments.integer("pad", pad[1], 0)
+    before, after = pad
+    return arguments.integer("pad", before, minimum=0), arguments.integer("pad", after, minimum=0)
 
 
 def _steps(steps: Any, length: int) -> int | range:

@@ -12,7 +12,6 @@ import warnings
 from typing import Any
 
 from keras_h5seq.array.h5array import lazy_of
-from keras_h5seq.array.pairing import require_paired
 from keras_h5seq.cli.suggest import known
 from keras_h5seq.cli.suggest.call import Suggestion
 from keras_h5seq.cli.suggest.guess import guess
@@ -23,6 +22,7 @@ from keras_h5seq.index.manifest import ScannedFile
 from keras_h5seq.index.paths import MemberPath, find_files
 from keras_h5seq.io.h5py_files import HDF5_ERRORS
 from keras_h5seq.io.remote.urls import Url, split_query
+from keras_h5seq.opening.pairing import require_paired
 from keras_h5seq.write.repack_plan import RepackSelection, plan_outputs
 
 _BATCH_VALUES = 2**27

@@ -14,12 +14,7 @@ import numpy as np
 
 from keras_h5seq.array.adapters import InMemory
 from keras_h5seq.array.lazy import Lazy
-from keras_h5seq.array.stored import Stored
-from keras_h5seq.array.views.encode import Encoded
-from keras_h5seq.array.views.labels import PerDataset
-from keras_h5seq.array.views.lookup import LookedUp
-from keras_h5seq.array.views.take import Taken
-from keras_h5seq.order.members import listed, row_ranges_of
+from keras_h5seq.order.members import Members, listed, row_ranges_of
 from keras_h5seq.order.row_order import RowOrder
 from keras_h5seq.readers.composed import ArraySource
 from keras_h5seq.readers.selection import Selection
@@ -27,55 +22,64 @@ from keras_h5seq.readers.source import Source, descendants
 from keras_h5seq.rows import Array
 from keras_h5seq.sequence.sources import Sources
 
-# Of each stored array: so many evenly spread rows, and of a large row only a box in its middle.
-_ROWS, _RAGGED_ROWS, _MOST_VALUES = 256, 32, 2**14
+# The sample of an array's values: so many evenly spread rows, dense or ragged, and of a large row
+# only a box in its middle.
+_SAMPLED_ROWS = 256
+_SAMPLED_RAGGED_ROWS = 32
+_MOST_VALUES_IN_ROW = 2**14
 
 _known: weakref.WeakKeyDictionary[RowOrder | Sources, str] = weakref.WeakKeyDictionary()
 
 
-def of_rows(plan: RowOrder) -> str:
-    """The view's rows in its order, and their chances. It is the same for every shard."""
-    if plan not in _known:
-        ranges = row_ranges_of(plan.members)
-        starts = ranges.starts if ranges else listed(plan.members, "A state")
-        stops = starts + (ranges.lengths if ranges else 1)
-        is_break = starts[1:] != stops[:-1]
-        parts = [starts[np.append(True, is_break)], stops[np.append(is_break, True)]]
-        if plan.draw and len(plan.draw.cumulative) == len(plan.members):
-            parts.append(plan.draw.cumulative.astype(np.float32))
-        if plan.mix:
-            parts += [
-                plan.mix.by_label,
-                plan.mix.bounds,
-                plan.mix.weights,
-                np.array(plan.mix.together),
-            ]
-        _known[plan] = _digest(parts)
-    return _known[plan]
+def of_rows(order: RowOrder) -> str:
+    """A digest of a view's rows and of their chances. It is the same for every shard."""
+    if order not in _known:
+        parts = list(_runs_of(order.members))
+        if order.draw and len(order.draw.cumulative) == len(order.members):
+            parts.append(order.draw.cumulative.astype(np.float32))
+        if mix := order.mix:
+            parts += [mix.by_label, mix.bounds, mix.weights, np.array(mix.together)]
+        _known[order] = _digest(parts)
+    return _known[order]
 
 
 def of_data(sources: Sources) -> str:
+    """A digest of the shapes of a loader's arrays, and of a sample of the values behind them."""
     if sources not in _known:
-        parts: list[Any] = []
-        for _, given in sources.named:
-            source = given if isinstance(given, Lazy) else ArraySource(given)
+        parts = []
+        for _, source in sources.named:
+            if not isinstance(source, Lazy):
+                source = InMemory(ArraySource(source))
             parts.append(np.array(source.shape))
-            for each in descendants([source], sources.stored):
-                if isinstance(each, Taken):
-                    parts.append(each.picks)
-                elif isinstance(
-                    each, Stored | InMemory | ArraySource | Encoded | PerDataset | LookedUp
-                ):
-                    parts += [] if getattr(each, "has_paths", False) else [_sample_of(each)]
+            for inner in descendants([source], sources.stored):
+                if not isinstance(inner, Lazy):
+                    continue
+                if inner.picks is not None:
+                    parts.append(inner.picks)
+                if inner.has_own_values:
+                    parts.append(_sample_of(inner))
         _known[sources] = _digest(parts)
     return _known[sources]
 
 
+def _runs_of(members: Members) -> tuple[Array, Array]:
+    """The starts and the stops of the longest runs of consecutive rows."""
+    if ranges := row_ranges_of(members):
+        starts = ranges.starts
+        stops = starts + ranges.lengths
+    else:
+        starts = listed(members, "A state")
+        stops = starts + 1
+    is_break = starts[1:] != stops[:-1]
+    return starts[np.append(True, is_break)], stops[np.append(is_break, True)]
+
+
 def _sample_of(source: Source) -> Array:
-    count = min(source.shape[0], _ROWS if source.element is None else _RAGGED_ROWS)
-    rows = np.array([n * (source.shape[0] - 1) // max(1, count - 1) for n in range(count)])
+    count = min(source.shape[0], _SAMPLED_RAGGED_ROWS if source.is_ragged else _SAMPLED_ROWS)
+    last_row = source.shape[0] - 1
+    rows = np.array([number * last_row // max(1, count - 1) for number in range(count)])
     size = np.array(source.shape[1:], np.int64)
-    while size.prod(dtype=float) > _MOST_VALUES:
+    while size.prod(dtype=float) > _MOST_VALUES_IN_ROW:
         size[size.argmax()] //= 2
     if tuple(size) == source.shape[1:]:
         return source[rows]
@@ -83,20 +87,23 @@ def _sample_of(source: Source) -> Array:
     return source.read(Selection(rows, 1, corners, tuple(size.tolist())))
 
 
-def _digest(parts: list[Any]) -> str:
+def _digest(parts: list[Array]) -> str:
     digest = hashlib.sha256()
 
     def add(values: Any) -> None:
-        if isinstance(values, str | bytes):
-            digest.update(
-                values if isinstance(values, bytes) else values.encode(errors="surrogatepass")
-            )
-        elif (values := np.asarray(values)).dtype.names:
+        if isinstance(values, str):
+            values = values.encode(errors="surrogatepass")
+        if isinstance(values, bytes):
+            digest.update(values)
+            return
+        values = np.asarray(values)
+        if values.dtype.names:
             for name in values.dtype.names:
                 add(values[name])
         elif values.dtype.kind in "OSUT":
-            for each in values.ravel().tolist():
-                add(each if values.ndim or isinstance(each, str | bytes) else repr(each))
+            for value in values.ravel().tolist():
+                is_lone_object = not values.ndim and not isinstance(value, str | bytes)
+                add(repr(value) if is_lone_object else value)
         else:
             digest.update(f"{values.shape}".encode())
             digest.update(values.astype(values.dtype.newbyteorder("<")).tobytes())

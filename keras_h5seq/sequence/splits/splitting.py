@@ -137,7 +137,7 @@ def _units(sources: Sources, members: Members, rules: Rules) -> _Units | None:
         and isinstance(rules.groups, str | None)
     ):
         rows, weights = _by_sample(patches, stretches)
-        positions, samples = bounds_of(weights)[:-1], patches.under(rows)
+        positions, samples = bounds_of(weights)[:-1], patches.samples_of(rows)
     elif patches:
         rows = listed(members, "A split")
         samples = _samples_of(sources, rows)
@@ -172,7 +172,7 @@ def _samples_of(sources: Sources, rows: Rows) -> Rows:
     for patches, picks in (each for each in sources.overlaps if isinstance(each[0], Patches)):
         numbers = rows if picks is None else picks[rows]
         is_new = (numbers >= 0) & (samples < 0)
-        samples[is_new] = first + patches.under(numbers[is_new])
+        samples[is_new] = first + patches.samples_of(numbers[is_new])
         first += patches.base.shape[0]
     return samples
 
@@ -180,8 +180,8 @@ def _samples_of(sources: Sources, rows: Rows) -> Rows:
 def _by_sample(patches: Patches, stretches: RowRanges) -> tuple[Rows, Rows]:
     """The stretches, cut wherever a new sample begins."""
     stops = stretches.starts + stretches.lengths
-    firsts = patches.under(stretches.starts)
-    counts = patches.under(stops - 1) - firsts + 1
+    firsts = patches.samples_of(stretches.starts)
+    counts = patches.samples_of(stops - 1) - firsts + 1
     samples = spanned(firsts, counts)
     starts = np.maximum(np.repeat(stretches.starts, counts), patches.first_of(samples))
     return starts, np.minimum(np.repeat(stops, counts), patches.first_of(samples + 1)) - starts
