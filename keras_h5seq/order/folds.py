@@ -12,7 +12,7 @@ from keras_h5seq.rows import Rows
 
 
 def by_row(classes: Rows, count: int, rng: np.random.Generator | None) -> Rows:
-    """Each class is cut into stretches, or dealt at random; folds differ by one row at most."""
+    """Each class is cut into stretches, or with `rng` dealt at random. Folds differ by a row at most."""
     order = order_by_class(classes, rng)
     turns = np.arange(len(classes)) % count
     folds = np.empty(len(classes), np.int64)
@@ -27,24 +27,34 @@ def by_group(
     rng: np.random.Generator | None,
     weights: Rows | None = None,
 ) -> Rows:
-    """Each group, the largest or any first, goes to the fold that most lacks its like."""
+    """Deal out whole groups: the largest first, or with `rng` in a random order.
+
+    With `weights`, each entry stands for so many rows.
+    """
     sizes = np.bincount(groups, weights)
     if len(sizes) < count:
         raise ValueError(f"{count} folds need as many groups, but there are only {len(sizes):,}.")
-    order = np.argsort(-sizes, kind="stable") if rng is None else rng.permutation(len(sizes))
+    if rng is None:
+        order = np.argsort(-sizes, kind="stable")
+    else:
+        order = rng.permutation(len(sizes))
     folds = np.empty(len(sizes), np.int64)
-    if classes is None:
-        loads = [(0.0, fold) for fold in range(count)]
+    if classes is None:  # each group goes to the smallest fold so far
+        smallest_first = [(0.0, fold) for fold in range(count)]
         for group in order.tolist():
-            load, folds[group] = loads[0]
-            heapq.heapreplace(loads, (load + sizes[group], loads[0][1]))
+            size, fold = smallest_first[0]
+            folds[group] = fold
+            heapq.heapreplace(smallest_first, (size + sizes[group], fold))
         return folds[groups]
-    shares = class_shares(groups, classes, weights)
-    held = np.zeros((classes.max() + 1, count))
-    totals = np.zeros(count)
+
+    # Each group goes to the fold that has least of its classes, or else to the smaller.
+    shares_of = class_shares(groups, classes, weights)
+    held_shares = np.zeros((classes.max() + 1, count))
+    fold_sizes = np.zeros(count)
     for group in order.tolist():
-        own, share = shares(group)
-        folds[group] = fold = np.lexsort((totals, share @ held[own]))[0]
-        held[own, fold] += share
-        totals[fold] += sizes[group]
+        own_classes, shares = shares_of(group)
+        fold = np.lexsort((fold_sizes, shares @ held_shares[own_classes]))[0]
+        folds[group] = fold
+        held_shares[own_classes, fold] += shares
+        fold_sizes[fold] += sizes[group]
     return folds[groups]

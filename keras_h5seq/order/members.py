@@ -9,10 +9,11 @@ from keras_h5seq.rows import Rows, as_rows, bounds_of, run_of, spanned
 
 
 class RowRanges:
-    """So many consecutive rows from each start, end to end."""
+    """`lengths[i]` consecutive rows from each `starts[i]`, end to end."""
 
     def __init__(self, starts: Rows, lengths: Rows) -> None:
-        self.starts, self.lengths = starts[lengths > 0], lengths[lengths > 0]
+        self.starts = starts[lengths > 0]
+        self.lengths = lengths[lengths > 0]
         self._bounds = bounds_of(self.lengths)
 
     def __len__(self) -> int:
@@ -24,15 +25,18 @@ class RowRanges:
         return rows
 
     def between(self, start: int, stop: int) -> RowRanges:
-        lows, highs = self._bounds[:-1].clip(start, stop), self._bounds[1:].clip(start, stop)
-        return RowRanges(self.starts + lows - self._bounds[:-1], highs - lows)
+        """The rows from position `start` to position `stop`."""
+        firsts = self._bounds[:-1].clip(start, stop)
+        ends = self._bounds[1:].clip(start, stop)
+        return RowRanges(self.starts + firsts - self._bounds[:-1], ends - firsts)
 
 
 class Remainder:
-    """`rows` without those at some ascending positions. It holds no list of its own."""
+    """`rows` without those at some ascending positions. It holds no list of the rows that stay."""
 
     def __init__(self, rows: Members, dropped: Rows) -> None:
-        self._rows, self._kept_before = rows, dropped - np.arange(len(dropped))
+        self._rows = rows
+        self._kept_before = dropped - np.arange(len(dropped))  # for each dropped row
 
     def __len__(self) -> int:
         return len(self._rows) - len(self._kept_before)
@@ -45,6 +49,7 @@ Members = range | Rows | RowRanges | Remainder
 
 
 def pick(members: Members, positions: range | Rows) -> Members:
+    """The members at some positions, in a form that takes as little memory as it can."""
     if not isinstance(positions, range):
         return take(members, positions)
     if positions == range(len(members)):
@@ -53,49 +58,54 @@ def pick(members: Members, positions: range | Rows) -> Members:
         return members.between(positions.start, positions.stop)
     if isinstance(members, RowRanges | Remainder):
         return members.at(as_rows(positions))
+    if not positions:
+        return range(0)
     # A range that counts down to 0 stops at -1, which a slice would read as the end.
     stop = positions.stop if positions.stop >= 0 else None
-    return members[positions.start : stop : positions.step] if positions else range(0)
+    return members[positions.start : stop : positions.step]
 
 
 def take(members: Members, positions: Rows) -> Rows:
-    if not isinstance(members, range):
-        return members[positions] if isinstance(members, np.ndarray) else members.at(positions)
-    if members.start == 0 and members.step == 1:
-        return positions
-    return members.start + positions * members.step
+    """The row numbers at some positions."""
+    if isinstance(members, range):
+        if members.start == 0 and members.step == 1:
+            return positions
+        return members.start + positions * members.step
+    if isinstance(members, np.ndarray):
+        return members[positions]
+    return members.at(positions)
 
 
 def listed(members: Members, purpose: str) -> Rows:
-    """Each row's number, for work that takes several numbers a row."""
+    """Every member's row number. Raises if `purpose`, at four numbers a row, would not fit."""
     remedy = "Take a `subset` first, or split without shuffle, stratify and groups."
     machine.require_memory(32 * len(members), f"{purpose} for {len(members):,} rows", remedy)
     if isinstance(members, RowRanges):
         return spanned(members.starts, members.lengths)
-    return (
-        members.at(np.arange(len(members))) if isinstance(members, Remainder) else as_rows(members)
-    )
+    if isinstance(members, Remainder):
+        return members.at(np.arange(len(members)))
+    return as_rows(members)
 
 
 def row_ranges_of(members: Members) -> RowRanges | None:
-    """None for rows that are held one by one."""
+    """The members as ranges; None if they are held one by one."""
+    if isinstance(members, RowRanges):
+        return members
     if isinstance(members, range) and (members.step == 1 or len(members) < 2):
         return RowRanges(np.array([members.start]), np.array([len(members)]))
-    return members if isinstance(members, RowRanges) else None
+    return None
 
 
 def without(members: Members, positions: range) -> Members:
-    """All but those at a run of positions."""
-    if row_ranges_of(members) is None:
+    """All the members but those at a run of positions."""
+    ranges = row_ranges_of(members)
+    if ranges is None:
         return Remainder(members, as_rows(positions))
-    parts = (
-        pick(members, range(positions.start)),
-        pick(members, range(positions.stop, len(members))),
-    )
-    if not len(parts[0]) or not len(parts[1]):
-        return max(parts, key=len)
-    before, after = map(row_ranges_of, parts)
-    assert before and after  # noqa: PT018
-    return RowRanges(
-        np.append(before.starts, after.starts), np.append(before.lengths, after.lengths)
-    )
+    if positions.start == 0:
+        return pick(members, range(positions.stop, len(members)))
+    if positions.stop == len(members):
+        return pick(members, range(positions.start))
+    before = ranges.between(0, positions.start)
+    after = ranges.between(positions.stop, len(members))
+    starts = np.append(before.starts, after.starts)
+    return RowRanges(starts, np.append(before.lengths, after.lengths))

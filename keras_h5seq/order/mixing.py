@@ -10,108 +10,138 @@ from __future__ import annotations
 
 import fractions
 import math
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from keras_h5seq.order.permutation import ROUNDS, encrypted
+from keras_h5seq.order.recent import Recent
 from keras_h5seq.order.streams import Stream, generator
 from keras_h5seq.rows import Array, Rows, bounds_of
 
 # Shares that are no simple fractions are rounded to so many parts of the whole.
 _FINEST = 2**14
+_LARGEST_SIMPLE_DENOMINATOR = 1000
+_MOST_SIMPLE_SHARES = 1000
 # About so many rows are worked out at a time, since that takes over a hundred NumPy calls.
 _BLOCK = 2**12
 
 
+class _Schedule(NamedTuple):
+    """For each batch and each of its runs: the label, and how many runs of that label came before."""
+
+    labels: Array
+    ranks: Array
+
+
 class Mix:
-    """`labels` numbers the label of each position in a view. `shares` has one a label."""
+    """The endless sequence of mixed batches.
+
+    Args:
+        labels: The number of the label at each position in a view.
+        shares: One for each label.
+        together: The rows in a run.
+
+    Attributes:
+        by_label: All positions, label by label.
+        bounds: Where each label's positions begin in `by_label`.
+        weights: The shares as small whole numbers.
+    """
 
     def __init__(self, labels: Rows, shares: Array, together: int) -> None:
         self.by_label = labels.argsort(kind="stable").astype(np.min_scalar_type(len(labels)))
-        self.bounds, self.together = bounds_of(np.bincount(labels)), together
+        self.bounds = bounds_of(np.bincount(labels))
         self.weights = _whole_numbers(shares)
-        self.__setstate__({})
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._blocks: dict[tuple[int, ...], Rows] = {}
-        self._schedules: dict[tuple[int, ...], tuple[Array, Array]] = {}
+        self.together = together
+        self._blocks = Recent[Rows](4)
+        self._schedules = Recent[_Schedule](2)
 
     def chances(self) -> Array:
         """The share of all draws that each position gets."""
-        counts, chances = np.diff(self.bounds), np.empty(len(self.by_label))
+        counts = np.diff(self.bounds)
+        chances = np.empty(len(self.by_label))
         chances[self.by_label] = (self.weights / self.weights.sum() / counts).repeat(counts)
         return chances
 
     def positions(self, seed: int, batch_size: int, number: int) -> Rows:
-        """Those of batch `number` of the endless sequence."""
-        runs, total = batch_size // self.together, int(self.weights.sum())
-        cycle, step = total // math.gcd(total, runs), max(1, _BLOCK // batch_size)
+        """The positions of batch `number` of the endless sequence."""
+        runs = batch_size // self.together
+        total_weight = int(self.weights.sum())
+        batches_in_cycle = total_weight // math.gcd(total_weight, runs)
+        batches_in_block = max(1, _BLOCK // batch_size)
         # A schedule is a whole number of cycles, and a block is a part of one schedule.
-        length = max(1, step // cycle) * cycle
-        turn, index = divmod(number, length)
-        key, first = (seed, runs, turn), index - index % step
-        if (block := self._blocks.get((*key, first))) is None:
-            schedule = self._schedules.get(key) or self._schedule(
-                seed, runs, turn, cycle, length // cycle
-            )
-            self._schedules = dict([*list(self._schedules.items())[-1:], (key, schedule)])
-            labels, ranks = (each[first : first + step].astype(np.int64) for each in schedule)
-            block = self._rows(
-                seed, labels, ranks + turn * (length * runs * self.weights // total)[labels]
-            )
-            self._blocks = dict([*list(self._blocks.items())[-3:], ((*key, first), block)])
+        cycles = max(1, batches_in_block // batches_in_cycle)
+        batches_in_schedule = cycles * batches_in_cycle
+        turn, index = divmod(number, batches_in_schedule)
+        first = index - index % batches_in_block
+
+        block = self._blocks.get((seed, runs, turn, first))
+        if block is None:
+            schedule = self._schedules.get((seed, runs, turn))
+            if schedule is None:
+                schedule = self._make_schedule(seed, runs, turn, batches_in_cycle, cycles)
+                self._schedules.add((seed, runs, turn), schedule)
+            labels = schedule.labels[first : first + batches_in_block].astype(np.int64)
+            ranks = schedule.ranks[first : first + batches_in_block].astype(np.int64)
+            runs_in_schedule = batches_in_schedule * runs * self.weights // total_weight
+            block = self._positions_of_runs(seed, labels, ranks + turn * runs_in_schedule[labels])
+            self._blocks.add((seed, runs, turn, first), block)
         positions: Rows = block[index - first]
         return positions
 
-    def _schedule(
-        self, seed: int, runs: int, turn: int, cycle: int, count: int
-    ) -> tuple[Array, Array]:
-        """For each run of `count` cycles: its label, and how many of that label precede it."""
+    def _make_schedule(
+        self, seed: int, runs: int, turn: int, batches_in_cycle: int, cycles: int
+    ) -> _Schedule:
         rng = generator(seed, Stream.MIX, turn)
-        quotas = self.weights * cycle * runs // self.weights.sum()
-        orders = rng.permuted(
-            np.tile(np.arange(len(quotas), dtype=np.int32), (count, 1)), axis=1
-        ).ravel()
-        dealt = orders.repeat(quotas[orders]).reshape(count, runs, cycle).transpose(0, 2, 1)
-        turns = rng.permuted(np.tile(np.arange(cycle), (count, 1)), axis=1)
-        labels = dealt[np.arange(count)[:, None], turns].reshape(-1, runs)
-        ranks = np.empty(labels.size, np.int32)
-        firsts = bounds_of(quotas * count)[:-1].repeat(quotas * count)
-        ranks[labels.argsort(axis=None, kind="stable")] = np.arange(labels.size) - firsts
-        return labels, ranks.reshape(labels.shape)
+        quotas = self.weights * batches_in_cycle * runs // self.weights.sum()  # runs in a cycle
+        all_labels = np.tile(np.arange(len(quotas), dtype=np.int32), (cycles, 1))
+        label_orders = rng.permuted(all_labels, axis=1).ravel()
+        laid_out = label_orders.repeat(quotas[label_orders])
+        dealt = laid_out.reshape(cycles, runs, batches_in_cycle).transpose(0, 2, 1)
+        batch_orders = rng.permuted(np.tile(np.arange(batches_in_cycle), (cycles, 1)), axis=1)
+        labels = dealt[np.arange(cycles)[:, None], batch_orders].reshape(-1, runs)
 
-    def _rows(self, seed: int, labels: Rows, ranks: Rows) -> Rows:
+        run_counts = quotas * cycles
+        label_starts = bounds_of(run_counts)[:-1].repeat(run_counts)
+        ranks = np.empty(labels.size, np.int32)
+        ranks[labels.argsort(axis=None, kind="stable")] = np.arange(labels.size) - label_starts
+        return _Schedule(labels, ranks.reshape(labels.shape))
+
+    def _positions_of_runs(self, seed: int, labels: Rows, ranks: Rows) -> Rows:
         """The positions for the runs with these labels, each the `rank`-th of its label."""
         draws = (ranks[..., None] * self.together + np.arange(self.together)).ravel()
-        of_row = labels.repeat(self.together)
-        sizes = self.bounds[of_row + 1] - self.bounds[of_row]
+        label_of_row = labels.repeat(self.together)
+        label_starts = self.bounds[label_of_row]
+        sizes = self.bounds[label_of_row + 1] - label_starts
         passes, places = np.divmod(draws, sizes)
         # Each pass of each label is encrypted with keys of its own.
-        odd = generator(seed, Stream.MIX).integers(
-            2**64, size=(ROUNDS, 1), dtype=np.uint64
-        ) | np.uint64(1)
-        keys = (passes * len(self.weights) + of_row + 1).astype(np.uint64) * odd
+        rng = generator(seed, Stream.MIX)
+        odd_factors = rng.integers(2**64, size=(ROUNDS, 1), dtype=np.uint64) | np.uint64(1)
+        pass_numbers = passes * len(self.weights) + label_of_row + 1
+        keys = pass_numbers.astype(np.uint64) * odd_factors
         keys ^= keys >> np.uint64(29)
         bases = np.ceil(np.sqrt(sizes)).astype(np.uint64)
         shuffled = encrypted(places, sizes.astype(np.uint64), bases, keys)
-        positions: Rows = self.by_label[self.bounds[of_row] + shuffled].astype(np.int64)
+        positions: Rows = self.by_label[label_starts + shuffled].astype(np.int64)
         return positions.reshape(len(labels), -1)
 
 
 def _whole_numbers(shares: Array) -> Rows:
     """Small whole numbers in the ratio of `shares`. A share above 0 stays above 0."""
     distinct, inverse = np.unique(shares / shares.max(), return_inverse=True)
-    simple = [fractions.Fraction(each).limit_denominator(1000) for each in distinct[:1000].tolist()]
-    scale = math.lcm(*(each.denominator for each in simple))
-    is_simple = len(simple) == len(distinct) and np.allclose(
-        np.array(simple, float), distinct, 1e-9, 0
-    )
-    if not is_simple or scale > _FINEST:
-        scale = _FINEST
-    weights: Rows = np.maximum(np.round(distinct * scale), distinct > 0).astype(np.int64)[inverse]
+    rounded = np.round(distinct * _common_denominator(distinct))
+    weights: Rows = np.maximum(rounded, distinct > 0).astype(np.int64)[inverse]
     return weights // int(np.gcd.reduce(weights))
+
+
+def _common_denominator(shares: Array) -> int:
+    """What makes whole numbers of `shares`, if they are simple fractions; else `_FINEST`."""
+    if len(shares) > _MOST_SIMPLE_SHARES:
+        return _FINEST
+    nearest = [
+        fractions.Fraction(share).limit_denominator(_LARGEST_SIMPLE_DENOMINATOR)
+        for share in shares.tolist()
+    ]
+    if not np.allclose(np.array(nearest, float), shares, rtol=1e-9, atol=0):
+        return _FINEST
+    return min(_FINEST, math.lcm(*(fraction.denominator for fraction in nearest)))

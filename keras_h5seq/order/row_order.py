@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-import math
+import itertools
 import os
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ from keras_h5seq.order.mixing import Mix
 from keras_h5seq.order.permutation import PermutationCache
 from keras_h5seq.order.streams import Stream, generator
 from keras_h5seq.properties import cached_property
-from keras_h5seq.rows import Array, Rows
+from keras_h5seq.rows import Array, Rows, ceil_div
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -29,6 +28,13 @@ class Draw:
 
     def positions(self, rng: np.random.Generator, count: int) -> Rows:
         return self.start + self.cumulative.searchsorted(rng.random(count), side="right")
+
+
+class Bucketing(NamedTuple):
+    """The size of each row of the sources, and how many buckets are wanted."""
+
+    sizes: Array
+    bucket_count: int
 
 
 class Recut(NamedTuple):
@@ -49,11 +55,10 @@ class RowOrder:
 
     Attributes:
         members: The view's rows, in its order.
-        steps: Batches in an epoch, cut from an endless chain of passes; None for one pass.
+        steps: The batches in an epoch, cut from an endless chain of passes; None for one pass.
         shards: Each (index, count) that was applied, in turn.
         is_ordered: Whether this is `ordered()`, whose shards are a fixed partition.
-        bucketing: The size of each row of the sources, and how many buckets are wanted.
-        name: Equal for copies of this plan in other processes, and for no other.
+        name: Equal for copies of this object in other processes, and for no other.
     """
 
     members: Members
@@ -66,19 +71,20 @@ class RowOrder:
     shards: tuple[tuple[int, int], ...] = ()
     draw: Draw | None = None
     is_ordered: bool = False
-    bucketing: tuple[Array, int] | None = None
+    bucketing: Bucketing | None = None
     mix: Mix | None = None
     recut: Recut | None = None
     name: bytes = dataclasses.field(default_factory=lambda: os.urandom(12))
     permutations: PermutationCache = dataclasses.field(default_factory=PermutationCache, repr=False)
 
     def but(self, **changes: Any) -> RowOrder:
-        """Another plan. A recut is of one loader's run, and does not carry over by itself."""
-        fresh: dict[str, Any] = {
-            "name": os.urandom(12),
-            "recut": None,
-        }
-        return dataclasses.replace(self, **fresh | changes)
+        """Another row order with these changes. It has a new name, and a recut only if given one."""
+        changes.setdefault("recut", None)
+        return dataclasses.replace(self, name=os.urandom(12), **changes)
+
+    def without_recut(self) -> RowOrder:
+        """The same rows, cut into batches from the top of the epoch again."""
+        return self.but(recut=None)
 
     def ordered(self, drop_remainder: bool = False) -> RowOrder:
         return self.but(
@@ -93,7 +99,7 @@ class RowOrder:
         )
 
     def resampled(self, weights: NDArray[np.float64]) -> RowOrder:
-        """`weights` are for all members, or for the partition."""
+        """A row order that draws by `weights`, which are for all members or for the partition."""
         cumulative = np.cumsum(weights / weights.max())
         start = 0 if len(weights) == len(self.members) else self.partition.start
         return self.but(draw=Draw(start, cumulative / cumulative[-1]), mix=None, is_ordered=False)
@@ -106,9 +112,10 @@ class RowOrder:
         return Buckets.of(sizes[listed(self.members, "bucket()")], count)
 
     def bucket_of(self, row: int) -> int:
-        """The bucket of a member."""
-        assert self.bucketing and self.buckets  # noqa: PT018
-        return int(self.buckets.edges.searchsorted(self.bucketing[0][row]))
+        """The bucket of a row that is a member."""
+        assert self.bucketing is not None
+        assert self.buckets is not None
+        return int(self.buckets.edges.searchsorted(self.bucketing.sizes[row]))
 
     @property
     def is_random(self) -> bool:
@@ -119,7 +126,9 @@ class RowOrder:
         """The positions in `members` that `ordered()` serves."""
         part = range(len(self.members))
         for index, count in self.shards:
-            part = part[len(part) * index // count : len(part) * (index + 1) // count]
+            start = len(part) * index // count
+            stop = len(part) * (index + 1) // count
+            part = part[start:stop]
         return part
 
     @cached_property
@@ -136,9 +145,10 @@ class RowOrder:
         if self.steps is not None:
             return self.steps
         if self.buckets and self.draw is None:
-            return self.buckets.count(self._cut)
-        full, rest = divmod(self.num_samples, self.batch_size)
-        return full + (rest > 0 and not self.drop_remainder)
+            return self.buckets.step_count(self._cut)
+        if self.drop_remainder:
+            return self.num_samples // self.batch_size
+        return int(ceil_div(self.num_samples, self.batch_size))
 
     def __len__(self) -> int:
         return self.num_batches
@@ -149,34 +159,8 @@ class RowOrder:
             start = index * self.batch_size
             return self._shuffled_rows(epoch, start, start + self.batch_size)
         if self.buckets and self.draw is None:
-            count, seed = self.buckets.count(self._cut), self.seed if self.shuffle else None
-            place = divmod(epoch * self.steps + index, count) if self.steps else (epoch, index)
-            return take(self.members, self.buckets.positions(self._cut, seed, *place))
-        origin, number = self._origin(epoch, index)
-        start, chain = number * self.batch_size, self.chain_steps
-        stop = (
-            start + self.batch_size
-            if chain
-            else min(start + self.batch_size, self.rows_left(origin))
-        )
-        positions = np.arange(start, stop, dtype=np.int64)
-        if self.draw is not None and self.buckets:
-            # Shards that draw from all rows take the same bucket, so that their batches are alike.
-            shared = generator(self.seed, Stream.BUCKETS, epoch, index)
-            own = self._rng(Stream.DRAW, epoch, index)
-            positions = self.buckets.drawn(self._all_chances, shared, own, stop - start)
-        elif self.draw is not None:
-            positions = self.draw.positions(self._rng(Stream.DRAW, epoch, index), stop - start)
-        elif self.mix:
-            first = origin + int(self._unsharded(positions[:1], origin)[0])
-            positions = self.mix.positions(self.seed, self.batch_size, first // self.batch_size)
-        elif self.is_ordered:
-            positions += self.partition.start + origin
-        elif not chain:
-            positions = self._shuffled(epoch, origin + self._unsharded(positions, origin))
-        else:
-            positions = self._in_chain(origin + self._unsharded(positions, origin))
-        return take(self.members, positions)
+            return take(self.members, self._positions_in_bucket(self.buckets, epoch, index))
+        return take(self.members, self._positions(epoch, index))
 
     def rows_of_each(self, epoch: int, indices: range) -> list[Rows]:
         """`rows` for several batches. In a plain shuffle, they are cut from one slice."""
@@ -189,18 +173,26 @@ class RowOrder:
     @property
     def chain_steps(self) -> int | None:
         """The batches in an epoch, if they are cut from an endless chain and so are all full."""
-        return self.steps or (self.num_batches if self.mix else None)
+        if self.steps:
+            return self.steps
+        if self.mix:
+            return self.num_batches
+        return None
 
     def chances(self) -> Array | None:
         """Each member's share of the draws in training; None if each comes once a pass."""
         if self.draw:
-            return np.diff(self._all_chances, prepend=0)
-        return self.mix.chances() if self.mix else None
+            return np.diff(self._cumulative_chances, prepend=0)
+        if self.mix:
+            return self.mix.chances()
+        return None
 
     @cached_property
     def step_rows(self) -> int:
         """The rows that one step takes, over all shards."""
-        return self.batch_size * (1 if self.is_ordered else self._cut.shards)
+        if self.is_ordered:
+            return self.batch_size
+        return self.batch_size * self._cut.shards
 
     def rows_left(self, position: int) -> int:
         """This shard's rows from a position in an epoch's order to its end."""
@@ -210,12 +202,14 @@ class RowOrder:
 
     def served(self, epoch: int, batches: int) -> int:
         """The position in the epoch's order of rows, or in the chain, after so many batches."""
-        origin, number = self._origin(epoch, batches, is_served=True)
-        return origin + number * self.step_rows
+        if self.recut and self.is_recut_at(epoch, batches):
+            since_recut = self._batches_since(self.recut, epoch, batches)
+            return self.recut.position + since_recut * self.step_rows
+        return self._batch_number(epoch, batches) * self.step_rows
 
     def is_recut_at(self, epoch: int, index: int) -> bool:
         recut = self.recut
-        if recut is None or (epoch, index) < recut[:2]:
+        if recut is None or (epoch, index) < (recut.epoch, recut.batch):
             return False
         return bool(self.chain_steps) or epoch == recut.epoch
 
@@ -224,8 +218,9 @@ class RowOrder:
 
     @property
     def has_batches(self) -> bool:
-        is_cut = self.buckets is None or self.draw is not None or self.buckets.count(self._cut) > 0
-        return self.num_samples > 0 and len(self) > 0 and is_cut
+        if self.buckets and self.draw is None and not self.buckets.step_count(self._cut):
+            return False
+        return self.num_samples > 0 and len(self) > 0
 
     @cached_property
     def _is_plain_shuffle(self) -> bool:
@@ -236,32 +231,76 @@ class RowOrder:
 
     @cached_property
     def _cut(self) -> Cut:
-        shard = functools.reduce(lambda number, pair: number * pair[1] + pair[0], self.shards, 0)
-        return Cut(
-            self.batch_size, self.drop_remainder, shard, math.prod(n for _, n in self.shards)
-        )
+        """How batches are cut, with shards of shards counted as one set."""
+        shard = 0
+        shard_count = 1
+        for index, count in self.shards:
+            shard = shard * count + index
+            shard_count *= count
+        return Cut(self.batch_size, self.drop_remainder, shard, shard_count)
 
     @cached_property
-    def _all_chances(self) -> Array:
+    def _cumulative_chances(self) -> Array:
+        """The draw's running total of chances, over all members."""
         assert self.draw is not None
         after = len(self.members) - self.draw.start - len(self.draw.cumulative)
         return np.pad(self.draw.cumulative, (self.draw.start, after), constant_values=(0, 1))
 
     def _rng(self, stream: Stream, epoch: int, index: int) -> np.random.Generator:
-        # Before a recut, the same index may have stood for another batch.
-        key = [self.served(epoch, index)] if self.is_recut_at(epoch, index) else []
-        return generator(
-            self.seed, stream, epoch, index, *(n for pair in self.shards for n in pair), *key
-        )
+        key = [epoch, index, *itertools.chain.from_iterable(self.shards)]
+        if self.is_recut_at(epoch, index):  # before the recut, this index stood for another batch
+            key.append(self.served(epoch, index))
+        return generator(self.seed, stream, *key)
 
-    def _origin(self, epoch: int, index: int, is_served: bool = False) -> tuple[int, int]:
+    def _positions_in_bucket(self, buckets: Buckets, epoch: int, index: int) -> Rows:
+        pass_number = epoch
+        if self.steps:
+            pass_number, index = divmod(epoch * self.steps + index, buckets.step_count(self._cut))
+        seed = self.seed if self.shuffle else None
+        return buckets.positions(self._cut, seed, pass_number, index)
+
+    def _positions(self, epoch: int, index: int) -> Rows:
+        """The positions in `members` of a batch, for any order but that of fixed buckets."""
+        origin, number = self._origin(epoch, index)
+        start = number * self.batch_size
+        stop = start + self.batch_size
+        if not self.chain_steps:
+            stop = min(stop, self.rows_left(origin))
+        if self.draw is not None:
+            return self._drawn(self.draw, epoch, index, stop - start)
+        positions = np.arange(start, stop, dtype=np.int64)
+        if self.mix:
+            first = origin + int(self._unsharded(positions[:1], origin)[0])
+            return self.mix.positions(self.seed, self.batch_size, first // self.batch_size)
+        if self.is_ordered:
+            return positions + (self.partition.start + origin)
+        positions = origin + self._unsharded(positions, origin)
+        if self.chain_steps:
+            return self._in_chain(positions)
+        return self._shuffled(epoch, positions)
+
+    def _drawn(self, draw: Draw, epoch: int, index: int, count: int) -> Rows:
+        rng = self._rng(Stream.DRAW, epoch, index)
+        if not self.buckets:
+            return draw.positions(rng, count)
+        # Shards that draw from all rows take the same bucket, so that their batches are alike.
+        shared_rng = generator(self.seed, Stream.BUCKETS, epoch, index)
+        return self.buckets.draw(self._cumulative_chances, shared_rng, rng, count)
+
+    def _origin(self, epoch: int, index: int) -> tuple[int, int]:
         """The position from which batches are counted, and this batch's number from there."""
-        steps = self.chain_steps or 0
         if self.recut and self.is_recut_at(epoch, index):
-            number = (epoch - self.recut.epoch) * steps + index - self.recut.batch
-            if steps or is_served or number * self.batch_size < self.rows_left(self.recut.position):
+            number = self._batches_since(self.recut, epoch, index)
+            if self.chain_steps or number * self.batch_size < self.rows_left(self.recut.position):
                 return self.recut.position, number
-        return 0, epoch * steps + index
+        return 0, self._batch_number(epoch, index)
+
+    def _batch_number(self, epoch: int, index: int) -> int:
+        """A batch's number in the endless chain; without one, in its epoch."""
+        return epoch * (self.chain_steps or 0) + index
+
+    def _batches_since(self, recut: Recut, epoch: int, index: int) -> int:
+        return self._batch_number(epoch, index) - self._batch_number(recut.epoch, recut.batch)
 
     def _shuffled_rows(self, epoch: int, start: int, stop: int) -> Rows:
         """A slice of the order of a plain shuffle."""
@@ -269,6 +308,7 @@ class RowOrder:
         return take(self.members, order(slice(start, min(stop, self.num_samples))))
 
     def _in_chain(self, positions: Rows) -> Rows:
+        """The positions in `members` behind some positions in the endless chain of passes."""
         size = len(self.members)
         number, start = divmod(int(positions[0]), size)
         if self.shuffle and not self.shards and start + len(positions) <= size:
@@ -278,14 +318,18 @@ class RowOrder:
             positions[passes == number] = self._shuffled(number, positions[passes == number])
         return positions
 
-    def _shuffled(self, number: int, positions: Any) -> Rows:
+    def _shuffled(self, number: int, positions: Rows | slice) -> Rows:
+        """The positions in `members` behind some positions in pass `number`."""
         if not self.shuffle:
             return np.asarray(positions)
         size = len(self.members)
         return self.permutations.permutation(size, self.block_size, self.seed, number)(positions)
 
     def _unsharded(self, positions: Rows, origin: int) -> Rows:
-        """Shards take batches in turn, so together they step as one loader with a larger batch."""
+        """From positions in this shard's order to those in the order that all shards share.
+
+        Shards take batches in turn, so together they step as one loader with a larger batch.
+        """
         if not self.shards:
             return positions
         sizes = [len(self.members) - origin]
@@ -294,11 +338,8 @@ class RowOrder:
         for index, count in reversed(self.shards):
             size = sizes.pop()
             step_starts = positions - positions % self.batch_size
-            # An endless chain has no short last step.
-            widths = (
-                self.batch_size
-                if self.chain_steps
-                else np.minimum(self.batch_size, size - step_starts)
-            )
-            positions = positions + step_starts * (count - 1) + index * widths
+            batch_sizes: Rows | int = self.batch_size
+            if not self.chain_steps:  # an endless chain has no short last step
+                batch_sizes = np.minimum(self.batch_size, size - step_starts)
+            positions = positions + step_starts * (count - 1) + index * batch_sizes
         return positions

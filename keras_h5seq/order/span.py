@@ -1,4 +1,4 @@
-"""The stretch of a plan that one loop goes through, and where a loop stands in it."""
+"""The stretch of a row order that one loop goes through, and where a loop stands in it."""
 
 from __future__ import annotations
 
@@ -33,6 +33,10 @@ class Share:
     count: int = 1
     devices: int = 1
 
+    def can_split(self, short_rows: int) -> bool:
+        """Whether a last, short batch of so many rows can be divided among the devices."""
+        return self.count == 1 and short_rows % self.devices == 0
+
 
 @dataclasses.dataclass(frozen=True)
 class Span:
@@ -52,19 +56,24 @@ class Span:
 
     def place(self, step: int) -> tuple[int, int]:
         """The epoch and the index of the batch for a step."""
-        share = self.share
-        epochs, step = divmod(self.start.batches // share.count + step, self.per_epoch)
-        epoch = self.start.epoch + epochs
+        epoch, step = self._epoch_and_step(step)
         if self.is_permuted:
             step = _batch_order(self.per_epoch, epoch)[step]
-        return epoch, step * share.count + share.index
+        return epoch, step * self.share.count + self.share.index
 
     def after(self, steps: int) -> Position:
         """Where `fit` stands after so many steps."""
+        epoch, step = self._epoch_and_step(steps)
+        position = Position(epoch, batches=step * self.share.count)
+        if steps < self.length:
+            position = dataclasses.replace(position, steps=self.start.steps + steps)
+        if self.is_permuted and step > 0:
+            position = dataclasses.replace(position, permuted=self.per_epoch)
+        return position
+
+    def _epoch_and_step(self, steps: int) -> tuple[int, int]:
         epochs, step = divmod(self.start.batches // self.share.count + steps, self.per_epoch)
-        into_epoch = self.start.steps + steps if steps < self.length else 0
-        permuted = self.per_epoch * (self.is_permuted and step > 0)
-        return Position(self.start.epoch + epochs, step * self.share.count, into_epoch, permuted)
+        return self.start.epoch + epochs, step
 
 
 @functools.lru_cache(maxsize=2)

@@ -14,7 +14,9 @@ from keras_h5seq.order.streams import order_by_class
 Mask = NDArray[np.bool_]
 ClassCodes = NDArray[np.integer[Any]]
 
-_TIE, _FEW_CLASSES = 1e-9, 4096
+# A gain nearer to 0 than this is a tie. With up to so many classes, it is worked out again in full.
+_TIE = 1e-9
+_FEW_CLASSES = 4096
 
 
 def training_count(size: int, fraction: float) -> int:
@@ -33,7 +35,8 @@ def by_row(classes: ClassCodes, fraction: float, rng: np.random.Generator | None
     claims = np.where(quotas + 1 < counts, shares - quotas, -1)
     quotas[np.argsort(-claims, kind="stable")[: held_out - quotas.sum()]] += 1
 
-    order, mask = order_by_class(classes, rng), np.zeros(size, bool)
+    order = order_by_class(classes, rng)
+    mask = np.zeros(size, bool)
     for stop, quota in zip(counts.cumsum().tolist(), quotas.tolist(), strict=True):
         mask[order[stop - quota : stop]] = True
     return mask
@@ -50,28 +53,27 @@ def by_group(
 
     With `weights`, each entry stands for so many rows.
     """
-    firsts, sizes = np.unique(groups, return_index=True)[1], np.bincount(groups, weights)
+    sizes = np.bincount(groups, weights)
     if len(sizes) < 2:
         raise ValueError("A split by `groups` needs at least two, but all rows are in one group.")
-    order = firsts.argsort()[::-1] if rng is None else rng.permutation(len(sizes))
+    if rng is None:
+        _, first_rows = np.unique(groups, return_index=True)
+        order = first_rows.argsort()[::-1]
+    else:
+        order = rng.permutation(len(sizes))
     chosen = np.zeros(len(sizes), bool)
     if classes is None:
         misses = np.abs(sizes[order].cumsum()[:-1] - fraction * sizes.sum())
         chosen[order[: misses.argmin() + 1]] = True
         return chosen[groups]
 
-    shares, lacking = class_shares(groups, classes, weights), np.full(classes.max() + 1, fraction)
+    shares_of = class_shares(groups, classes, weights)
+    lacking = np.full(classes.max() + 1, fraction)  # the share of each class still to hold out
     for group in order.tolist():
-        own, share = shares(group)
-        gain = share @ (2 * lacking[own] - share)
-        if abs(gain) < _TIE and len(lacking) <= _FEW_CLASSES:
-            # Rounding settles a tie, and users' splits depend on its doing so in just this way.
-            after = lacking.copy()
-            after[own] -= share
-            gain = (lacking**2).sum() - (after**2).sum()
-        if gain > 0:
+        own_classes, shares = shares_of(group)
+        if _gain(lacking, own_classes, shares) > 0:
             chosen[group] = True
-            lacking[own] -= share
+            lacking[own_classes] -= shares
     if chosen.all():
         chosen[order[-1]] = False
     elif not chosen.any():
@@ -79,13 +81,29 @@ def by_group(
     return chosen[groups]
 
 
+def _gain(lacking: NDArray[Any], own_classes: ClassCodes, shares: NDArray[Any]) -> float:
+    """How much the sum of the squares of `lacking` would fall, were this group held out."""
+    gain = shares @ (2 * lacking[own_classes] - shares)
+    if abs(gain) < _TIE and len(lacking) <= _FEW_CLASSES:
+        # Rounding settles a tie, and users' splits depend on its doing so in just this way.
+        after = lacking.copy()
+        after[own_classes] -= shares
+        gain = (lacking**2).sum() - (after**2).sum()
+    return float(gain)
+
+
 def class_shares(
     groups: ClassCodes, classes: ClassCodes, weights: ClassCodes | None
 ) -> Callable[[int], tuple[ClassCodes, NDArray[Any]]]:
-    """From a group to the classes in it, and the fraction of each that it holds."""
+    """A function from a group to the classes in it, and the fraction of each that it holds."""
     totals = np.bincount(classes, weights)
-    pairs, places = np.unique(groups * len(totals) + classes, return_inverse=True)
-    owners, own = np.divmod(pairs, len(totals))
-    shares = np.bincount(places, weights) / totals[own]
-    cuts = owners.searchsorted(np.arange(owners[-1] + 2)).tolist()
-    return lambda group: (own[(run := slice(cuts[group], cuts[group + 1]))], shares[run])
+    pairs, pair_of_row = np.unique(groups * len(totals) + classes, return_inverse=True)
+    group_of_pair, class_of_pair = np.divmod(pairs, len(totals))
+    shares = np.bincount(pair_of_row, weights) / totals[class_of_pair]
+    bounds = group_of_pair.searchsorted(np.arange(group_of_pair[-1] + 2)).tolist()
+
+    def shares_of(group: int) -> tuple[ClassCodes, NDArray[Any]]:
+        own_pairs = slice(bounds[group], bounds[group + 1])
+        return class_of_pair[own_pairs], shares[own_pairs]
+
+    return shares_of

@@ -19,10 +19,12 @@ class Stream(enum.IntEnum):
 
 
 def generator(seed: int, stream: Stream, *key: int) -> np.random.Generator:
-    """Seed and key are hashed together, so seed 1 in epoch 0 is unrelated to seed 0 in epoch 1."""
-    return np.random.Generator(
-        np.random.PCG64(np.random.SeedSequence(seed, spawn_key=(stream, *key)))
-    )
+    """The generator for a seed and a key, such as an epoch.
+
+    The two are hashed together, so seed 1 in epoch 0 is unrelated to seed 0 in epoch 1.
+    """
+    entropy = np.random.SeedSequence(seed, spawn_key=(stream, *key))
+    return np.random.Generator(np.random.PCG64(entropy))
 
 
 def order_by_class(classes: Array, rng: np.random.Generator | None) -> Rows:
