@@ -15,9 +15,9 @@ Batch = tuple[Any, ...]
 _dtype = functools.cache(np.dtype)
 
 
-def checked(result: Any, parts: int, num_rows: int) -> Batch:
-    """What `preprocess` returned for a batch of that many parts and rows, as a batch."""
-    if parts == 1 and isinstance(result, np.ndarray | dict):
+def validate_batch(result: Any, part_count: int, num_rows: int) -> Batch:
+    """What `preprocess` returned for a batch of that many parts and rows, as a batch of arrays."""
+    if part_count == 1 and isinstance(result, np.ndarray | dict):
         result = (result,)
     if not isinstance(result, tuple | list) or not 1 <= len(result) <= 3:
         raise TypeError(
@@ -37,7 +37,8 @@ def checked(result: Any, parts: int, num_rows: int) -> Batch:
 
 def cast(batch: Batch, floatx: str) -> Batch:
     """Writable C-order arrays in native byte order, with floats cast as Keras casts arrays."""
-    floats, parts = _dtype(floatx), []
+    floats = _dtype(floatx)
+    parts = []
     for part in batch:
         if isinstance(part, np.ndarray):
             dtype = floats if part.dtype.kind == "f" else part.dtype
@@ -52,7 +53,10 @@ def cast(batch: Batch, floatx: str) -> Batch:
 
 
 def require_numbers(batch: Any, label_of: Callable[[str], str]) -> None:
-    for name, leaf in nests.batch_leaves(batch if isinstance(batch, tuple | list) else (batch,)):
+    """Raise if a batch holds anything but numbers. `label_of` names a source in the message."""
+    if not isinstance(batch, tuple | list):
+        batch = (batch,)
+    for name, leaf in nests.batch_leaves(batch):
         if not isinstance(leaf, np.ndarray) or leaf.dtype.kind in "biufc":
             continue
         if leaf.dtype.names:

@@ -27,7 +27,7 @@ class Progress:
     Attributes:
         position: Where the next `fit(steps_per_epoch=)` goes on from.
         is_resumed: Whether any other loop starts there too, and not at the top of the epoch.
-        counter: Gives the plan and the position of the latest loop, as it goes.
+        counter: Gives the row order and the position of the latest loop, as it goes.
         passes: Plain loops that have gone through all of this epoch.
     """
 
@@ -41,12 +41,15 @@ class Progress:
 
     @property
     def start(self) -> Position:
-        return self.position if self.is_resumed else Position(self.position.epoch)
+        """Where the next loop starts, unless it is that of a `fit(steps_per_epoch=)`."""
+        if self.is_resumed:
+            return self.position
+        return Position(self.position.epoch)
 
 
 @dataclasses.dataclass(frozen=True)
 class Core:
-    """Replaced whole at each change, so that copies of a loader stay independent."""
+    """A loader's state. It is replaced whole at each change, so that copies stay independent."""
 
     manager: WorkerManager  # first, and so dropped first: workers end before their files go
     sources: Sources
@@ -60,6 +63,8 @@ class Core:
 
 
 class _Unset:
+    """Stands in for an attribute that `H5Sequence.__init__` sets, and says that it has not run."""
+
     def __get__(self, loader: object, owner: type) -> Any:
         if loader is None:
             return self
@@ -70,9 +75,8 @@ _UNSET: Any = _Unset()
 
 
 class Loader(keras.utils.PyDataset):
-    """The base of `H5Sequence`, for the modules that it imports."""
+    """The base of `H5Sequence`. The modules that it imports know a loader by this type."""
 
-    # `__init__` sets both. Until it has, using one says what was forgotten.
     _core: Core = _UNSET
     _workers: Any = _UNSET
 
@@ -86,20 +90,23 @@ def core_of(loader: Loader) -> Core:
 
 
 def change(loader: Loader, **changes: Any) -> None:
+    """Replace some fields of the loader's `Core`."""
     loader._core = dataclasses.replace(loader._core, **changes)
 
 
 def note_progress(loader: Loader, **changes: Any) -> None:
+    """Replace some fields of the loader's `Progress`."""
     change(loader, progress=dataclasses.replace(loader._core.progress, **changes))
 
 
 def view_of(loader: L, plan: RowOrder, epoch: int | None = None, **changes: Any) -> L:
-    """A loader that shares all else with this one, at the top of an epoch."""
+    """A loader with another row order, at the top of an epoch. It shares all else with this one."""
     # Not `copy.copy`, which would lose whatever a subclass's `__getstate__` leaves out.
     view = object.__new__(type(loader))
     view.__dict__.update(vars(loader))
-    position = Position(loader._core.epoch if epoch is None else epoch)
-    change(view, plan=plan, progress=Progress(position), **changes)
+    if epoch is None:
+        epoch = loader._core.epoch
+    change(view, plan=plan, progress=Progress(Position(epoch)), **changes)
     return view
 
 
@@ -108,13 +115,20 @@ def overrides(loader: Loader, method: str) -> bool:
     return getattr(type(loader), method).__module__ != _OWN_MODULE or method in loader.__dict__
 
 
+def has_hooks(loader: Loader) -> bool:
+    """Whether code of the user's makes or changes the loader's batches."""
+    return overrides(loader, "preprocess") or overrides(loader, "__getitem__")
+
+
 def setting_of(loader: Loader) -> Setting:
-    """The workers that the loader asks for. Each of the three may have been set anew."""
+    """The workers that the loader asks for now, checked. Users may set them at any time."""
     count = loader._workers
-    if isinstance(count, str) and count != "auto":
+    if not isinstance(count, str):
+        count = arguments.integer("workers", count, minimum=0)
+    elif count != "auto":
         raise ValueError(f"`workers` must be a number or 'auto', but got {count!r}.")
     return Setting(
-        "auto" if isinstance(count, str) else arguments.integer("workers", count, 0),
+        count,
         bool(loader.use_multiprocessing),
-        arguments.integer("max_queue_size", loader.max_queue_size, 1),
+        arguments.integer("max_queue_size", loader.max_queue_size, minimum=1),
     )

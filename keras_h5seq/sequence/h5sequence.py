@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, TypeVar
@@ -15,7 +16,7 @@ from keras_h5seq.array.views.pad import Padded, require_room
 from keras_h5seq.index.paths import Files
 from keras_h5seq.opening.request import CacheOption
 from keras_h5seq.order.members import Members, listed, pick
-from keras_h5seq.order.row_order import RowOrder
+from keras_h5seq.order.row_order import Bucketing, RowOrder
 from keras_h5seq.order.span import Position
 from keras_h5seq.rows import Rows
 from keras_h5seq.sequence import batches, loops, statistics
@@ -33,15 +34,19 @@ from keras_h5seq.sequence.core import (
 from keras_h5seq.sequence.keras_internals import lifecycle
 from keras_h5seq.sequence.keras_internals.backup import Backup
 from keras_h5seq.sequence.keras_internals.feed import KerasDataset
-from keras_h5seq.sequence.resuming.state import replan, restore, state_of
+from keras_h5seq.sequence.parts import open_parts
+from keras_h5seq.sequence.resuming.state import restore, set_row_order, state_of
 from keras_h5seq.sequence.running_stats import Axis
 from keras_h5seq.sequence.sources import Sources
 from keras_h5seq.sequence.splits import weighting
-from keras_h5seq.sequence.splits.splitting import fold_members, rules_of, split_members
+from keras_h5seq.sequence.splits.splitting import fold_members, split_members
+from keras_h5seq.sequence.splits.units import rules_of
+from keras_h5seq.sequence.statistics import StatsOfInputs
 from keras_h5seq.workers.manager import WorkerManager
 
 Self = TypeVar("Self", bound="H5Sequence")
 
+# With fewer runs of neighbouring rows in a batch than this, a model learns less from sorted data.
 _FEWEST_RUNS = 8
 
 
@@ -76,10 +81,10 @@ class H5Sequence(Loader):
         steps_per_epoch: Makes an epoch this many batches, cut from an endless chain of passes.
         block_size: Shuffles runs of this many neighbouring rows, for small rows on slow disks.
         stack: As for `H5Array`, for the arrays built from names.
-        cache: Likewise.
-        locking: Likewise.
-        storage_options: Likewise.
-        on_bad_files: Likewise. A bad file is left out of all those arrays together.
+        cache: As for `H5Array`, for the arrays built from names.
+        locking: As for `H5Array`, for the arrays built from names.
+        storage_options: As for `H5Array`, for the arrays built from names.
+        on_bad_files: As for `H5Array`. A bad file is left out of all those arrays together.
         workers: How many threads or processes make batches, or "auto" to choose by timing.
         use_multiprocessing: Whether a given number of workers are processes.
         max_queue_size: How many batches they make ahead.
@@ -107,29 +112,34 @@ class H5Sequence(Loader):
         storage_options: Mapping[str, Any] | None = None,
         on_bad_files: Literal["error", "warn"] = "error",
     ) -> None:
-        is_processes = arguments.flag("use_multiprocessing", use_multiprocessing)
-        super().__init__(workers, is_processes, max_queue_size)
-        setting_of(self)
+        use_multiprocessing = arguments.flag("use_multiprocessing", use_multiprocessing)
+        super().__init__(workers, use_multiprocessing, max_queue_size)
+        setting_of(self)  # which checks those three
         if steps_per_epoch is not None:
-            steps_per_epoch = arguments.integer("steps_per_epoch", steps_per_epoch, 1)
+            steps_per_epoch = arguments.integer("steps_per_epoch", steps_per_epoch, minimum=1)
+        # The arguments are checked before any file is opened, and the rows are filled in after.
         plan = RowOrder(
             members=range(0),
-            batch_size=arguments.integer("batch_size", batch_size, 1),
+            batch_size=arguments.integer("batch_size", batch_size, minimum=1),
             shuffle=arguments.flag("shuffle", shuffle),
-            seed=arguments.integer("seed", seed, 0),
+            seed=arguments.integer("seed", seed, minimum=0),
             drop_remainder=arguments.flag("drop_remainder", drop_remainder),
             steps=steps_per_epoch,
-            block_size=arguments.integer("block_size", block_size, 1),
+            block_size=arguments.integer("block_size", block_size, minimum=1),
         )
-        options = {
-            "stack": stack,
-            "cache": cache,
-            "locking": locking,
-            "storage_options": storage_options,
-            "on_bad_files": on_bad_files,
-        }
-        sources = Sources(files, (x, y, sample_weight), **options)
-        plan = _checked(plan.but(members=range(sources.num_rows)), sources)
+        parts = open_parts(
+            files,
+            x,
+            y,
+            sample_weight,
+            stack=stack,
+            cache=cache,
+            locking=locking,
+            storage_options=storage_options,
+            on_bad_files=on_bad_files,
+        )
+        sources = Sources(parts)
+        plan = _validated(plan.but(members=range(sources.num_rows)), sources)
         self._core = Core(WorkerManager(), sources, plan, Progress(Position(0)))
         if shuffle and block_size > 1 and batch_size < _FEWEST_RUNS * block_size:
             notify.warn(
@@ -141,17 +151,19 @@ class H5Sequence(Loader):
     # One batch
 
     def __getitem__(self, index: int) -> Batch:
+        """Batch `index` of the present epoch: `(x,)`, `(x, y)` or `(x, y, sample_weight)`."""
         if index == 0 and (view := self._view_for_caller()) is not self:
             return H5Sequence.__getitem__(view, index)
         core = self._core
         if type(index) is not int or not 0 <= index < core.plan.num_batches:
-            index = self._batch_number(index)
+            index = self._checked_index(index)
         batch, rows = core.sources.batch(core.plan, core.epoch, index)
         is_numeric = core.sources.is_numeric
         if overrides(self, "preprocess"):  # making the generator costs as much as a small batch
             rng = core.plan.preprocess_rng(core.epoch, index)
             result = self.preprocess(batch, rng, self.training)
-            batch, is_numeric = batches.checked(result, len(batch), len(rows)), False
+            batch = batches.validate_batch(result, len(batch), len(rows))
+            is_numeric = False
         if not is_numeric and not overrides(self, "__getitem__"):  # which may yet decode strings
             batches.require_numbers(batch, core.sources.label)
         return batches.cast(batch, keras.config.floatx())
@@ -178,67 +190,76 @@ class H5Sequence(Loader):
         """
         if index is None:
             return listed(pick(self._plan.members, self._plan.partition), "rows()").copy()
-        return self._plan.rows(self.epoch, self._batch_number(index)).copy()
+        return self._plan.rows(self.epoch, self._checked_index(index)).copy()
 
     def __len__(self) -> int:
-        self._view_for_caller()
+        """The number of batches in an epoch."""
+        self._view_for_caller()  # which warns if Keras is scoring a shuffled loader
         return len(self._plan)
 
     def __iter__(self) -> Iterator[Batch]:
+        """The batches of the present epoch. It does not move on to the next, as `epochs` does."""
         return loops.one_pass(self._view_for_caller())
 
     @property
     def num_samples(self) -> int:
-        """Rows in this view."""
+        """The number of rows in this view."""
         return self._plan.num_samples
 
     @property
     def training(self) -> bool:
-        """What `preprocess` is told."""
+        """Whether `preprocess` is told that it is training. False for an `ordered()` view."""
         return self._core.is_training
 
     @property
     def batch_size(self) -> int:
+        """The rows in a batch. It may be set; a loop that is under way keeps the size it began with."""
         return self._plan.batch_size
 
     @batch_size.setter
     def batch_size(self, size: int) -> None:
         if is_initialised(self):  # subclasses often note it before calling `super().__init__`
-            size = arguments.integer("batch_size", size, 1)
-            if size != self.batch_size:  # a loop that is under way keeps the size it began with
-                replan(self, _checked(self._plan.but(batch_size=size), self._sources))
+            size = arguments.integer("batch_size", size, minimum=1)
+            if size != self.batch_size:
+                set_row_order(self, _validated(self._plan.but(batch_size=size), self._sources))
 
     @property
     def shuffle(self) -> Any:
-        return self._setting("shuffle")
+        """Whether rows are reshuffled in every epoch. A new value holds from the next loop."""
+        return self._get_setting("shuffle")
 
     @shuffle.setter
     def shuffle(self, shuffle: bool) -> None:
-        self._set("shuffle", shuffle, lambda: arguments.flag("shuffle", shuffle))
+        self._set_setting("shuffle", shuffle, arguments.flag)
 
     @property
     def seed(self) -> Any:
-        return self._setting("seed")
+        """What sets the row order and the `rng` of `preprocess`. A new value holds from the next loop."""
+        return self._get_setting("seed")
 
     @seed.setter
     def seed(self, seed: int) -> None:
-        self._set("seed", seed, lambda: arguments.integer("seed", seed, 0))
+        self._set_setting("seed", seed, functools.partial(arguments.integer, minimum=0))
 
     # Epochs
 
     @property
     def epoch(self) -> int:
-        """Training epochs finished. Set it to resume."""
+        """The number of training epochs that are finished. Set it to resume."""
         return self._core.epoch
 
     @epoch.setter
     def epoch(self, epoch: int) -> None:
-        epoch, plan = arguments.integer("epoch", epoch, 0), self._plan
-        is_redone = plan.recut and (epoch <= plan.recut.epoch or not plan.chain_steps)
-        change(self, plan=plan.but() if is_redone else plan, progress=Progress(Position(epoch)))
+        epoch = arguments.integer("epoch", epoch, minimum=0)
+        plan = self._plan
+        # Only an endless chain goes on, in later epochs, from where it was resumed.
+        if plan.recut and (epoch <= plan.recut.epoch or not plan.chain_steps):
+            plan = plan.without_recut()
+        change(self, plan=plan, progress=Progress(Position(epoch)))
 
     def on_epoch_begin(self) -> None:
-        if lifecycle.keras_function_reading(self):  # a feed would have come between
+        """Called before each training epoch by `fit` and `epochs`. Override it as you need."""
+        if lifecycle.keras_function_reading(self):  # a `KerasDataset` should have come between
             lifecycle.warn_unrecognised()
 
     def on_epoch_end(self) -> None:
@@ -254,7 +275,7 @@ class H5Sequence(Loader):
                 model.train_on_batch(x, y)
         ```
         """
-        return loops.epochs(self, arguments.integer("count", count, 0))
+        return loops.epochs(self, arguments.integer("count", count, minimum=0))
 
     def get_state(self) -> dict[str, Any]:
         """The epoch, and how many of its batches the consumer has had, as a JSON-ready dict."""
@@ -273,19 +294,27 @@ class H5Sequence(Loader):
     def backup(
         self, backup_dir: str | os.PathLike[str], *, strict: bool = True, **options: Any
     ) -> Backup:
-        """A `keras.callbacks.BackupAndRestore` that resumes this loader too, even in mid-epoch."""
+        """A `keras.callbacks.BackupAndRestore` that resumes this loader too, even in mid-epoch.
+
+        Args:
+            backup_dir: A local or mounted folder.
+            strict: As for `set_state`.
+            options: Passed to `BackupAndRestore`, such as `save_freq`.
+        """
         return Backup(self, backup_dir, arguments.flag("strict", strict), **options)
 
     @property
     def workers(self) -> Any:
-        # Reading this is the first thing Keras does with a dataset. It must start none of its own.
+        """How many threads or processes make batches, or "auto". It may be set."""
+        # Reading this is the first thing that Keras does with a dataset. It is told 0, so that it
+        # starts no workers of its own.
         if call := lifecycle.current_call(self):
-            KerasDataset(self, call)
-        elif lifecycle.keras_function_reading(self):
+            KerasDataset(self, call)  # which takes this loader's place in that call
+            return 0
+        if lifecycle.keras_function_reading(self):
             lifecycle.warn_unrecognised()
-        else:
-            return self._workers
-        return 0
+            return 0
+        return self._workers
 
     @workers.setter
     def workers(self, count: int | Literal["auto"]) -> None:
@@ -296,7 +325,7 @@ class H5Sequence(Loader):
     def ordered(self: Self, *, drop_remainder: bool = False) -> Self:
         """A view with each row once, in order, and `training=False`."""
         plan = self._plan.ordered(arguments.flag("drop_remainder", drop_remainder))
-        return view_of(self, _checked(plan, self._sources), is_training=False)
+        return view_of(self, _validated(plan, self._sources), is_training=False)
 
     def subset(self: Self, indices: slice | ArrayLike) -> Self:
         """A view of the rows at a slice, index list or mask of positions in this view."""
@@ -306,7 +335,7 @@ class H5Sequence(Loader):
             if positions.ndim != 1:
                 raise IndexError(f"`indices` must be 1-D, but has shape {positions.shape}.")
             positions = positions.copy()  # the caller may reuse the array
-        return self._of(pick(self._plan.members, positions))
+        return self._view_of_rows(pick(self._plan.members, positions))
 
     def split(
         self: Self,
@@ -330,7 +359,8 @@ class H5Sequence(Loader):
         """
         self._require_fixed_rows("split")
         rules = rules_of(self, shuffle, stratify, groups)
-        return self._pair(*split_members(self._sources, self._plan, validation_split, rules))
+        train, validation = split_members(self._sources, self._plan, validation_split, rules)
+        return self._pair_of_views(train, validation)
 
     def folds(
         self: Self,
@@ -340,18 +370,23 @@ class H5Sequence(Loader):
         stratify: bool | ArrayLike = False,
         groups: ArrayLike | Literal["file", "dataset"] | None = None,
     ) -> list[tuple[Self, Self]]:
-        """`count` pairs as `split` gives one. Each row is in exactly one validation view."""
+        """`count` pairs of `(train, validation)` views, for cross-validation.
+
+        Each row is in exactly one validation view. The options are those of `split`.
+        """
         self._require_fixed_rows("folds")
-        count = arguments.integer("count", count, 2)
+        count = arguments.integer("count", count, minimum=2)
         rules = rules_of(self, shuffle, stratify, groups)
-        return [self._pair(*each) for each in fold_members(self._sources, self._plan, count, rules)]
+        pairs = fold_members(self._sources, self._plan, count, rules)
+        return [self._pair_of_views(train, validation) for train, validation in pairs]
 
     def bucket(self: Self, count: int = 8) -> Self:
         """A view whose training batches hold rows of like size, padded only as those need.
 
         Sizes are those of the first padded source of `x`. The model meets at most `count` paddings.
         """
-        bucketing = self._sources.sizes_to_bucket(), arguments.integer("count", count, 1)
+        sizes = self._sources.sizes_to_bucket()
+        bucketing = Bucketing(sizes, arguments.integer("count", count, minimum=1))
         if self._plan.mix:
             raise ValueError(
                 "mix() and bucket() each decide what a batch holds. Use one of the two."
@@ -361,7 +396,11 @@ class H5Sequence(Loader):
         return self._view(self._plan.but(bucketing=bucketing))
 
     def resample(self: Self, weights: ArrayLike | Literal["balanced"]) -> Self:
-        """A view that trains on rows drawn with replacement: classes alike, or by row weights."""
+        """A view that trains on rows that are drawn with replacement.
+
+        Args:
+            weights: One for each row, or "balanced" to draw each class equally often.
+        """
         return self._view(weighting.resampled(self, weights))
 
     def mix(
@@ -373,14 +412,14 @@ class H5Sequence(Loader):
     ) -> Self:
         """A view whose training batches are all full, and hold each label in its share.
 
-        No row of a label returns before its others were seen.
+        No row repeats until all the rows with its label are used up.
 
         Args:
             by: A label for each row, or "file" or "dataset".
             shares: From each label to its share of a batch, which is met to within `together` rows.
             together: Rows come in runs of so many of one label, as for P x K batches.
         """
-        together = arguments.integer("together", together, 1)
+        together = arguments.integer("together", together, minimum=1)
         return self._view(weighting.mixed(self, by, shares, together))
 
     def shard(self: Self, index: int, count: int) -> Self:
@@ -388,7 +427,8 @@ class H5Sequence(Loader):
 
         Its `ordered()` is a fixed partition that loses no row.
         """
-        index, count = arguments.integer("index", index, 0), arguments.integer("count", count, 1)
+        index = arguments.integer("index", index, minimum=0)
+        count = arguments.integer("count", count, minimum=1)
         if index >= count:
             raise ValueError(f"`index` must be less than count={count}, but got {index}.")
         return self._view(self._plan.but(shards=(*self._plan.shards, (index, count))))
@@ -403,24 +443,24 @@ class H5Sequence(Loader):
         """The weights that give each class the same total, as `fit(class_weight=)` takes them."""
         return weighting.class_weight(self)
 
-    def stats(self, axis: Axis = -1, *, preprocessed: bool | None = None) -> Any:
+    def stats(self, axis: Axis = -1, *, preprocessed: bool | None = None) -> StatsOfInputs:
         """The `mean`, `variance`, `min` and `max` of `x`, in one pass over this view.
 
         With several inputs, the result has the structure of `x`.
 
         Args:
             axis: The axes that hold separate features, as in `keras.layers.Normalization`.
-            preprocessed: True for what `preprocess` returns with `training=False`, and False for
-                the sources. None is as False, but warns if `preprocess` changes them.
+            preprocessed: True describes what `preprocess` returns with `training=False`, and False
+                the stored values. By default it describes the stored values, and warns if your
+                `preprocess` changes them.
         """
-        return statistics.stats_of(
-            self, axis, arguments.optional_flag("preprocessed", preprocessed)
-        )
+        preprocessed = arguments.optional_flag("preprocessed", preprocessed)
+        return statistics.stats_of(self, axis, preprocessed)
 
     # Resources
 
     def close(self) -> None:
-        """End the workers; free handles and temporary copies. Any view starts again at need."""
+        """End the workers, and free handles and temporary copies. The loader can still be used."""
         self._core.manager.close()
         self._sources.close()
 
@@ -431,11 +471,14 @@ class H5Sequence(Loader):
         self.close()
 
     def __repr__(self) -> str:
-        stored = ", ".join(f"{name}: {s.shape[1:]} {s.dtype}" for name, s in self._sources.named)
+        stored = ", ".join(
+            f"{name}: {source.shape[1:]} {source.dtype}" for name, source in self._sources.named
+        )
+        noun = "batch" if len(self) == 1 else "batches"
+        order = "shuffled" if self._plan.is_random else "in order"
         return (
-            f"<{type(self).__name__}: {self.num_samples:,} samples, {len(self):,} "
-            f"batch{'es' * (len(self) != 1)} of {self.batch_size:,}, "
-            f"{'shuffled' if self._plan.is_random else 'in order'}; {stored}>"
+            f"<{type(self).__name__}: {self.num_samples:,} samples, {len(self):,} {noun} of "
+            f"{self.batch_size:,}, {order}; {stored}>"
         )
 
     # Inside
@@ -448,21 +491,27 @@ class H5Sequence(Loader):
     def _sources(self) -> Sources:
         return self._core.sources
 
-    def _setting(self, name: str) -> Any:
-        return vars(self)[name] if name in vars(self) else getattr(self._plan, name)
+    def _get_setting(self, name: str) -> Any:
+        if name in vars(self):
+            return vars(self)[name]
+        return getattr(self._plan, name)
 
-    def _set(self, name: str, given: Any, checked: Callable[[], Any]) -> None:
-        """A new `seed` or `shuffle` takes effect from the next loop."""
-        if given is None or not is_initialised(self):  # a subclass's own attribute of that name
+    def _set_setting(self, name: str, given: Any, check: Callable[[str, Any], Any]) -> None:
+        """Set `seed` or `shuffle`, unless a subclass is using that name for something of its own."""
+        if given is None or not is_initialised(self):
             self.__dict__[name] = given
             return
-        value, plan = checked(), self._plan
+        value = check(name, given)
         self.__dict__.pop(name, None)
-        if value != getattr(plan, name):
-            replan(self, plan.but(**{name: value}, is_ordered=plan.is_ordered and name == "seed"))
+        if value != getattr(self._plan, name):
+            stays_ordered = self._plan.is_ordered and name == "seed"
+            set_row_order(self, self._plan.but(**{name: value}, is_ordered=stays_ordered))
 
     def _view_for_caller(self: Self) -> Self:
-        """Keras reads through no feed in a layer's `adapt`, or if the user wraps the loader."""
+        """The view to serve if Keras reads this loader directly, and not through a `KerasDataset`.
+
+        That happens in a layer's `adapt`, and if the user wraps the loader in another dataset.
+        """
         if self._plan.is_ordered:
             return self
         if lifecycle.keras_function_reading(self) == "adapt":
@@ -471,7 +520,7 @@ class H5Sequence(Loader):
             lifecycle.warn_if_wrapped()
         return self
 
-    def _batch_number(self, index: int) -> int:
+    def _checked_index(self, index: int) -> int:
         count = len(self._plan)
         if type(index) is not int:
             index = arguments.integer("index", index)
@@ -480,13 +529,13 @@ class H5Sequence(Loader):
         return index % count
 
     def _view(self: Self, plan: RowOrder) -> Self:
-        return view_of(self, _checked(plan, self._sources))
+        return view_of(self, _validated(plan, self._sources))
 
-    def _of(self: Self, members: Members) -> Self:
+    def _view_of_rows(self: Self, members: Members) -> Self:
         return self._view(self._plan.but(members=members))
 
-    def _pair(self: Self, train: Members, validation: Members) -> tuple[Self, Self]:
-        return self._of(train), self.ordered()._of(validation)
+    def _pair_of_views(self: Self, train: Members, validation: Members) -> tuple[Self, Self]:
+        return self._view_of_rows(train), self.ordered()._view_of_rows(validation)
 
     def _require_fixed_rows(self, method: str) -> None:
         if self._plan.shards or self._plan.draw or self._plan.mix:
@@ -496,7 +545,8 @@ class H5Sequence(Loader):
             )
 
 
-def _checked(plan: RowOrder, sources: Sources) -> RowOrder:
+def _validated(plan: RowOrder, sources: Sources) -> RowOrder:
+    """`plan`, if it has batches and one of them fits in memory. Otherwise it raises."""
     if not plan.has_batches:
         raise ValueError(
             f"A loader needs at least one batch, but this one has {plan.num_samples or 'no'} "
@@ -508,7 +558,9 @@ def _checked(plan: RowOrder, sources: Sources) -> RowOrder:
             f"Under mix(together={plan.mix.together}), `batch_size` must be a multiple of that, "
             f"but is {plan.batch_size}."
         )
-    largest = plan.batch_size if plan.chain_steps else min(plan.batch_size, plan.num_samples)
+    largest = plan.batch_size
+    if not plan.chain_steps:
+        largest = min(largest, plan.num_samples)
     for _, source in sources.named:
         if isinstance(source, Padded):
             require_room(source, largest)

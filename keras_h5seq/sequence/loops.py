@@ -14,6 +14,7 @@ from keras_h5seq.sequence.resuming.state import fit_to_share
 from keras_h5seq.sequence.runs import Run
 from keras_h5seq.sequence.serving import Loop, Steps, finish_epoch, prepare
 
+# So many passes over one shuffle suggest that the user has forgotten to move on to the next epoch.
 _SUSPECT_PASSES = 3
 
 
@@ -25,14 +26,16 @@ class _BatchCounter:
         fit_to_share(loader, Share(), count, is_permuted=False)
         core = core_of(loader)
         start = core.progress.start
-        self.span, self.handed = Span(core.plan, start, count - start.batches, count), 0
+        self.span = Span(core.plan, start, length=count - start.batches, per_epoch=count)
+        self.handed = 0
 
     def __call__(self) -> tuple[RowOrder, Position]:
         batches = self.span.start.batches + self.handed
-        return self.span.plan, Position(self.span.start.epoch, batches, batches)
+        return self.span.plan, Position(self.span.start.epoch, batches, steps=batches)
 
 
 def one_pass(loader: Loader) -> Iterator[Any]:
+    """The batches of the rest of the present epoch. The loader stays in that epoch."""
     counter = _BatchCounter(loader)
     note_progress(loader, counter=counter)
 
@@ -40,10 +43,12 @@ def one_pass(loader: Loader) -> Iterator[Any]:
         core = core_of(loader)
         if core.epoch != counter.span.start.epoch:
             return
-        passes = core.progress.passes + (counter.span.start.batches == 0)
+        passes = core.progress.passes
+        if counter.span.start.batches == 0:
+            passes += 1
         note_progress(loader, passes=passes, is_resumed=False)
         if core.plan.recut and core.plan.recut.epoch == core.epoch and not core.plan.chain_steps:
-            change(loader, plan=core.plan.but())  # the next pass is a whole one
+            change(loader, plan=core.plan.without_recut())  # the next pass is a whole one
         if passes == _SUSPECT_PASSES and core.plan.is_random:
             notify.warn(
                 "This is the third pass over a shuffled loader in one epoch, and nothing has "
@@ -57,6 +62,7 @@ def one_pass(loader: Loader) -> Iterator[Any]:
 
 
 def epochs(loader: Loader, count: int) -> Iterator[Iterator[Any]]:
+    """The batches of each of the next `count` epochs, with the loader's hooks fired as in `fit`."""
     with contextlib.closing(Run(core_of(loader).sources, loops=count)) as run:
         for _ in range(count):
             loader.on_epoch_begin()
@@ -78,6 +84,7 @@ def _then(batches: Iterator[Any], finish: Callable[[], None]) -> Iterator[Any]:
 def _batches(
     loader: Loader, counter: _BatchCounter, at_last: Callable[[], None], run: Run | None = None
 ) -> Iterator[Any]:
+    """The batches of the counter's span. `at_last` is called just before the last is handed out."""
     setting = setting_of(loader)
     is_whole = run is not None
     if not is_whole and (setting.count == "auto" or setting.has_processes):

@@ -25,7 +25,11 @@ class Stats:
 
 
 class RunningStats:
-    """Accumulates in float64 about running means, so a large offset costs no precision."""
+    """Accumulates in float64 about running means, so a large offset costs no precision.
+
+    Attributes:
+        kept_axes: The axes that hold separate features, counted from the rows.
+    """
 
     def __init__(self, name: str, shape: tuple[int, ...], dtype: np.dtype, axis: Axis) -> None:
         if dtype.kind not in "biuf":
@@ -33,36 +37,51 @@ class RunningStats:
                 f"`stats` needs real numbers, but `{name}` holds {dtype}. Pick numeric columns "
                 "with H5Array(..., fields=[...])."
             )
-        listed = [] if axis is None else list(axis) if isinstance(axis, Sequence) else [axis]
-        kept = [arguments.integer("axis", each) for each in listed]
-        if len(shape) == 1 and kept == [-1]:  # one number a row is one feature
+        rank = len(shape)
+        kept = [arguments.integer("axis", number) for number in _as_list(axis)]
+        if rank == 1 and kept == [-1]:  # one number a row is one feature
             kept = []
-        if any(not -len(shape) < each < len(shape) or each == 0 for each in kept):
+        if any(not -rank < number < rank or number == 0 for number in kept):
             raise ValueError(
                 f"`axis` must name feature axes of `{name}`, which has shape {shape} with rows "
                 f"first, but got {axis!r}. Pass None for one value over all features."
             )
-        self._reduced = tuple(k for k in range(len(shape)) if not {k, k - len(shape)} & set(kept))
-        self.kept = [k for k in range(len(shape)) if k not in self._reduced]
+        self.kept_axes = sorted({number % rank for number in kept})
+        self._reduced_axes = tuple(number for number in range(rank) if number not in self.kept_axes)
         self._count = 0
-        self._mean = self._squares = np.zeros(())
-        self._lows: list[Array] = []
-        self._highs: list[Array] = []
+        self._mean = np.zeros(())
+        self._squares = np.zeros(())  # the sum of squared distances from the mean
+        self._range: tuple[Array, Array] | None = None
 
     def add(self, values: Array) -> None:
-        count = math.prod(values.shape[k] for k in self._reduced)
+        axes = self._reduced_axes
+        count = math.prod(values.shape[axis] for axis in axes)
         if not count:
             return
         centred = values.astype(np.float64)
-        mean = centred.mean(axis=self._reduced, keepdims=True)
+        mean = centred.mean(axis=axes, keepdims=True)
         centred -= mean
-        squares = np.square(centred, out=centred).sum(axis=self._reduced)
-        shift, total = mean.reshape(squares.shape) - self._mean, self._count + count
+        squares = np.square(centred, out=centred).sum(axis=axes)
+        shift = mean.reshape(squares.shape) - self._mean
+        total = self._count + count
         self._squares = self._squares + squares + shift**2 * (self._count * count / total)
         self._mean = self._mean + shift * (count / total)
         self._count = total
-        self._lows = [np.min([*self._lows, values.min(axis=self._reduced)], axis=0)]
-        self._highs = [np.max([*self._highs, values.max(axis=self._reduced)], axis=0)]
+        lowest = values.min(axis=axes)
+        highest = values.max(axis=axes)
+        if self._range is not None:
+            lowest = np.minimum(self._range[0], lowest)
+            highest = np.maximum(self._range[1], highest)
+        self._range = (lowest, highest)
 
     def result(self) -> Stats:
-        return Stats(self._mean, self._squares / self._count, self._lows[0], self._highs[0])
+        assert self._range is not None
+        return Stats(self._mean, self._squares / self._count, *self._range)
+
+
+def _as_list(axis: Axis) -> list[int]:
+    if axis is None:
+        return []
+    if isinstance(axis, Sequence):
+        return list(axis)
+    return [axis]

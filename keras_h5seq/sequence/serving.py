@@ -14,14 +14,13 @@ from keras_h5seq import notify
 from keras_h5seq.order.span import Span
 from keras_h5seq.prefetch.prefetch import Prefetch
 from keras_h5seq.sequence import batches
-from keras_h5seq.sequence.core import Loader, core_of, overrides, setting_of, view_of
+from keras_h5seq.sequence.core import Loader, core_of, has_hooks, overrides, setting_of, view_of
 from keras_h5seq.sequence.runs import Run
 from keras_h5seq.sequence.sources import order_of
 from keras_h5seq.workers.ahead import ReadAhead
 from keras_h5seq.workers.failures import add_note
 
 _ROWS_NAMED = 256
-_UNMADE: Any = object()
 
 
 @dataclasses.dataclass
@@ -29,7 +28,7 @@ class Steps:
     """The workers' job: the batch for each step of a span.
 
     Attributes:
-        prefetch: That of the loop, which goes with the job to worker processes.
+        prefetch: The loop's prefetch, which goes with the job to worker processes.
     """
 
     loader: Loader
@@ -41,20 +40,11 @@ class Steps:
         return self.span.length
 
     def __call__(self, step: int) -> Any:
-        """`loader[index]`. If its epoch or plan has changed, read from a view pinned to ours."""
-        loader, (epoch, index) = self.loader, self.span.place(step)
+        """The batch for one step."""
         try:
-            batch = _UNMADE
-            try:
-                if self._is_current(epoch):
-                    batch = loader[index]
-            except Exception:
-                if self._is_current(epoch):
-                    raise
-            if batch is _UNMADE or not self._is_current(epoch):
-                batch = view_of(loader, self.span.plan, epoch)[index]
-            if self.is_for_keras and overrides(loader, "__getitem__"):
-                batches.require_numbers(batch, core_of(loader).sources.label)
+            batch = self._make(*self.span.place(step))
+            if self.is_for_keras and overrides(self.loader, "__getitem__"):
+                batches.require_numbers(batch, core_of(self.loader).sources.label)
         except Exception as error:
             add_note(error, f"Raised in making {self.describe(step)}.")
             raise
@@ -70,29 +60,50 @@ class Steps:
             core_of(self.loader).sources.registry.add(self.prefetch)
 
     def describe(self, step: int) -> str:
+        """A step's batch and its rows, for a message."""
         epoch, index = self.span.place(step)
         text = f"batch {index} of epoch {epoch}"
         if index >= len(self.span.plan):  # a subclass with a `__len__` of its own
             return text
         rows = self.span.plan.rows(epoch, index).tolist()
-        more = f" and {len(rows) - _ROWS_NAMED:,} more" * (len(rows) > _ROWS_NAMED)
-        return (
-            f"{text}: rows {rows[:_ROWS_NAMED]}{more} of {core_of(self.loader).sources.label('x')}"
-        )
+        named = str(rows[:_ROWS_NAMED])
+        if len(rows) > _ROWS_NAMED:
+            named += f" and {len(rows) - _ROWS_NAMED:,} more"
+        return f"{text}: rows {named} of {core_of(self.loader).sources.label('x')}"
 
     def runs_user_code(self) -> bool:
-        has_hook = any(overrides(self.loader, name) for name in ("preprocess", "__getitem__"))
-        return has_hook or core_of(self.loader).sources.runs_user_code
+        return has_hooks(self.loader) or core_of(self.loader).sources.runs_user_code
 
     def start_method(self) -> str | None:
-        """As Keras does: neither CUDA nor torch's process groups survive a fork."""
-        torch = sys.modules.get("torch") if keras.config.backend() == "torch" else None
-        if torch and (
-            torch.cuda.is_available()
-            or (torch.distributed.is_available() and torch.distributed.is_initialized())
-        ):
+        """How worker processes must start; None for the default.
+
+        As Keras does, it spawns them where torch has CUDA or a process group, since neither
+        survives a fork.
+        """
+        torch = sys.modules.get("torch")
+        if torch is None or keras.config.backend() != "torch":
+            return None
+        is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        if torch.cuda.is_available() or is_distributed:
             return "spawn"
         return None
+
+    def _make(self, epoch: int, index: int) -> Any:
+        """`loader[index]`, in that epoch and with the span's row order.
+
+        A callback may change either on the loader, even while the batch is being made. The batch
+        then comes from a view that keeps them.
+        """
+        if self._is_current(epoch):
+            try:
+                batch = self.loader[index]
+            except Exception:
+                if self._is_current(epoch):
+                    raise
+            else:
+                if self._is_current(epoch):
+                    return batch
+        return view_of(self.loader, self.span.plan, epoch)[index]
 
     def _is_current(self, epoch: int) -> bool:
         core = core_of(self.loader)
@@ -188,11 +199,13 @@ def take_without_prefetch(steps: Steps, step: int) -> Any:
 
 
 def prepare(loader: Loader) -> None:
+    """Before an epoch: notice changed files, and make the copies that it needs."""
     core = core_of(loader)
     core.sources.prepare(core.plan)
 
 
 def finish_epoch(loader: Loader) -> None:
+    """Call the loader's `on_epoch_end`, and make up for an override that does not move on."""
     epoch = loader.epoch
     loader.on_epoch_end()
     if loader.epoch == epoch:

@@ -1,9 +1,8 @@
-"""The arrays behind `x`, `y` and `sample_weight`, checked to line up row for row."""
+"""Reading a batch from the arrays behind `x`, `y` and `sample_weight`."""
 
 from __future__ import annotations
 
 import copy
-import dataclasses
 import functools
 import math
 import weakref
@@ -12,16 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from keras_h5seq import arguments, users
-from keras_h5seq.array.adapters import lazy_from
-from keras_h5seq.array.h5array import H5Array, lazy_of
-from keras_h5seq.array.in_memory import in_memory
+from keras_h5seq import users
 from keras_h5seq.array.lazy import Lazy, Overlap
-from keras_h5seq.array.stored import Stored, open_stored
-from keras_h5seq.array.views.lining_up import require_lined_up
-from keras_h5seq.array.views.lookup import warn_of_reordered_index
+from keras_h5seq.array.stored import Stored
 from keras_h5seq.opening.catalog import Catalog
-from keras_h5seq.opening.request import cache_option, keys_of, make_request
 from keras_h5seq.order.buckets import Buckets
 from keras_h5seq.order.members import take
 from keras_h5seq.order.row_order import RowOrder
@@ -35,13 +28,7 @@ from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import descendants, owned
 from keras_h5seq.rows import Array, Rows
 from keras_h5seq.sequence import nests
-
-LoaderSource = Lazy | Array
-
-
-@dataclasses.dataclass(frozen=True)
-class _Name:
-    key: str | None
+from keras_h5seq.sequence.parts import LoaderSource
 
 
 def order_of(plan: RowOrder, span: Span | None = None) -> ReadOrder:
@@ -51,14 +38,17 @@ def order_of(plan: RowOrder, span: Span | None = None) -> ReadOrder:
     is_predictable = True
     if span:
         # A subclass's own `__len__` may promise more batches than the plan has.
-        is_predictable = span.per_epoch <= per_epoch and not span.is_permuted
+        # A subclass's own `__len__` may promise more batches than there are.
         per_epoch = max(1, min(per_epoch, span.per_epoch))
     shards = math.prod(count for _, count in plan.shards)
+    per_pass = len(plan)
+    if plan.is_random:
+        per_pass = math.ceil(len(plan.members) / plan.batch_size)
     return ReadOrder(
         name=plan.name,
         rows=plan.rows_of_each,
         per_epoch=per_epoch,
-        per_pass=math.ceil(len(plan.members) / plan.batch_size) if plan.is_random else len(plan),
+        per_pass=per_pass,
         is_random=plan.is_random,
         is_predictable=is_predictable,
         first_index=share.index,
@@ -73,68 +63,33 @@ def _read_all(lazies: Sequence[Lazy], rows: Rows, context: BatchContext) -> list
 
 
 def _with_text_as_objects(values: Array) -> Array:
-    return values.astype(object) if values.dtype.kind in "SU" else values
+    if values.dtype.kind in "SU":
+        return values.astype(object)
+    return values
 
 
 class Sources:
-    """The only place where the sequence meets `H5Array`.
+    """A loader's arrays. All its views share one.
 
     Attributes:
         parts: `(x,)`, `(x, y)` or `(x, y, sample_weight)`, each a source or a nest of them.
-        options: Arguments of `H5Array`, for the sources that are names.
+        named: Every source, with a name such as `x['image']`.
+        stored: The stored arrays beneath the sources.
+        row_bytes: The bytes in one row of all sources together.
+        is_numeric: Whether all sources hold numbers, so that Keras can take them as they are.
     """
 
+    # For each bucketed view, the sources for each of its buckets.
     _narrowed: weakref.WeakKeyDictionary[Buckets, list[Sources]] | None
 
-    def __init__(self, files: Any, given: tuple[Any, Any, Any], **options: Any) -> None:
-        x, y, sample_weight = given
-        arguments.flag("stack", options["stack"])
-        arguments.choice("on_bad_files", options["on_bad_files"], ("error", "warn"))
-        cache = cache_option(options["cache"])
-        locking = arguments.optional_flag("locking", options["locking"])
-        if files is None and x is None:
-            raise TypeError(
-                "H5Sequence needs data: pass files and dataset names, as in "
-                "H5Sequence('train.h5', 'images', 'labels'), or arrays as x= and y=."
-            )
-        if sample_weight is not None and y is None:
-            raise ValueError("`sample_weight` weighs the loss on `y`, but no `y` was given.")
-        request = None if files is None else make_request(files, **options)
-
-        indexes: dict[str, Any] = {}
-
-        def opened(source: Any, name: str) -> LoaderSource | _Name:
-            if isinstance(source, H5Array):
-                return lazy_of(source)
-            if source is not None and not isinstance(source, str):
-                if hasattr(source, "iloc"):
-                    indexes[name] = source.index
-                return lazy_from(source, cache, locking) or in_memory(source, name)
-            if request is None:
-                raise TypeError(
-                    f"`{name}` is the dataset name {source!r}, but no `files` were given. Pass "
-                    f"the file first, or {name}=H5Array(path, key)."
-                )
-            return _Name(source)
-
-        names = ("x", "y", "sample_weight")[: 1 + (y is not None) + (sample_weight is not None)]
-        parts = tuple(nests.built(opened, *pair) for pair in zip(given, names, strict=False))
-        keys = list(dict.fromkeys(s for _, s in nests.batch_leaves(parts) if isinstance(s, _Name)))
-        if request and keys:
-            requests = [dataclasses.replace(request, keys=keys_of(each.key)) for each in keys]
-            stores = dict(zip(keys, open_stored(requests), strict=True))
-            parts = nests.mapped(lambda s: stores[s] if isinstance(s, _Name) else s, parts)
-        self._hold(parts)
-        require_lined_up(self.named)
-        self.num_rows = int(self.named[0][1].shape[0])
-        for name, index in indexes.items():
-            warn_of_reordered_index(name, index, self.catalogs)
-        self.stored = list(
-            dict.fromkeys(e for e in descendants(self._lazies) if isinstance(e, Stored))
-        )
-        self.runs_user_code = any(
-            e.runs_user_code for e in descendants(self._lazies, self.stored) if isinstance(e, Lazy)
-        )
+    def __init__(self, parts: tuple[Any, ...]) -> None:
+        self._set_parts(parts)
+        _, first = self.named[0]
+        self.num_rows = int(first.shape[0])
+        beneath = dict.fromkeys(descendants(self._lazies))
+        self.stored = [source for source in beneath if isinstance(source, Stored)]
+        views = [view for view in descendants(self._lazies, self.stored) if isinstance(view, Lazy)]
+        self.runs_user_code = any(view.runs_user_code for view in views)
         self.arrays = LoaderArrays(
             self._lazies,
             {stored: stored.label for stored in self.stored},
@@ -149,18 +104,19 @@ class Sources:
 
     @property
     def catalogs(self) -> list[Catalog]:
-        return [each.catalog for each in self._lazies if each.catalog]
+        return [lazy.catalog for lazy in self._lazies if lazy.catalog]
 
     @property
     def overlaps(self) -> list[Overlap]:
-        return [overlap for each in self._lazies for overlap in each.overlaps()]
+        return [overlap for lazy in self._lazies for overlap in lazy.overlaps()]
 
     def batch(self, plan: RowOrder, epoch: int, index: int) -> tuple[Any, Rows]:
-        """All parts of a batch, and its row numbers."""
+        """All parts of a batch, and its row numbers. It uses whatever was read ahead for it."""
         context = None
         for prefetch in self.registry.running:
-            order = prefetch.order
-            number = order.number_of(epoch, index) if order.name == plan.name else None
+            if prefetch.order.name != plan.name:
+                continue
+            number = prefetch.order.number_of(epoch, index)
             if number is None:
                 continue
             if ready := prefetch.take_batch(number):
@@ -170,7 +126,9 @@ class Sources:
                 context = prefetch.context_for(number)
         context = context or self._indexing_loop(plan).context_for(epoch, index)
         rows = plan.rows(epoch, index)
-        sources = self if plan.bucketing is None else self.in_buckets(plan)[plan.bucket_of(rows[0])]
+        sources = self
+        if plan.bucketing is not None:
+            sources = self.in_buckets(plan)[plan.bucket_of(rows[0])]
         return sources.as_parts(_read_all(sources._lazies, rows, context), rows), rows
 
     def as_parts(self, lazy_values: Sequence[Array], rows: Rows) -> Any:
@@ -180,17 +138,18 @@ class Sources:
         remaining = iter(lazy_values)
 
         def values_of(source: LoaderSource) -> Array:
-            values = next(remaining) if isinstance(source, Lazy) else source[rows]
-            return _with_text_as_objects(values)
+            if isinstance(source, Lazy):
+                return _with_text_as_objects(next(remaining))
+            return _with_text_as_objects(source[rows])
 
         return nests.mapped(values_of, self.parts)
 
-    def read(self, rows: Rows, part: int | None = None) -> Any:
-        """New arrays of `rows`, of all parts or of one. Strings come as objects."""
-        parts = self.parts if part is None else self.parts[part]
-        return nests.mapped(lambda source: _with_text_as_objects(source[rows]), parts)
+    def read(self, rows: Rows, part: int | slice = slice(None)) -> Any:
+        """New arrays of `rows`, of all parts or of one, such as 0 for `x`. Strings come as objects."""
+        return nests.mapped(lambda source: _with_text_as_objects(source[rows]), self.parts[part])
 
     def sizes_to_bucket(self) -> Array:
+        """The number of real values in each row of the first padded source of `x`."""
         for _, source in nests.leaves(self.parts[0], "x"):
             if isinstance(source, Lazy) and (unpadded := source.unpadded()):
                 return np.asarray(unpadded.shapes().prod(axis=1))
@@ -201,11 +160,15 @@ class Sources:
 
     def in_buckets(self, plan: RowOrder) -> list[Sources]:
         """For each bucket, these sources padded only as far as its rows need."""
-        buckets, known = plan.buckets, self._narrowed or weakref.WeakKeyDictionary()
+        buckets = plan.buckets
         assert buckets is not None
+        known = self._narrowed or weakref.WeakKeyDictionary()
         if buckets not in known:
-            positions = (np.flatnonzero(buckets.numbers == n) for n in range(len(buckets.counts)))
-            known[buckets] = [self._narrowed_to(take(plan.members, each)) for each in positions]
+            narrowed = []
+            for number in range(len(buckets.counts)):
+                positions = np.flatnonzero(buckets.numbers == number)
+                narrowed.append(self._narrowed_to(take(plan.members, positions)))
+            known[buckets] = narrowed
             self._narrowed = known
         return known[buckets]
 
@@ -216,24 +179,30 @@ class Sources:
                 f"`{argument}` must be one value for each row or, for data in files, 'file' or "
                 f"'dataset', but got {kind!r}."
             )
-        catalog = max(self.catalogs, key=lambda each: len(each.keys))
+        catalog = max(self.catalogs, key=lambda candidate: len(candidate.keys))
         datasets = catalog.dataset_of(rows)
-        return catalog, datasets if kind == "dataset" else catalog.owners[datasets]
+        if kind == "dataset":
+            return catalog, datasets
+        return catalog, catalog.owners[datasets]
 
     def locate(self, name: str, row: int) -> str:
         """Where a row of the source called `name`, or else of the first, is stored."""
-        source = self._called(name)
-        return source.locate(row) if isinstance(source, Lazy) else f"row {row:,}"
+        source = self._source_called(name)
+        if isinstance(source, Lazy):
+            return source.locate(row)
+        return f"row {row:,}"
 
     def label(self, name: str) -> str:
         """The source called `name`, or else the first, as messages name it."""
-        source = self._called(name)
-        return source.label if isinstance(source, Lazy) else "the array in memory"
+        source = self._source_called(name)
+        if isinstance(source, Lazy):
+            return source.label
+        return "the array in memory"
 
     def prepare(self, plan: RowOrder) -> None:
         """Notice changed files and make copies here, once, and not in each worker."""
-        for each in self.stored:
-            each.refresh()
+        for stored in self.stored:
+            stored.refresh()
         self.arrays.prepare_copies(order_of(plan))
 
     def join_arrays(self) -> None:
@@ -245,14 +214,16 @@ class Sources:
         self.registry.close()
         for array in descendants(self._lazies, self.arrays.labels):
             users.leave(array, self)
-        for each in self._lazies:
-            each.close()
+        for lazy in self._lazies:
+            lazy.close()
 
-    def _hold(self, parts: tuple[Any, ...]) -> None:
-        self.parts, self.named = parts, list[tuple[str, LoaderSource]](nests.batch_leaves(parts))
-        self.row_bytes = sum(math.prod(s.shape[1:]) * s.dtype.itemsize for _, s in self.named)
-        self._lazies = [source for _, source in self.named if isinstance(source, Lazy)]
-        self.is_numeric = all(source.dtype.kind in "biufc" for _, source in self.named)
+    def _set_parts(self, parts: tuple[Any, ...]) -> None:
+        self.parts = parts
+        self.named: list[tuple[str, LoaderSource]] = list(nests.batch_leaves(parts))
+        leaves = [source for _, source in self.named]
+        self.row_bytes = sum(math.prod(leaf.shape[1:]) * leaf.dtype.itemsize for leaf in leaves)
+        self.is_numeric = all(leaf.dtype.kind in "biufc" for leaf in leaves)
+        self._lazies = [leaf for leaf in leaves if isinstance(leaf, Lazy)]
         self._is_flat = self.is_numeric and all(isinstance(part, Lazy) for part in parts)
         self._narrowed = None
 
@@ -264,11 +235,15 @@ class Sources:
         return loop
 
     def _narrowed_to(self, rows: Rows) -> Sources:
-        narrow = copy.copy(self)
-        narrow._hold(
-            nests.mapped(lambda s: s.narrowed(rows) if isinstance(s, Lazy) else s, self.parts)
-        )
-        return narrow
+        def narrow(source: LoaderSource) -> LoaderSource:
+            if isinstance(source, Lazy):
+                return source.narrowed(rows)
+            return source
 
-    def _called(self, name: str) -> LoaderSource:
-        return dict(self.named).get(name, self.named[0][1])
+        narrowed = copy.copy(self)
+        narrowed._set_parts(nests.mapped(narrow, self.parts))
+        return narrowed
+
+    def _source_called(self, name: str) -> LoaderSource:
+        _, first = self.named[0]
+        return dict(self.named).get(name, first)

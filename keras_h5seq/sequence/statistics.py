@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import keras
 import numpy as np
@@ -12,104 +12,168 @@ import numpy as np
 from keras_h5seq import machine, notify
 from keras_h5seq.array.lazy import Lazy
 from keras_h5seq.order.row_order import RowOrder
-from keras_h5seq.rows import BLOCK_BYTES, Rows
+from keras_h5seq.rows import BLOCK_BYTES, Array, Rows
 from keras_h5seq.sequence import batches, nests
-from keras_h5seq.sequence.core import core_of, overrides
-from keras_h5seq.sequence.running_stats import Axis, RunningStats
+from keras_h5seq.sequence.core import Loader, core_of, has_hooks
+from keras_h5seq.sequence.parts import LoaderSource
+from keras_h5seq.sequence.running_stats import Axis, RunningStats, Stats
 from keras_h5seq.sequence.sources import Sources
 
-if TYPE_CHECKING:
-    from keras_h5seq.sequence.h5sequence import H5Sequence
+# `Stats` for one input, or a tuple or a dict of them for several.
+StatsOfInputs = Stats | tuple["StatsOfInputs", ...] | dict[str, "StatsOfInputs"]
+
+_X = 0
+_Y = 1
 
 
-def targets_of(loader: H5Sequence) -> Any:
-    view, sources = loader.ordered(), core_of(loader).sources
-    if _has_hooks(loader):
+def targets_of(loader: Loader) -> Any:
+    """All of `y`, as the model gets it, in the order of `ordered()`."""
+    view = loader.ordered()
+    if has_hooks(loader):
         pieces = (_targets_in(view[index]) for index in range(len(view)))
     else:
-        stored = [source for _, source in nests.leaves(_targets_in(sources.parts), "")]
-        blocks = _blocks(core_of(view).plan, sum(math.prod(each.shape[1:]) for each in stored))
-        pieces = (
-            batches.cast((sources.read(rows, 1),), keras.config.floatx())[0] for rows in blocks
-        )
+        sources = core_of(loader).sources
+        stored = [source for _, source in nests.leaves(_targets_in(sources.parts), "y")]
+        values_in_row = sum(math.prod(source.shape[1:]) for source in stored)
+        blocks = _blocks(core_of(view).plan, values_in_row)
+        pieces = (_read_and_cast(sources, rows, _Y) for rows in blocks)
     return _collected(pieces, view.num_samples)
 
 
-def stats_of(loader: H5Sequence, axis: Axis, preprocessed: bool | None) -> Any:
-    if preprocessed and _has_hooks(loader):
+def stats_of(loader: Loader, axis: Axis, preprocessed: bool | None) -> StatsOfInputs:
+    if preprocessed and has_hooks(loader):
         return _of_batches(loader.ordered(), axis)
-    if preprocessed is None and _has_hooks(loader) and _changes_inputs(loader.ordered()):
+    if preprocessed is None and has_hooks(loader) and _changes_inputs(loader.ordered()):
         notify.warn(
             f"{type(loader).__name__} changes `x` as it makes a batch, and stats() describes `x` "
             "as stored. Pass preprocessed=True for what the model gets, or preprocessed=False for "
             "the stored values without this warning."
         )
-    return _of_sources(core_of(loader).sources, core_of(loader).plan, axis)
+    core = core_of(loader)
+    x = core.sources.parts[_X]
+    results = [_of_source(name, source, core.plan, axis) for name, source in nests.leaves(x, "x")]
+    return _nested_like(x, results)
 
 
-def _has_hooks(loader: H5Sequence) -> bool:
-    return overrides(loader, "preprocess") or overrides(loader, "__getitem__")
+def _nested_like(x: Any, results: list[Stats]) -> StatsOfInputs:
+    remaining = iter(results)
+    nest: StatsOfInputs = nests.mapped(lambda _: next(remaining), x)
+    return nest
 
 
 def _targets_in(batch: Any) -> Any:
     if len(batch) < 2:
         raise ValueError("This loader has no targets. Pass `y`, or return one from `preprocess`.")
-    return batch[1]
+    return batch[_Y]
 
 
-def _changes_inputs(view: H5Sequence) -> bool:
-    stored = batches.cast((core_of(view).sources.read(view.rows(0), 0),), keras.config.floatx())
+def _read_and_cast(sources: Sources, rows: Rows, part: int) -> Any:
+    (values,) = batches.cast((sources.read(rows, part),), keras.config.floatx())
+    return values
+
+
+def _changes_inputs(view: Loader) -> bool:
+    """Whether the first batch's `x` differs from what is stored."""
+    stored = dict(nests.leaves(_read_and_cast(core_of(view).sources, view.rows(0), _X), "x"))
     try:
-        before, after = (dict(nests.leaves(batch[0], "x")) for batch in (stored, view[0]))
+        served = dict(nests.leaves(view[0][_X], "x"))
     except Exception:  # as when `preprocess` needs the very statistics that are being taken
         return False
-    return before.keys() != after.keys() or not all(
-        np.array_equal(e, after[name], equal_nan=e.dtype.kind == "f") for name, e in before.items()
+    if stored.keys() != served.keys():
+        return True
+    return not all(
+        np.array_equal(values, served[name], equal_nan=values.dtype.kind == "f")
+        for name, values in stored.items()
     )
 
 
-def _of_batches(view: H5Sequence, axis: Axis) -> Any:
+def _of_batches(view: Loader, axis: Axis) -> StatsOfInputs:
+    """The statistics of `x` as `preprocess` returns it."""
     stats: dict[str, RunningStats] = {}
     # Where a batch keeps the shape of a padded source, the padding is left out.
-    padded = {
-        name: (source.shape[1:], unpadded.shapes())
+    real_shapes = {
+        (name, source.shape[1:]): unpadded.shapes()
         for name, source in core_of(view).sources.named
         if isinstance(source, Lazy) and (unpadded := source.unpadded())
     }
     with notify.progress("Computing statistics", len(view)) as advance:
         for index, (x, *_) in enumerate(view):
             for name, values in nests.leaves(x, "x"):
-                shape, sizes = padded.get(name, (None, values))
-                is_padded = values.shape[1:] == shape
+                shapes = real_shapes.get((name, values.shape[1:]))
                 if name not in stats:
-                    # As for the sources, samples that differ along the last axis are one feature.
-                    is_one = is_padded and axis == -1 and np.ptp(sizes[:, -1]) > 0
-                    stats[name] = RunningStats(
-                        name, values.shape, values.dtype, None if is_one else axis
-                    )
-                for sample, size in (
-                    zip(values, sizes[view.rows(index)], strict=True) if is_padded else ()
-                ):
-                    stats[name].add(sample[tuple(map(slice, size))][None])
-                if not is_padded:
+                    own_axis = _feature_axis(axis, shapes)
+                    stats[name] = RunningStats(name, values.shape, values.dtype, own_axis)
+                if shapes is None:
                     stats[name].add(values)
+                    continue
+                for sample, shape in zip(values, shapes[view.rows(index)], strict=True):
+                    stats[name].add(sample[tuple(map(slice, shape))][None])
             advance(1)
-    results = [each.result() for each in stats.values()]
-    return nests.mapped(lambda _: results.pop(0), x)
+    return _nested_like(x, [running.result() for running in stats.values()])
+
+
+def _of_source(name: str, source: LoaderSource, plan: RowOrder, axis: Axis) -> Stats:
+    """The statistics of one stored input, without any padding."""
+    if isinstance(source, Lazy):
+        source = source.unpadded() or source
+        if source.is_ragged:
+            return _of_ragged_source(name, source, plan, axis)
+    stats = RunningStats(name, source.shape, source.dtype, axis)
+    for block in _read_blocks(source, plan, math.prod(source.shape[1:])):
+        stats.add(block)
+    return stats.result()
+
+
+def _of_ragged_source(name: str, source: Lazy, plan: RowOrder, axis: Axis) -> Stats:
+    shapes = source.shapes()
+    varies = (shapes != shapes[0]).any(axis=0)
+    shape = (len(shapes), *np.where(varies, 1, shapes[0]).tolist())
+    stats = RunningStats(name, shape, source.value_dtype, _feature_axis(axis, shapes))
+    if any(varies[kept - 1] for kept in stats.kept_axes):
+        raise ValueError(
+            f"`axis` must name axes that all samples of `{name}` have alike, but got {axis!r}."
+        )
+    for block in _read_blocks(source, plan, int(shapes.prod(axis=1).max())):
+        for sample in block:
+            stats.add(sample[None])
+    return stats.result()
+
+
+def _feature_axis(axis: Axis, sample_shapes: Rows | None) -> Axis:
+    """`axis`, except that samples which differ along the usual axis -1 are one feature."""
+    if axis == -1 and sample_shapes is not None and np.ptp(sample_shapes[:, -1:]) > 0:
+        return None
+    return axis
+
+
+def _read_blocks(source: LoaderSource, plan: RowOrder, values_in_row: int) -> Iterator[Array]:
+    with notify.progress("Computing statistics", len(plan.partition)) as advance:
+        for rows in _blocks(plan, values_in_row):
+            yield source[rows]
+            advance(len(rows))
+
+
+def _blocks(plan: RowOrder, values_in_row: int) -> Iterator[Rows]:
+    """The rows of a view's `ordered()`, in blocks that fit in memory even as float64."""
+    row_bytes = 8 * max(1, values_in_row)
+    blocks = plan.ordered().but(batch_size=max(1, 2 * BLOCK_BYTES // row_bytes))
+    return (blocks.rows(0, index) for index in range(len(blocks)))
 
 
 def _collected(pieces: Iterable[Any], num_rows: int) -> Any:
-    """Nests of arrays, joined into one nest with `num_rows` rows."""
-    whole, start = None, 0
+    """Nests of arrays, joined into one nest with up to `num_rows` rows."""
 
-    def room_for(leaf: Any) -> Any:
+    def allocate(leaf: Array) -> Array:
         remedy = "Take the targets of a `subset`."
         machine.require_memory(leaf[:1].nbytes * num_rows, "Holding all of `y`", remedy)
         return np.empty((num_rows, *leaf.shape[1:]), leaf.dtype)
 
+    whole = None
+    start = 0
     with notify.progress("Reading targets", num_rows) as advance:
         for piece in pieces:
-            whole = nests.mapped(room_for, piece) if whole is None else whole
+            if whole is None:
+                whole = nests.mapped(allocate, piece)
             pairs = zip(nests.leaves(whole, "y"), nests.leaves(piece, "y"), strict=True)
             for (name, target), (_, leaf) in pairs:
                 if leaf.shape[1:] != target.shape[1:] or not np.can_cast(leaf.dtype, target.dtype):
@@ -122,50 +186,3 @@ def _collected(pieces: Iterable[Any], num_rows: int) -> Any:
             start += len(leaf)
             advance(len(leaf))
     return nests.mapped(lambda leaf: leaf[:start], whole)
-
-
-def _of_sources(sources: Sources, plan: RowOrder, axis: Axis) -> Any:
-    x, results = sources.parts[0], []
-    for name, source in nests.leaves(x, "x"):
-        source = (source.unpadded() or source) if isinstance(source, Lazy) else source
-        is_ragged = isinstance(source, Lazy) and source.element is not None
-        shape, dtype = (
-            (_shape_of(source), source.element) if is_ragged else (source.shape, source.dtype)
-        )
-        # With the usual axis=-1, samples that are only as long as they happen to be are one
-        # feature.
-        assert dtype is not None
-        stats = RunningStats(
-            name,
-            tuple(size or 1 for size in shape),
-            dtype,
-            None if axis == -1 and shape[-1] is None else axis,
-        )
-        if any(shape[kept] is None for kept in stats.kept):
-            raise ValueError(
-                f"`axis` must name axes that all samples of `{name}` have alike, but got {axis!r}."
-            )
-        size = source.shapes().prod(axis=1).max() if is_ragged else np.prod(shape[1:])
-        with notify.progress("Computing statistics", len(plan.partition)) as advance:
-            for rows in _blocks(plan, int(size)):
-                block = source[rows]
-                for values in (sample[None] for sample in block) if is_ragged else [block]:
-                    stats.add(values)
-                advance(len(rows))
-        results.append(stats.result())
-    return nests.mapped(lambda _: results.pop(0), x)
-
-
-def _shape_of(source: Lazy) -> tuple[Any, ...]:
-    """The shape of a ragged source, with None where its samples differ."""
-    shapes = source.shapes()
-    return (
-        len(shapes),
-        *(int(sizes[0]) if (sizes == sizes[0]).all() else None for sizes in shapes.T),
-    )
-
-
-def _blocks(plan: RowOrder, numbers_a_row: int) -> Iterator[Rows]:
-    # Reckoned at 8 bytes a number, since `stats` works in float64.
-    blocks = plan.ordered().but(batch_size=max(1, 2 * BLOCK_BYTES // (8 * max(1, numbers_a_row))))
-    return (blocks.rows(0, index) for index in range(len(blocks)))

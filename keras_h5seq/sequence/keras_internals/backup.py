@@ -24,11 +24,14 @@ from keras_h5seq.sequence.keras_internals.feed import FitCounter
 
 VERSION = 1
 _ATTRIBUTE = "keras_h5seq_backup"
-_LATEST, _PREVIOUS = "latest.weights.h5", "previous.weights.h5"
+_LATEST = "latest.weights.h5"
+_PREVIOUS = "previous.weights.h5"
 _PARTIAL = ".part-"
 
 
 class Backup(keras.callbacks.BackupAndRestore):
+    """The callback that `H5Sequence.backup` returns."""
+
     def __init__(
         self, loader: Loader, backup_dir: str | os.PathLike[str], strict: bool, **options: Any
     ) -> None:
@@ -38,9 +41,12 @@ class Backup(keras.callbacks.BackupAndRestore):
                 "a rename, but got a URL."
             )
         super().__init__(os.fspath(backup_dir), **options)
-        self._loader, self._folder, self._strict = loader, Path(backup_dir), strict
-        self._epoch = self._unsaved = 0
-        self._step = -1
+        self._loader = loader
+        self._folder = Path(backup_dir)
+        self._strict = strict
+        self._epoch = 0
+        self._unsaved_steps = 0
+        self._last_step = -1
 
     def on_train_begin(self, logs: Any = None) -> None:
         if not self.model.built:
@@ -48,8 +54,9 @@ class Backup(keras.callbacks.BackupAndRestore):
                 "backup() needs a model that is built before fit(). Start it with keras.Input, or "
                 "call it on a batch."
             )
-        self._unsaved = 0
-        latest, previous = self._folder / _LATEST, self._folder / _PREVIOUS
+        self._unsaved_steps = 0
+        latest = self._folder / _LATEST
+        previous = self._folder / _PREVIOUS
         if latest.exists():
             try:
                 self._restore(latest)
@@ -59,23 +66,26 @@ class Backup(keras.callbacks.BackupAndRestore):
                 self._restore(previous)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._epoch, self._step = epoch, -1
+        self._epoch = epoch
+        self._last_step = -1
         # Keras would start every later `fit` of this model at the restored epoch too.
         lifecycle.begin_fit_at(self.model, None)
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        if self._step < 0 and not isinstance(core_of(self._loader).progress.counter, FitCounter):
+        counter = core_of(self._loader).progress.counter
+        if self._last_step < 0 and not isinstance(counter, FitCounter):
             raise ValueError(
                 "backup() must be called on the very loader that fit() is given, not on one that "
                 "it was split from or that another dataset wraps."
             )
-        self._unsaved, self._step = self._unsaved + batch - self._step, batch
-        if self.save_freq != "epoch" and self._unsaved >= self.save_freq:
+        self._unsaved_steps += batch - self._last_step  # several, with `steps_per_execution`
+        self._last_step = batch
+        if self.save_freq != "epoch" and self._unsaved_steps >= self.save_freq:
             self._save()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         # A save at the epoch's last step is repeated, to take in what callbacks have done since.
-        if self.save_freq == "epoch" or self._unsaved == 0:
+        if self.save_freq == "epoch" or self._unsaved_steps == 0:
             self._save()
 
     def on_train_end(self, logs: Any = None) -> None:
@@ -84,17 +94,22 @@ class Backup(keras.callbacks.BackupAndRestore):
             shutil.rmtree(self._folder, ignore_errors=True)
 
     def _save(self) -> None:
-        state, self._unsaved = self._loader.get_state(), 0
+        state = self._loader.get_state()
+        self._unsaved_steps = 0
+        fit_epoch = self._epoch
+        if state["steps"] == 0:  # that epoch is over
+            fit_epoch += 1
         record = {
             "version": VERSION,
-            "fit_epoch": self._epoch + (state["steps"] == 0),
+            "fit_epoch": fit_epoch,
             "loader": state,
-            "seeds": [each.numpy().tolist() for each in _seeds(self.model)],
+            "seeds": [variable.numpy().tolist() for variable in _seeds(self.model)],
         }
         self._folder.mkdir(parents=True, exist_ok=True)
         scratch.remove_abandoned(str(self._folder), _PARTIAL)
         partial = self._folder / f"{scratch.new_name(_PARTIAL)}.weights.h5"
-        latest, spare = self._folder / _LATEST, self._folder / scratch.new_name(_PARTIAL)
+        latest = self._folder / _LATEST
+        spare = self._folder / scratch.new_name(_PARTIAL)
         try:
             self.model.save_weights(str(partial))
             with h5py.File(partial, "r+", locking=False) as file:
@@ -109,7 +124,8 @@ class Backup(keras.callbacks.BackupAndRestore):
             scratch.remove(str(partial), str(spare))
 
     def _restore(self, path: Path) -> None:
-        model, record = self.model, _record_in(path)
+        model = self.model
+        record = _record_in(path)
         if "loader" in record:
             try:
                 self._loader.set_state(record["loader"], strict=self._strict)
@@ -150,4 +166,5 @@ def _record_in(path: Path) -> dict[str, Any]:
 
 def _seeds(model: Any) -> list[Any]:
     """The random states of layers such as Dropout, which a weights file leaves out."""
-    return [each for each in model.non_trainable_variables if "seed_generator" in each.path]
+    variables = model.non_trainable_variables
+    return [variable for variable in variables if "seed_generator" in variable.path]

@@ -1,12 +1,12 @@
-"""All that depends on Keras's internals: finding out who is reading a loader.
+"""Finding out which call of Keras is reading a loader.
 
 Keras tells a dataset neither who is reading it nor when an epoch really ends: it fires the hooks
 before training, in `evaluate` and `predict`, and in mid-pass. The one signal is the call stack.
 
 Each call of `fit`, `evaluate` or `predict` makes its own `PyDatasetAdapter`, whose constructor
 begins by reading `dataset.workers`. At that moment `current_call` looks up the stack, and the
-loader puts a feed in its own place, in that adapter only. So calls that overlap, such as `predict`
-from a callback, share no state.
+loader puts a `KerasDataset` in its own place, in that adapter only. So calls that overlap, such as
+`predict` from a callback, share no state.
 
 Every name used here is checked first. If one is missing, nothing is swapped: the loader is a plain
 PyDataset, and warns.
@@ -45,33 +45,39 @@ _ITERATOR_NAMES = {
 
 
 class Call:
-    """One call of Keras, as its feed needs it. `kind` is "fit", "evaluate" or "predict".
+    """One call of Keras. `kind` is "fit", "evaluate" or "predict".
 
     Attributes:
         epochs: The most epochs that a `fit` will train for; infinite if that cannot be seen.
     """
 
     def __init__(self, kind: str, frame: FrameType, adapter: Any, iterator: Any) -> None:
-        # Weak, so that the feed goes, and stops reading ahead, as soon as the call is over.
-        self._adapter, self._iterator = weakref.ref(adapter), weakref.ref(iterator)
+        # Weak, so that the dataset goes, and stops reading ahead, as soon as the call is over.
+        self._adapter = weakref.ref(adapter)
+        self._iterator = weakref.ref(iterator)
         self._model = weakref.ref(_owner(frame))
         # Not the frame itself, which would keep all that the call has made alive.
         self._frame = (id(frame), frame.f_code)
         self._thread = threading.get_ident()
         self.epochs = _epochs_in(frame)
-        self.kind, self.wants_shuffle = kind, adapter.shuffle is True
+        self.kind = kind
+        self.wants_shuffle = adapter.shuffle is True
         self.steps_per_epoch: int | None = iterator.steps_per_epoch
         self.steps_per_execution: int = iterator.steps_per_execution
-        self.share, self._steps = _share_of(adapter), 0
+        self.share = _share_of(adapter)
+        self._steps = 0
 
-    def install(self, feed: Any, on_error: Callable[[BaseException], None]) -> None:
-        """Have Keras read `feed`, in order and whole, and tell it of whatever ends a loop early."""
+    def install(self, dataset: Any, on_error: Callable[[BaseException], None]) -> None:
+        """Have Keras read `dataset`, in order and whole. `on_error` hears of what ends a loop early."""
         adapter: Any = self._adapter()
         iterator: Any = self._iterator()
-        adapter.py_dataset, adapter.shuffle = feed, False
+        adapter.py_dataset = dataset
+        adapter.shuffle = False
         # Keras deals batches out in turn, and processes that get unequal shares wait for ever.
-        adapter._data_shard_id, adapter._num_data_shards = 0, 1
-        reference, guard = self._iterator, type(iterator).catch_stop_iteration
+        adapter._data_shard_id = 0
+        adapter._num_data_shards = 1
+        reference = self._iterator
+        guard = type(iterator).catch_stop_iteration
 
         @contextlib.contextmanager
         def catch_stop_iteration() -> Iterator[None]:
@@ -81,7 +87,7 @@ class Call:
             except BaseException as error:
                 on_error(error)
                 raise
-            self._steps_begun()
+            self._steps_begun()  # which notes them, for when the iterator has gone
 
         iterator.catch_stop_iteration = catch_stop_iteration
 
@@ -109,18 +115,23 @@ class Call:
         return frame is None
 
     def set_epoch_length(self, steps: int, *, is_final: bool = False) -> None:
-        """For the epoch that is beginning. `is_final` overrides `fit(steps_per_epoch=)`."""
+        """Set the steps of the epoch that is beginning. `is_final` overrides `fit(steps_per_epoch=)`."""
         if iterator := self._iterator():
-            iterator._num_batches, iterator._steps_seen, self._steps = steps, 0, 0
+            iterator._num_batches = steps
+            iterator._steps_seen = 0
+            self._steps = 0
             if is_final:
                 iterator.steps_per_epoch = None
 
     def steps_taken(self, error: BaseException | None = None) -> int:
-        """In this epoch. The latest counts only if it is known to have run to its end."""
-        frames = (f for f, _ in traceback.walk_tb(error.__traceback__)) if error else _stack()
+        """The steps of this epoch so far. The latest counts only if it is known to have ended."""
+        frames = _stack()
+        if error:
+            frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
         has_stopped = getattr(self._model(), "stop_training", False)
-        is_done = has_stopped or _is_under("on_train_batch_end", frames)
-        return max(0, self._steps_begun() - (not is_done) * self.steps_per_execution)
+        if has_stopped or _is_under("on_train_batch_end", frames):
+            return self._steps_begun()
+        return max(0, self._steps_begun() - self.steps_per_execution)
 
     def _steps_begun(self) -> int:
         if iterator := self._iterator():
@@ -133,12 +144,14 @@ def current_call(loader: Loader) -> Call | None:
     frames = _keras_frames_behind(loader)
     if not frames or frames[0].f_code.co_name != "__init__":
         return None
-    adapter, iterator = _owner(frames[0]), None
+    adapter = _owner(frames[0])
     holders = [name for name, held in getattr(adapter, "__dict__", {}).items() if held is loader]
     if holders != ["py_dataset"] or not _uses(adapter, _ADAPTER_NAMES):
         return None
+    iterator = None
     for frame in frames[1:]:
-        code, owner = frame.f_code, _owner(frame)
+        code = frame.f_code
+        owner = _owner(frame)
         if code.co_name == "__init__" and hasattr(owner, "steps_per_execution"):
             iterator = owner
         elif code.co_name in _CALLS:
@@ -155,7 +168,9 @@ def current_call(loader: Loader) -> Call | None:
 def keras_function_reading(loader: Loader) -> str | None:
     """The name of the function of Keras that has called the loader directly, if one has."""
     frames = _keras_frames_behind(loader)
-    return frames[0].f_code.co_name if frames else None
+    if not frames:
+        return None
+    return frames[0].f_code.co_name
 
 
 def warn_unrecognised() -> None:
@@ -167,16 +182,21 @@ def warn_unrecognised() -> None:
 
 
 def warn_if_wrapped() -> None:
-    """For a shuffled loader that Keras may be scoring through a dataset of the user's own."""
+    """Warn if Keras is scoring a shuffled loader through a dataset of the user's own."""
     frames = list(_stack())[1:]  # a frame that held itself would keep the loader alive
-    call = next((f for f in frames if _is_keras(f) and f.f_code.co_name in _CALLS), None)
-    if call is None or call.f_code.co_name == "fit":
+    calls = [frame for frame in frames if _is_keras(frame) and frame.f_code.co_name in _CALLS]
+    if not calls or calls[0].f_code.co_name == "fit":
         return
-    between = [f for f in frames[: frames.index(call)] if not isinstance(_owner(f), Loader)]
-    modules = [frame.f_globals.get("__name__", "") for frame in between]
-    theirs = [module for module in modules if not module.startswith("keras_h5seq.")]
-    reader = next((module for module in theirs if module.startswith("keras.src.")), "")
-    if ".data_adapters" in reader and theirs[0] != reader:
+    call = calls[0]
+    # The modules between the loader and that call, innermost first.
+    modules = [
+        _module_of(frame)
+        for frame in frames[: frames.index(call)]
+        if not isinstance(_owner(frame), Loader)
+        and not _module_of(frame).startswith("keras_h5seq.")
+    ]
+    reader = next((module for module in modules if module.startswith("keras.src.")), "")
+    if ".data_adapters" in reader and modules[0] != reader:
         notify.warn(
             f"{call.f_code.co_name}() is reading a shuffled loader through a dataset that wraps "
             "it, so it gets shuffled, augmented rows. Wrap loader.ordered() for this."
@@ -206,7 +226,8 @@ def _share_of(adapter: Any) -> Share:
     distribution = keras.distribution.distribution()
     if distribution is None:
         return Share()
-    index, count = getattr(adapter, "_data_shard_id", 0), getattr(adapter, "_num_data_shards", 1)
+    index = getattr(adapter, "_data_shard_id", 0)
+    count = getattr(adapter, "_num_data_shards", 1)
     mesh = distribution.device_mesh
     sizes = dict(zip(mesh.axis_names, mesh.shape, strict=True))
     replicas = sizes.get(distribution.batch_dim_name, 1)
@@ -219,13 +240,19 @@ def _stack() -> Iterator[FrameType]:
         yield frame
 
 
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", ""))
+
+
 def _is_keras(frame: FrameType) -> bool:
-    return bool(frame.f_globals.get("__name__", "").startswith("keras.src."))
+    return _module_of(frame).startswith("keras.src.")
 
 
 def _owner(frame: FrameType) -> Any:
-    # A look at the locals keeps them alive for longer, so plain functions are spared it.
-    return frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
+    """The object whose method runs in `frame`; None for a plain function."""
+    if frame.f_code.co_varnames[:1] != ("self",):
+        return None  # without a look at the locals, which would keep them alive for longer
+    return frame.f_locals.get("self")
 
 
 def _is_under(function: str, frames: Iterator[FrameType]) -> bool:
@@ -246,6 +273,8 @@ def _uses(item: object, names: set[str]) -> bool:
     found: set[str] = set()
     for kind in type(item).__mro__:
         for name, member in vars(kind).items():
-            code = getattr(getattr(member, "fget", member), "__code__", None)
-            found.update([name], code.co_names if code else ())
+            found.add(name)
+            function = getattr(member, "fget", member)
+            if code := getattr(function, "__code__", None):
+                found.update(code.co_names)
     return names <= found

@@ -18,26 +18,28 @@ def bucket_samples(steps: Steps) -> list[Any]:
 
     TensorFlow fixes each size on which the first two batches that it sees agree.
     """
-    plan, epoch = steps.span.plan, steps.span.start.epoch
+    plan = steps.span.plan
     assert plan.buckets is not None
-    firsts = take(plan.members, np.unique(plan.buckets.numbers, return_index=True)[1])
-    samples = []
-    for row in firsts.tolist():
-        # Always this row, but padded as its bucket is in the whole view.
-        chances = (listed(plan.members, "bucket()") == row).astype(np.float64)
-        only = plan.but(shards=(), steps=1).resampled(chances)
-        samples.append(
-            Steps(view_of(steps.loader, only, epoch), Span(only, Position(epoch), 1, 1), True)(0)
-        )
-    leaves = zip(*map(keras.tree.flatten, samples), strict=True)
-    chosen = list(map(_extremes, leaves))
-    return [
-        keras.tree.pack_sequence_as(samples[0], list(side)) for side in zip(*chosen, strict=True)
-    ]
+    _, first_positions = np.unique(plan.buckets.numbers, return_index=True)
+    batches = [_batch_of(row, steps) for row in take(plan.members, first_positions).tolist()]
+    leaves = zip(*map(keras.tree.flatten, batches), strict=True)
+    smallest, largest = zip(*map(_extremes, leaves), strict=True)
+    return [keras.tree.pack_sequence_as(batches[0], list(side)) for side in (smallest, largest)]
+
+
+def _batch_of(row: int, steps: Steps) -> Any:
+    """A batch that holds only this row, padded as its bucket is in the whole view."""
+    plan = steps.span.plan
+    epoch = steps.span.start.epoch
+    chances = (listed(plan.members, "bucket()") == row).astype(np.float64)
+    only_this_row = plan.but(shards=(), steps=1).resampled(chances)
+    span = Span(only_this_row, Position(epoch), length=1, per_epoch=1)
+    return Steps(view_of(steps.loader, only_this_row, epoch), span, is_for_keras=True)(0)
 
 
 def _extremes(arrays: tuple[Any, ...]) -> tuple[Any, Any]:
+    """Arrays with the smallest and the largest length that any of these has along each axis."""
     if not isinstance(arrays[0], np.ndarray):
         return arrays[0], arrays[-1]
-    shapes = np.array([each.shape for each in arrays])
+    shapes = np.array([array.shape for array in arrays])
     return np.resize(arrays[0], shapes.min(axis=0)), np.resize(arrays[0], shapes.max(axis=0))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,64 +16,77 @@ from keras_h5seq.sequence.resuming import fingerprints
 
 VERSION = 2
 _COUNTS = ("epoch", "batches", "steps")
+_ADDED_IN_VERSION_2 = ("served", "left", "permuted", "recut", "rows", "data")
 _AFRESH = "To go on regardless, from the start of that epoch, pass strict=False."
+_WAS_PERMUTED = "fit(shuffle=True) had reordered the batches of this unshuffled loader"
 
 
 def state_of(core: Core) -> dict[str, Any]:
-    progress = core.progress
-    plan, position = progress.counter() if progress.counter else (core.plan, progress.position)
-    rows, data = fingerprints.of_rows(plan), fingerprints.of_data(core.sources)
-    return {**_place(plan, position), "rows": rows, "data": data}
+    """What `get_state` returns."""
+    plan = core.plan
+    position = core.progress.position
+    if counter := core.progress.counter:
+        plan, position = counter()
+    state = _state_at(plan, position)
+    state["rows"] = fingerprints.of_rows(plan)
+    state["data"] = fingerprints.of_data(core.sources)
+    return state
 
 
 def restore(loader: Loader, state: Any, strict: bool) -> None:
+    """What `set_state` does."""
     core = core_of(loader)
     state = _in_present_version(state, core.plan)
-    if misfit := _misfit(state, core):
-        if strict:
-            raise ValueError(f"{misfit} {_AFRESH}")
-        change(loader, plan=core.plan.but(), progress=Progress(Position(state["epoch"])))
-    else:
+    misfit = _misfit(state, core)
+    if not misfit:
         _resume(loader, core.plan, state)
-
-
-def replan(loader: Loader, plan: RowOrder) -> None:
-    """Give the loader a plan with other batches. What `set_state` has set still holds."""
-    core, position = core_of(loader), core_of(loader).progress.position
-    state = _place(core.plan, position)
-    if core.progress.is_resumed and _order_of(plan) == _order_of(core.plan):
-        _resume(loader, plan, state)
+    elif strict:
+        raise ValueError(f"{misfit} {_AFRESH}")
     else:
-        if core.progress.is_resumed and position.batches:
+        change(loader, plan=core.plan.without_recut(), progress=Progress(Position(state["epoch"])))
+
+
+def set_row_order(loader: Loader, plan: RowOrder) -> None:
+    """Give the loader other batches. A position that `set_state` has set still holds, if it can."""
+    core = core_of(loader)
+    position = core.progress.position
+    if core.progress.is_resumed:
+        if _order_of(plan) == _order_of(core.plan):
+            _resume(loader, plan, _state_at(core.plan, position))
+            return
+        if position.batches:
             _warn_afresh("a new `seed` or `shuffle` gives the rows another order")
-        change(
-            loader,
-            plan=plan,
-            progress=Progress(Position(position.epoch), counter=core.progress.counter),
-        )
+    progress = Progress(Position(position.epoch), counter=core.progress.counter)
+    change(loader, plan=plan, progress=progress)
 
 
 def fit_to_share(loader: Loader, share: Share, per_epoch: int, is_permuted: bool) -> None:
     """Cut the rest of a resumed epoch for the processes and devices that `fit` has."""
     core = core_of(loader)
-    plan, position = core.plan, core.progress.position
+    plan = core.plan
+    position = core.progress.position
     if not (core.progress.is_resumed and position.batches):
         return
-    if position.permuted not in (0, per_epoch * is_permuted):
-        _warn_afresh("fit(shuffle=True) had reordered the batches of this unshuffled loader")
+    has_same_permutation = is_permuted and position.permuted == per_epoch
+    was_cut_for_one_device = share != Share() and plan.is_recut_at(position.epoch, position.batches)
+    if position.permuted and not has_same_permutation:
+        _warn_afresh(_WAS_PERMUTED)
         position = Position(position.epoch)
-    elif position.batches % share.count or (
-        share != Share() and plan.is_recut_at(position.epoch, position.batches)
-    ):
-        served, left = plan.served(position.epoch, position.batches), len(plan) - position.batches
-        plan, position = recut(plan, position, served, left * plan.step_rows, share, per_epoch)
+    elif position.batches % share.count or was_cut_for_one_device:
+        served = plan.served(position.epoch, position.batches)
+        rows_left = (len(plan) - position.batches) * plan.step_rows
+        plan, position = recut(plan, position, served, rows_left, share, per_epoch)
     change(loader, plan=plan, progress=dataclasses.replace(core.progress, position=position))
 
 
-def _place(plan: RowOrder, position: Position) -> dict[str, Any]:
+def _state_at(plan: RowOrder, position: Position) -> dict[str, Any]:
+    """A state without its fingerprints."""
     return {
         "version": VERSION,
-        **{name: getattr(position, name) for name in (*_COUNTS, "permuted")},
+        "epoch": position.epoch,
+        "batches": position.batches,
+        "steps": position.steps,
+        "permuted": position.permuted,
         "served": plan.served(position.epoch, position.batches),
         "left": max(0, len(plan) - position.batches) * plan.step_rows,
         "recut": plan.is_recut_at(position.epoch, position.batches),
@@ -89,7 +103,7 @@ def _order_of(plan: RowOrder) -> dict[str, Any]:
         "shuffle": plan.shuffle,
         "block_size": plan.block_size,
         "resampled": plan.draw is not None or plan.mix is not None,
-        "buckets": plan.bucketing and plan.bucketing[1],
+        "buckets": plan.bucketing and plan.bucketing.bucket_count,
     }
 
 
@@ -105,6 +119,7 @@ def _cut_of(plan: RowOrder) -> dict[str, Any]:
 
 
 def _in_present_version(given: Any, plan: RowOrder) -> dict[str, Any]:
+    """A state that was stored by any release, checked and with all that this one needs."""
     if not isinstance(given, Mapping):
         raise TypeError(f"`state` must be a dict from get_state(), but got {given!r:.80}.")
     state = dict(given)
@@ -114,26 +129,35 @@ def _in_present_version(given: Any, plan: RowOrder) -> dict[str, Any]:
             f"versions up to {VERSION}. Pass a dict from get_state(); if it is one, upgrade the "
             "package."
         )
-    added = ("served", "left", "permuted", "recut", "rows", "data") * (state["version"] > 1)
-    for name in (*_COUNTS, *_order_of(plan), *_cut_of(plan), *added):
+    names = [*_COUNTS, *_order_of(plan), *_cut_of(plan)]
+    if state["version"] > 1:
+        names += _ADDED_IN_VERSION_2
+    for name in names:
         if name not in state:
             raise ValueError(f"This state lacks {name!r}. Pass all of what get_state() gave.")
-    epoch, batches, _ = (arguments.integer(name, state[name], 0) for name in _COUNTS)
-    if not added:  # version 1, which has no fingerprints
-        steps, step_rows = state["steps_per_epoch"] or 0, state["batch_size"]
-        for count in () if plan.is_ordered else state["shards"]:
-            step_rows *= count
-        left = (
-            (steps - batches) * step_rows
-            if steps
-            else max(0, state["num_samples"] - batches * step_rows)
-        )
-        state |= {"served": (epoch * steps + batches) * step_rows, "left": left}
-        state |= {"permuted": 0, "recut": False}
+    for name in _COUNTS:
+        arguments.integer(name, state[name], minimum=0)
+    if state["version"] == 1:
+        return _from_version_1(state, plan)
     return state
 
 
+def _from_version_1(state: dict[str, Any], plan: RowOrder) -> dict[str, Any]:
+    """Add what version 2 has, but for the fingerprints, which cannot be known."""
+    step_rows = state["batch_size"]
+    if not plan.is_ordered:
+        step_rows *= math.prod(state["shards"])
+    served = state["batches"] * step_rows
+    if steps := state["steps_per_epoch"]:
+        left = steps * step_rows - served
+        served += state["epoch"] * steps * step_rows
+    else:
+        left = max(0, state["num_samples"] - served)
+    return {**state, "served": served, "left": left, "permuted": 0, "recut": False}
+
+
 def _misfit(state: dict[str, Any], core: Core) -> str | None:
+    """Why the state is not of this loader's rows and data; None if it is."""
     plan = core.plan
     for name, value in _order_of(plan).items():
         if state[name] != value:
@@ -160,37 +184,41 @@ def _misfit(state: dict[str, Any], core: Core) -> str | None:
 
 
 def _resume(loader: Loader, plan: RowOrder, state: dict[str, Any]) -> None:
-    position = Position(*(state[name] for name in (*_COUNTS, "permuted")))
-    is_same_cut = all(state[name] == value for name, value in _cut_of(plan).items())
-    plan = plan.but() if plan.recut else plan
-    if is_same_cut and position.batches > (
-        count := len(loader) if plan is core_of(loader).plan else len(plan)
-    ):
-        raise ValueError(
-            f"This state is {position.batches:,} batches into an epoch of {count:,}. Pass it as "
-            "get_state() gave it."
-        )
-    if is_same_cut and state["recut"]:
-        plan = plan.but(recut=Recut(position.epoch, position.batches, state["served"]))
-    elif not is_same_cut and (obstacle := _obstacle(plan, state)):
-        if position.batches and state["left"]:
+    """Give the loader this row order, at the position that `state` holds."""
+    position = Position(state["epoch"], state["batches"], state["steps"], state["permuted"])
+    if plan.recut:
+        plan = plan.without_recut()
+    if all(state[name] == value for name, value in _cut_of(plan).items()):
+        # A subclass may have a `__len__` of its own.
+        count = len(loader) if plan is core_of(loader).plan else len(plan)
+        if position.batches > count:
+            raise ValueError(
+                f"This state is {position.batches:,} batches into an epoch of {count:,}. Pass it "
+                "as get_state() gave it."
+            )
+        if state["recut"]:
+            plan = plan.but(recut=Recut(position.epoch, position.batches, state["served"]))
+    elif obstacle := _obstacle_to_recut(plan, state):
+        if position.batches and not state["left"]:  # the epoch was over
+            position = Position(position.epoch, len(plan))
+        elif position.batches:
             _warn_afresh(obstacle)
-        position = Position(
-            position.epoch, len(plan) * (position.batches > 0 and not state["left"])
-        )
-    elif not is_same_cut:
+            position = Position(position.epoch)
+        else:
+            position = Position(position.epoch)
+    else:
         plan, position = recut(plan, position, state["served"], state["left"], Share(), len(plan))
     change(loader, plan=plan, progress=Progress(position, is_resumed=True))
 
 
-def _obstacle(plan: RowOrder, state: dict[str, Any]) -> str | None:
-    """Why the rows served are not simply the first of an order that any batches could go on in."""
+def _obstacle_to_recut(plan: RowOrder, state: dict[str, Any]) -> str | None:
+    """Why batches that are cut otherwise cannot go on where the state's left off; None if they can."""
     if plan.bucketing and plan.draw is None:
         return "the batches of a bucket() view depend on the batch size and the shards"
     if plan.mix and state["batch_size"] != plan.batch_size:
         return "the batches of a mix() view depend on the batch size"
     if state["permuted"]:
-        return "fit(shuffle=True) had reordered the batches of this unshuffled loader"
+        return _WAS_PERMUTED
     if plan.is_ordered and state["shards"] != _cut_of(plan)["shards"]:
         return "each shard of an ordered() view has a fixed part of the rows"
     return None

@@ -13,22 +13,27 @@ def classes_of(y: Any, purpose: str) -> Array:
     """One class for each row, from integer, column or one-hot labels."""
     if not isinstance(y, np.ndarray):
         raise ValueError(f"{purpose} needs a single `y`, but this loader has several outputs.")
-    wide = [size for size in y.shape[1:] if size != 1]
-    y = y.reshape(len(y), *wide) if len(wide) < 2 else y  # as Caffe's (n, 1, 1, 1) are
-    if y.ndim == 1 and (y.dtype.kind != "f" or (np.isfinite(y).all() and (y == y.round()).all())):
-        whole: Array = y.astype(np.int64) if y.dtype.kind in "fb" else y
-        return whole
-    if (
-        y.ndim == 2
-        and y.dtype.kind in "biuf"
-        and y.min() >= 0
-        and np.allclose(y.sum(1), 1, atol=0.01)
-    ):
-        one_hot: Array = y.argmax(axis=1)
-        return one_hot
+    long_axes = [size for size in y.shape[1:] if size != 1]
+    if len(long_axes) < 2:  # such as Caffe's labels, of shape (n, 1, 1, 1)
+        y = y.reshape(len(y), *long_axes)
+    if y.ndim == 1 and y.dtype.kind not in "fb":
+        return np.asarray(y)
+    if y.ndim == 1 and _are_whole_numbers(y):
+        return np.asarray(y, np.int64)
+    if y.ndim == 2 and _are_one_hot(y):
+        return np.asarray(y.argmax(axis=1))
     raise ValueError(
         f"{purpose} needs one class for each row: whole numbers, a column of them, or one-hot rows "
         f"that sum to 1. But `y` has rows of shape {y.shape[1:]}, starting with "
         f"{y.reshape(-1)[:4].tolist()}. Derive classes in `preprocess`, or weigh rows with "
         "`sample_weight` or `resample`."
     )
+
+
+def _are_whole_numbers(y: Array) -> bool:
+    return y.dtype.kind == "b" or bool(np.isfinite(y).all() and (y == y.round()).all())
+
+
+def _are_one_hot(y: Array) -> bool:
+    """Whether each row is chances that sum to 1, as smoothed labels are too."""
+    return y.dtype.kind in "biuf" and y.min() >= 0 and np.allclose(y.sum(axis=1), 1, atol=0.01)

@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from keras_h5seq import arguments
 from keras_h5seq.array.views.within import files_called
 from keras_h5seq.names import as_text, listing
+from keras_h5seq.opening.catalog import Catalog
 from keras_h5seq.order.members import listed
 from keras_h5seq.order.mixing import Mix
 from keras_h5seq.order.row_order import RowOrder
-from keras_h5seq.rows import Array
-from keras_h5seq.sequence.core import core_of, view_of
+from keras_h5seq.rows import Array, Rows
+from keras_h5seq.sequence.core import Loader, core_of, view_of
 from keras_h5seq.sequence.splits.labels import classes_of
 
-if TYPE_CHECKING:
-    from keras_h5seq.sequence.h5sequence import H5Sequence
 
-
-def resampled(loader: H5Sequence, weights: Any) -> RowOrder:
+def resampled(loader: Loader, weights: Any) -> RowOrder:
+    """The row order of `loader.resample(weights)`."""
     plan = core_of(loader).plan
     if isinstance(weights, str):
         if weights != "balanced":
@@ -30,61 +29,72 @@ def resampled(loader: H5Sequence, weights: Any) -> RowOrder:
         classes = classes_of(_unsharded(loader).targets(), "resample('balanced')")
         _, codes, counts = np.unique(classes, return_inverse=True, return_counts=True)
         weights = (len(classes) / (len(counts) * counts))[codes]
-    is_for_all = np.shape(weights)[:1] == (len(plan.members),)
-    count = len(plan.members if is_for_all else plan.partition)
-    return plan.resampled(_checked("weights", arguments.one_per_row("weights", weights, count)))
+    count = len(plan.members)
+    if np.shape(weights)[:1] != (count,):  # then they are for a shard's own rows
+        count = len(plan.partition)
+    return plan.resampled(_as_chances("weights", arguments.one_per_row("weights", weights, count)))
 
 
-def mixed(loader: H5Sequence, by: Any, shares: Any, together: int) -> RowOrder:
-    plan, sources = core_of(loader).plan, core_of(loader).sources
+def mixed(loader: Loader, by: Any, shares: Any, together: int) -> RowOrder:
+    """The row order of `loader.mix(by, shares, together=together)`."""
+    plan = core_of(loader).plan
     if plan.bucketing:
         raise ValueError("mix() and bucket() each decide what a batch holds. Use one of the two.")
-    if not isinstance(shares, Mapping) and not (isinstance(shares, str) and shares == "balanced"):
+    if isinstance(shares, Mapping):
+        share_of = {as_text(label): share for label, share in shares.items()}
+    elif isinstance(shares, str) and shares == "balanced":
+        share_of = None
+    else:
         raise ValueError(
             f"`shares` must be 'balanced' or a dict from label to share, but got {shares!r:.80}."
         )
-    given = {as_text(k): v for k, v in shares.items()} if isinstance(shares, Mapping) else None
     if isinstance(by, str):
-        catalog, numbers = sources.origins(listed(plan.members, "mix()"), "by", by)
-        names = [file.path for file in catalog.files] if by == "file" else catalog.keys
-        if given and by == "file":
-            given = dict(
-                zip(
-                    (names[n] for n in files_called(list(given), catalog)),
-                    given.values(),
-                    strict=True,
-                )
-            )
-        elif given:
-            given = {str(key).strip("/"): share for key, share in given.items()}
-        values = np.array(names, object)[numbers] if given else numbers
+        catalog, labels = core_of(loader).sources.origins(listed(plan.members, "mix()"), "by", by)
+        if share_of:
+            labels, share_of = _by_full_names(by, catalog, labels, share_of)
     else:
-        values = np.asarray(by)
-        values = (
-            classes_of(values, "`by`") if values.ndim > 1 and values.size > len(values) else values
-        )
-    codes = arguments.codes_of("by", values, len(plan.members))
-    labels = list(map(as_text, values.ravel()[np.unique(codes, return_index=True)[1]]))
-    if given is not None and set(given) != set(labels):
+        labels = np.asarray(by)
+        if labels.ndim > 1 and labels.size > len(labels):  # one-hot
+            labels = classes_of(labels, "`by`")
+    codes = arguments.codes_of("by", labels, len(plan.members))
+    _, first_rows = np.unique(codes, return_index=True)
+    distinct = list(map(as_text, labels.ravel()[first_rows]))
+    mix = Mix(codes, _shares_in_order(distinct, share_of), together)
+    return plan.but(mix=mix, draw=None, is_ordered=False)
+
+
+def _by_full_names(
+    kind: str, catalog: Catalog, numbers: Rows, share_of: dict[Any, Any]
+) -> tuple[Array, dict[Any, Any]]:
+    """The name of each row's file or dataset, and the shares by those same names."""
+    if kind == "file":
+        names = [file.path for file in catalog.files]
+        given_names = [names[number] for number in files_called(list(share_of), catalog)]
+    else:
+        names = catalog.keys
+        given_names = [str(key).strip("/") for key in share_of]
+    return np.array(names, object)[numbers], dict(zip(given_names, share_of.values(), strict=True))
+
+
+def _shares_in_order(labels: list[Any], share_of: dict[Any, Any] | None) -> Array:
+    if share_of is None:
+        return np.ones(len(labels))
+    lacking = [label for label in labels if label not in share_of]
+    unknown = list(set(share_of) - set(labels))
+    if lacking or unknown:
         raise ValueError(
             f"`shares` must give each label of this view its share, which may be 0. It lacks "
-            f"{listing([e for e in labels if e not in given]) or 'none'}, and no row has "
-            f"{listing(list(set(given) - set(labels))) or 'any other'}."
+            f"{listing(lacking) or 'none'}, and no row has {listing(unknown) or 'any other'}."
         )
-    weights = (
-        np.ones(len(labels))
-        if given is None
-        else _checked("shares", np.array([given[e] for e in labels]))
-    )
-    return plan.but(mix=Mix(codes, weights, together), draw=None, is_ordered=False)
+    return _as_chances("shares", np.array([share_of[label] for label in labels]))
 
 
-def class_weight(loader: H5Sequence) -> dict[int, float]:
-    """Under `resample` and `mix`, for the classes as they are drawn."""
+def class_weight(loader: Loader) -> dict[int, float]:
+    """The weights that even out the classes; under `resample` and `mix`, as they are drawn."""
     chances = core_of(loader).plan.chances()
-    classes = classes_of(
-        (loader if chances is None else _unsharded(loader)).targets(), "class_weight()"
-    )
+    if chances is not None:  # they are for the rows of all shards
+        loader = _unsharded(loader)
+    classes = classes_of(loader.targets(), "class_weight()")
     if classes.dtype.kind not in "iu":
         raise TypeError(
             "class_weight() needs numbered classes, but `y` holds "
@@ -92,17 +102,17 @@ def class_weight(loader: H5Sequence) -> dict[int, float]:
         )
     distinct, codes = np.unique(classes, return_inverse=True)
     totals = np.bincount(codes, chances)
-    distinct, totals = distinct[totals > 0], totals[totals > 0]
-    return dict(
-        zip(distinct.tolist(), (totals.sum() / (len(totals) * totals)).tolist(), strict=True)
-    )
+    is_drawn = totals > 0
+    totals = totals[is_drawn]
+    weights = totals.sum() / (len(totals) * totals)
+    return dict(zip(distinct[is_drawn].tolist(), weights.tolist(), strict=True))
 
 
-def _unsharded(loader: H5Sequence) -> H5Sequence:
+def _unsharded(loader: Loader) -> Loader:
     return view_of(loader, core_of(loader).plan.but(shards=()))
 
 
-def _checked(name: str, values: Array) -> Array:
+def _as_chances(name: str, values: Array) -> Array:
     chances = values.astype(np.float64)
     if not (np.isfinite(chances).all() and chances.min() >= 0 and chances.max() > 0):
         raise ValueError(

@@ -1,0 +1,92 @@
+"""Turning a loader's arguments `x`, `y` and `sample_weight` into arrays that line up."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from keras_h5seq import arguments
+from keras_h5seq.array.adapters import lazy_from
+from keras_h5seq.array.h5array import H5Array, lazy_of
+from keras_h5seq.array.in_memory import in_memory
+from keras_h5seq.array.lazy import Lazy
+from keras_h5seq.array.stored import open_stored
+from keras_h5seq.array.views.lining_up import require_lined_up
+from keras_h5seq.array.views.lookup import warn_of_reordered_index
+from keras_h5seq.opening.request import ArrayRequest, cache_option, keys_of, make_request
+from keras_h5seq.rows import Array
+from keras_h5seq.sequence import nests
+
+LoaderSource = Lazy | Array
+
+
+@dataclasses.dataclass(frozen=True)
+class _DatasetName:
+    """A source that is yet to be opened. None stands for the file's only dataset."""
+
+    key: str | None
+
+
+def open_parts(files: Any, x: Any, y: Any, sample_weight: Any, **options: Any) -> tuple[Any, ...]:
+    """`(x,)`, `(x, y)` or `(x, y, sample_weight)`, each a `LoaderSource` or a nest of them.
+
+    `options` are arguments of `H5Array`, for the sources that are names.
+    """
+    arguments.flag("stack", options["stack"])
+    arguments.choice("on_bad_files", options["on_bad_files"], ("error", "warn"))
+    cache = cache_option(options["cache"])
+    locking = arguments.optional_flag("locking", options["locking"])
+    if files is None and x is None:
+        raise TypeError(
+            "H5Sequence needs data: pass files and dataset names, as in "
+            "H5Sequence('train.h5', 'images', 'labels'), or arrays as x= and y=."
+        )
+    if sample_weight is not None and y is None:
+        raise ValueError("`sample_weight` weighs the loss on `y`, but no `y` was given.")
+    request = None
+    if files is not None:
+        request = make_request(files, **options)
+    pandas_indexes = {}
+
+    def as_source(given: Any, name: str) -> LoaderSource | _DatasetName:
+        if isinstance(given, H5Array):
+            return lazy_of(given)
+        if given is not None and not isinstance(given, str):
+            if hasattr(given, "iloc"):
+                pandas_indexes[name] = given.index
+            return lazy_from(given, cache, locking) or in_memory(given, name)
+        if request is None:
+            raise TypeError(
+                f"`{name}` is the dataset name {given!r}, but no `files` were given. Pass "
+                f"the file first, or {name}=H5Array(path, key)."
+            )
+        return _DatasetName(given)
+
+    parts: tuple[Any, ...] = (nests.built(as_source, x, "x"),)
+    if y is not None:
+        parts += (nests.built(as_source, y, "y"),)
+    if sample_weight is not None:
+        parts += (nests.built(as_source, sample_weight, "sample_weight"),)
+    if request:
+        parts = _with_names_opened(parts, request)
+
+    named = list(nests.batch_leaves(parts))
+    require_lined_up(named)
+    lazies = [source for _, source in named if isinstance(source, Lazy)]
+    catalogs = [lazy.catalog for lazy in lazies if lazy.catalog]
+    for name, index in pandas_indexes.items():
+        warn_of_reordered_index(name, index, catalogs)
+    return parts
+
+
+def _with_names_opened(parts: tuple[Any, ...], request: ArrayRequest) -> Any:
+    """`parts` with a stored array for each name. All are opened together, in one scan."""
+    leaves = [source for _, source in nests.batch_leaves(parts)]
+    names = list(dict.fromkeys(leaf for leaf in leaves if isinstance(leaf, _DatasetName)))
+    if not names:
+        return parts
+    requests = [dataclasses.replace(request, keys=keys_of(name.key)) for name in names]
+    opened = dict(zip(names, open_stored(requests), strict=True))
+    return nests.mapped(
+        lambda leaf: opened[leaf] if isinstance(leaf, _DatasetName) else leaf, parts
+    )

@@ -1,0 +1,173 @@
+"""What a split deals out: rows, or stretches of patches, each with its class and its group."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from keras_h5seq import arguments
+from keras_h5seq.array.lazy import Overlap
+from keras_h5seq.array.views.patches import Patches
+from keras_h5seq.order.members import Members, Remainder, RowRanges, listed, row_ranges_of
+from keras_h5seq.rows import Array, Rows, bounds_of, spanned
+from keras_h5seq.sequence.core import Loader
+from keras_h5seq.sequence.sources import Sources
+from keras_h5seq.sequence.splits.labels import classes_of
+
+# The training rows and the validation rows.
+Pair = tuple[Members, Members]
+
+# More patches than this are dealt out by sample, with no look at each.
+_MOST_LISTED_PATCHES = 2**22
+
+
+@dataclasses.dataclass(frozen=True)
+class Rules:
+    """The options of `split` and `folds`.
+
+    Attributes:
+        labels_at: If the split is stratified, gives the label at each of some positions in the
+            view, or at all of them for None.
+    """
+
+    shuffle: bool
+    labels_at: Callable[[Rows | None], Array] | None
+    groups: Any
+
+    @property
+    def scatters_rows(self) -> bool:
+        return self.shuffle and self.groups is None
+
+
+@dataclasses.dataclass(frozen=True)
+class Units:
+    """The things that go to one side of a split or the other.
+
+    Attributes:
+        rows: The row of each, or with `lengths` its first row.
+        lengths: If the units are stretches of the patches of one sample, the patches in each.
+        labels: The label of each, as given.
+        classes: The labels, numbered.
+        groups: The number of each one's group.
+    """
+
+    rows: Rows
+    lengths: Rows | None
+    labels: Array | None
+    classes: Rows | None
+    groups: Rows | None
+
+    @property
+    def classes_or_zeros(self) -> Rows:
+        if self.classes is None:
+            return np.zeros(len(self.rows), np.int64)
+        return self.classes
+
+    def pair(self, is_held: Array) -> Pair:
+        """Both sides, given a mask of the units that are for validation."""
+        if self.lengths is None:
+            return self.rows[~is_held], self.rows[is_held]
+        train = RowRanges(self.rows[~is_held], self.lengths[~is_held])
+        return train, RowRanges(self.rows[is_held], self.lengths[is_held])
+
+    def fold(self, held: Rows) -> Pair:
+        """As `pair`, given ascending positions. All folds share one list of the rows."""
+        if self.lengths is None:
+            return Remainder(self.rows, held), self.rows[held]
+        return self.pair(np.isin(np.arange(len(self.rows)), held))
+
+
+def rules_of(loader: Loader, shuffle: Any, stratify: Any, groups: Any) -> Rules:
+    """The options of `split` and `folds`, checked."""
+
+    def targets_at(positions: Rows | None) -> Array:
+        view = loader if positions is None else loader.subset(positions)
+        return classes_of(view.targets(), "stratify=True")
+
+    def given_labels_at(positions: Rows | None) -> Array:
+        if np.shape(stratify)[:1] != (loader.num_samples,):
+            arguments.one_per_row("stratify", stratify, loader.num_samples)  # which raises
+        labels = np.asarray(stratify if positions is None else stratify[positions])
+        if labels.size > len(labels):  # one-hot
+            return classes_of(labels, "`stratify`")
+        return labels
+
+    labels_at: Callable[[Rows | None], Array] | None
+    if isinstance(stratify, bool | np.bool_):
+        labels_at = targets_at if stratify else None
+    elif np.ndim(stratify) > 0:
+        labels_at = given_labels_at
+    else:
+        raise TypeError(
+            f"`stratify` must be True or False, or a label for each row, but got {stratify!r}."
+        )
+    return Rules(arguments.flag("shuffle", shuffle), labels_at, groups)
+
+
+def units_of(sources: Sources, members: Members, rules: Rules) -> Units | None:
+    """The units of a view's rows; None if a cut in the view's order is all that it takes."""
+    patch_overlaps = [
+        overlap for overlap in sources.overlaps if isinstance(overlap.pieces, Patches)
+    ]
+    # All the patches of a sample stay together. The patches of a single sample cannot.
+    if patch_overlaps:
+        patches, picks = patch_overlaps[0]
+        ranges = row_ranges_of(members)
+        has_groups_by_row = not isinstance(rules.groups, str | None)
+        is_long = len(members) > _MOST_LISTED_PATCHES
+        lengths = None
+        if ranges and picks is None and is_long and not has_groups_by_row:
+            rows, lengths = _cut_by_sample(patches, ranges)
+            samples = patches.samples_of(rows)
+        else:
+            rows = listed(members, "A split")
+            samples = _samples_of(patch_overlaps, rows)
+        if samples.min() < samples.max():
+            return _labelled(sources, rules, rows, lengths, samples)
+    if not rules.shuffle and not rules.labels_at and rules.groups is None:
+        return None
+    return _labelled(sources, rules, listed(members, "A split"), lengths=None, samples=None)
+
+
+def _labelled(
+    sources: Sources, rules: Rules, rows: Rows, lengths: Rows | None, samples: Rows | None
+) -> Units:
+    groups = None
+    if isinstance(rules.groups, str):
+        _, origins = sources.origins(rows, "groups", rules.groups)
+        groups = arguments.codes_of("groups", origins, len(rows))
+    elif rules.groups is not None:
+        groups = arguments.codes_of("groups", rules.groups, len(rows))
+    elif samples is not None:
+        _, groups = np.unique(samples, return_inverse=True)
+    if not rules.labels_at:
+        return Units(rows, lengths, labels=None, classes=None, groups=groups)
+    first_positions = None if lengths is None else bounds_of(lengths)[:-1]
+    labels = rules.labels_at(first_positions)
+    return Units(rows, lengths, labels, arguments.codes_of("stratify", labels, len(rows)), groups)
+
+
+def _samples_of(patch_overlaps: list[Overlap], rows: Rows) -> Rows:
+    """A number for the sample that each row is a patch of. A row that is no patch has its own."""
+    samples = -1 - np.arange(len(rows))
+    first_number = 0
+    for patches, picks in patch_overlaps:
+        numbers = rows if picks is None else picks[rows]
+        is_new = (numbers >= 0) & (samples < 0)
+        samples[is_new] = first_number + patches.samples_of(numbers[is_new])
+        first_number += patches.base.shape[0]
+    return samples
+
+
+def _cut_by_sample(patches: Patches, ranges: RowRanges) -> tuple[Rows, Rows]:
+    """The starts and lengths of the ranges, cut wherever a new sample begins."""
+    range_stops = ranges.starts + ranges.lengths
+    first_samples = patches.samples_of(ranges.starts)
+    sample_counts = patches.samples_of(range_stops - 1) - first_samples + 1
+    samples = spanned(first_samples, sample_counts)
+    starts = np.maximum(ranges.starts.repeat(sample_counts), patches.first_of(samples))
+    stops = np.minimum(range_stops.repeat(sample_counts), patches.first_of(samples + 1))
+    return starts, stops - starts
