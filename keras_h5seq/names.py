@@ -66,6 +66,13 @@ def shortened(text: str) -> str:
     return f"{text[:80]}...{text[-80:]}"
 
 
+def counted(count: int, noun: str, plural: str = "") -> str:
+    """A number with its noun, such as "1 file" or "2,000 files"."""
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count:,} {plural or noun + 's'}"
+
+
 def listing(names: Sequence[object]) -> str:
     """The first few names, quoted, for a message."""
     shown = ", ".join(shortened(repr(name)) for name in names[:_MOST_LISTED])

@@ -22,15 +22,20 @@ class ReadAhead:
     """
 
     def __init__(self, manager: WorkerManager, job: Job, setting: Setting, kind: object) -> None:
-        self._manager, self._job, self._is_auto = manager, job, setting.count == "auto"
-        self._made: dict[int, Any] = {}
+        self._manager = manager
+        self._job = job
+        self._kind = kind
+        self._is_auto = setting.count == "auto"
+        self._made: dict[int, Any] = {}  # the batches that were made in choosing the workers
         if self._is_auto:
             setting, self._made = auto.choose(manager, job, kind, setting.depth)
-        self._setting, self._kind, self._lock = setting, kind, threading.Lock()
+        self._setting = setting
+        self._lock = threading.Lock()
         self._futures: dict[int, BatchFuture] = {}
-        self._runners: list[Runner] = (
-            [] if setting.is_alone else [manager.runner(job, setting, kind)]
-        )
+        # It holds one runner or none. It is a list so that the finalizer sees a replacement.
+        self._runners: list[Runner] = []
+        if not setting.is_alone:
+            self._start_runner()
         self._finalizer = weakref.finalize(self, _abandon, self._futures, self._runners)
 
     @property
@@ -44,7 +49,9 @@ class ReadAhead:
     def take(self, number: int, end: int = sys.maxsize) -> Any:
         """Batch `number`. Workers go on to later batches, but only to those before `end`."""
         if not self._runners:
-            return self._made.pop(number) if number in self._made else self._job(number)
+            if number in self._made:
+                return self._made.pop(number)
+            return self._job(number)
         runners = self._runners[:]
         try:
             with self._lock:
@@ -53,7 +60,7 @@ class ReadAhead:
                     return self._made.pop(number)
                 future = self._futures.pop(number, None)
             if future:
-                return self._waited_for(future)
+                return _wait_for(future)
         except CancelledError:  # another thread has closed the runner
             pass
         except ProcessesFailed as error:
@@ -67,12 +74,15 @@ class ReadAhead:
         with self._lock:
             if self._runners and self.has_processes:
                 _abandon(self._futures, self._runners)
-                self._runners.append(self._manager.runner(self._job, self._setting, self._kind))
+                self._start_runner()
 
     def close(self) -> None:
         """Stop reading ahead. What is taken after this is made on the spot."""
         with self._lock:
             self._finalizer()
+
+    def _start_runner(self) -> None:
+        self._runners.append(self._manager.runner(self._job, self._setting, self._kind))
 
     def _switch_to_threads(self, failed: list[Runner], reason: str) -> None:
         with self._lock:
@@ -80,11 +90,12 @@ class ReadAhead:
             if self._runners == failed:
                 _abandon(self._futures, self._runners)
                 self._manager.stop_using_processes()
-                self._runners.append(self._manager.runner(self._job, self._setting, self._kind))
+                self._start_runner()
         if is_news:
             notify.warn(f"{reason} Threads take over from the processes.")
 
     def _request(self, first: int, end: int) -> None:
+        """Have the workers make batch `first` and those after it, and cancel all others."""
         end = min(end, first + self._setting.depth + 1, len(self._job))
         wanted = range(first, max(first + 1, end))
         for number in [number for number in self._futures if number not in wanted]:
@@ -94,17 +105,18 @@ class ReadAhead:
                 if number not in self._futures and number not in self._made:
                     self._futures[number] = runner.submit(number)
 
-    @staticmethod
-    def _waited_for(future: BatchFuture) -> Any:
-        try:
-            return future.result()
-        except BaseException:
-            future.cancel()
-            raise
+
+def _wait_for(future: BatchFuture) -> Any:
+    try:
+        return future.result()
+    except BaseException:
+        future.cancel()
+        raise
 
 
 def _abandon(futures: dict[int, BatchFuture], runners: list[Runner]) -> None:
     while futures:
-        futures.popitem()[1].cancel()
+        _, future = futures.popitem()
+        future.cancel()
     while runners:
         runners.pop().close()

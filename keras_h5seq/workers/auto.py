@@ -8,6 +8,7 @@ import time
 from typing import Any
 
 from keras_h5seq import machine, notify
+from keras_h5seq.names import counted
 from keras_h5seq.workers import serialization
 from keras_h5seq.workers.draws import CallTrace
 from keras_h5seq.workers.job import Job, Setting
@@ -18,8 +19,12 @@ _LEAST_FOR_THREADS = 0.0005
 _LEAST_FOR_PROCESSES = 0.002
 # A worker that must import Keras takes seconds to start.
 _LEAST_EPOCH_FOR_SPAWNING = 1.0
-_LEAST_SPEED_UP, _GOOD_SPEED_UP = 1, 1.4
-_MOST_BATCHES_TIMED, _MOST_SECONDS_TIMED = 6, 0.25
+# Two threads must be this many times as fast as one to be used at all, and to beat processes.
+_LEAST_SPEED_UP = 1
+_GOOD_SPEED_UP = 1.4
+_MOST_BATCHES_TIMED = 6
+_MOST_SECONDS_TIMED = 0.25
+_WAITING_THREADS_A_CORE = 4
 _MOST_WORKERS = 16
 # The first pass may be filling a cache that the later ones read.
 _PASSES_TIMED = 2
@@ -46,75 +51,131 @@ class Timings:
 
 def decide(timings: Timings, depth: int) -> tuple[Setting, str] | None:
     """The workers to use, and why; None if that depends on a `speed_up` that is yet to be timed."""
-    each, cores, speed_up = timings.seconds, timings.cores, timings.speed_up
-    alone, is_waiting = Setting(1, False, depth), timings.busy_seconds < each / 2
-    reason = f"a batch takes {each * 1000:.2f} ms, with {cores} core{'s' * (cores > 1)}"
-    if each < _LEAST_FOR_THREADS or (cores == 1 and not is_waiting):
+    cores = timings.cores
+    is_waiting = timings.busy_seconds < timings.seconds / 2
+    alone = Setting(1, is_processes=False, depth=depth)
+    reason = f"a batch takes {timings.seconds * 1000:.2f} ms, with {counted(cores, 'core')}"
+    if timings.seconds < _LEAST_FOR_THREADS or (cores == 1 and not is_waiting):
         return alone, reason
-    count = max(2, min(4 * cores if is_waiting else cores, depth, _MOST_WORKERS))
-    threads, processes = Setting(count, False, depth), Setting(count, True, depth)
+    wanted = _WAITING_THREADS_A_CORE * cores if is_waiting else cores
+    count = max(2, min(wanted, depth, _MOST_WORKERS))
+    threads = Setting(count, is_processes=False, depth=depth)
+    processes = Setting(count, is_processes=True, depth=depth)
     if is_waiting:
         return threads, f"{reason}, mostly waiting"
-    is_forked = timings.start_method == "fork"
-    is_long = is_forked or each * timings.batches >= _LEAST_EPOCH_FOR_SPAWNING
-    suits_processes = timings.start_method and each >= _LEAST_FOR_PROCESSES and is_long
-    if suits_processes and is_forked:  # they cost next to nothing
+
+    is_worth_sending = timings.start_method is not None and timings.seconds >= _LEAST_FOR_PROCESSES
+    if is_worth_sending and timings.start_method == "fork":  # forks cost next to nothing to start
         return processes, reason
-    if speed_up is None:
+    if timings.speed_up is None:
         return None
-    reason += f", and two threads are {speed_up:.1f} times as fast as one"
-    if suits_processes and speed_up < _GOOD_SPEED_UP:
+    reason += f", and two threads are {timings.speed_up:.1f} times as fast as one"
+    is_worth_spawning = timings.seconds * timings.batches >= _LEAST_EPOCH_FOR_SPAWNING
+    if is_worth_sending and is_worth_spawning and timings.speed_up < _GOOD_SPEED_UP:
         return processes, reason
-    return threads if speed_up >= _LEAST_SPEED_UP else alone, reason
+    if timings.speed_up >= _LEAST_SPEED_UP:
+        return threads, reason
+    return alone, reason
 
 
 def choose(
     manager: WorkerManager, job: Job, kind: object, depth: int
 ) -> tuple[Setting, dict[int, Any]]:
     """The setting for this kind of job, and the batches that were made in timing it."""
-    choices, made = manager.choices.setdefault(kind, []), dict[int, Any]()
+    choices = manager.choices.setdefault(kind, [])
+    trial = _Trial(manager, job, kind)
     if len(choices) < _PASSES_TIMED:
-        setting, reason = _timed(manager, job, kind, depth, made)
+        setting, reason = trial.run(depth)
         if setting not in choices:
-            workers = f"{setting.count} {'processes' if setting.is_processes else 'threads'}"
-            notify.log.info(
-                "workers='auto' chose %s: %s", "no workers" if setting.is_alone else workers, reason
-            )
+            notify.log.info("workers='auto' chose %s: %s", _in_words(setting), reason)
         choices.append(setting)
-    return choices[-1], made
+    return choices[-1], trial.made
 
 
-def _timed(
-    manager: WorkerManager, job: Job, kind: object, depth: int, made: dict[int, Any]
-) -> tuple[Setting, str]:
-    times, busy, most = list[float](), list[float](), min(_MOST_BATCHES_TIMED, len(job) // 2)
-    while len(times) < most and (len(times) < 2 or sum(times[1:]) < _MOST_SECONDS_TIMED):
-        began, used = time.perf_counter(), time.process_time()
-        if made or not job.runs_user_code():
-            made[len(made)] = job(len(made))
-        else:  # so that tracing does not spoil the timing of threads
-            trace = CallTrace(lambda: job(0))
-            made[0], manager.has_keras_draws[kind] = trace.batch, trace.has_keras_draw
-        times.append(time.perf_counter() - began)
-        busy.append(time.process_time() - used)
-    if len(times) < 2:
-        return Setting(1, False, depth), "there are too few batches to share out"
-    # The first batch opens the files.
-    each, cores = statistics.median_low(times[1:]), machine.usable_cores()
-    can_send = each >= _LEAST_FOR_PROCESSES and not manager.has_keras_draws.get(kind)
-    method = (
-        start_method(job) if can_send and manager.can_use_processes and _can_pickle(job) else None
-    )
-    timings = Timings(each, statistics.median_low(busy[1:]), len(job), cores, method)
-    if decision := decide(timings, depth):
+def _in_words(setting: Setting) -> str:
+    if setting.is_alone:
+        return "no workers"
+    if setting.is_processes:
+        return f"{setting.count} processes"
+    return f"{setting.count} threads"
+
+
+class _Trial:
+    """Times the first batches of a job. They are kept in `made`, so that no work is lost."""
+
+    def __init__(self, manager: WorkerManager, job: Job, kind: object) -> None:
+        self.made: dict[int, Any] = {}
+        self._manager = manager
+        self._job = job
+        self._kind = kind
+
+    def run(self, depth: int) -> tuple[Setting, str]:
+        """The workers to use, and why."""
+        timings = self._time_alone()
+        if timings is None:
+            alone = Setting(1, is_processes=False, depth=depth)
+            return alone, "there are too few batches to share out"
+        decision = decide(timings, depth)
+        if decision is None:
+            speed_up = timings.seconds / self._time_on_two_threads(depth)
+            decision = decide(dataclasses.replace(timings, speed_up=speed_up), depth)
+        assert decision is not None
         return decision
-    numbers, began = range(len(times), len(times) + len(times) // 2 * 2), time.perf_counter()
-    futures = list(map(manager.runner(job, Setting(2, False, depth), kind).submit, numbers))
-    made.update(zip(numbers, [future.result() for future in futures], strict=True))
-    speed_up = each * len(numbers) / (time.perf_counter() - began)
-    decision = decide(dataclasses.replace(timings, speed_up=speed_up), depth)
-    assert decision is not None
-    return decision
+
+    def _time_alone(self) -> Timings | None:
+        """Time a few batches on this thread. None if the job is too short for that."""
+        count = min(_MOST_BATCHES_TIMED, len(self._job) // 2)
+        if count:
+            self._make_first()  # which opens the files, and so is not timed
+        seconds: list[float] = []
+        busy_seconds = []
+        for number in range(1, count):
+            began = time.perf_counter()
+            used = time.process_time()
+            self.made[number] = self._job(number)
+            seconds.append(time.perf_counter() - began)
+            busy_seconds.append(time.process_time() - used)
+            if sum(seconds) >= _MOST_SECONDS_TIMED:
+                break
+        if not seconds:
+            return None
+        usual_seconds = statistics.median_low(seconds)
+        return Timings(
+            seconds=usual_seconds,
+            busy_seconds=statistics.median_low(busy_seconds),
+            batches=len(self._job),
+            cores=machine.usable_cores(),
+            start_method=self._start_method(usual_seconds),
+        )
+
+    def _make_first(self) -> None:
+        if not self._job.runs_user_code():
+            self.made[0] = self._job(0)
+            return
+        # Threads would trace their first batch, which would spoil their timing.
+        trace = CallTrace(lambda: self._job(0))
+        self.made[0] = trace.batch
+        self._manager.has_keras_draws[self._kind] = trace.has_keras_draw
+
+    def _time_on_two_threads(self, depth: int) -> float:
+        """The seconds from one batch to the next, with two threads at work."""
+        first = len(self.made)
+        numbers = range(first, first + first // 2 * 2)
+        began = time.perf_counter()
+        setting = Setting(2, is_processes=False, depth=depth)
+        runner = self._manager.runner(self._job, setting, self._kind)
+        futures = {number: runner.submit(number) for number in numbers}
+        for number, future in futures.items():
+            self.made[number] = future.result()
+        return (time.perf_counter() - began) / len(numbers)
+
+    def _start_method(self, seconds: float) -> str | None:
+        """How processes would be started; None if they cannot do the job, or would gain nothing."""
+        if seconds < _LEAST_FOR_PROCESSES or self._manager.has_keras_draws.get(self._kind):
+            return None
+        if not self._manager.can_use_processes or not _can_pickle(self._job):
+            return None
+        return start_method(self._job)
 
 
 def _can_pickle(job: Job) -> bool:

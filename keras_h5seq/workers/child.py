@@ -42,9 +42,15 @@ def serve(
     pieces: dict[Hashable, Any],
     is_fork: bool,
 ) -> None:
-    """A fork inherits `pieces`, and the `jobs` that cannot be pickled."""
-    for each in (signal.SIGINT, signal.SIGTERM):  # the parent's handlers are not ours
-        signal.signal(each, signal.SIG_DFL)
+    """Answer the parent's requests until it ends.
+
+    Args:
+        descriptors: The socket on which the descriptors of slots arrive.
+        jobs: In a fork, the jobs that cannot be pickled.
+        pieces: In a fork, the pieces of the pickled jobs.
+    """
+    for signal_number in (signal.SIGINT, signal.SIGTERM):  # the parent's handlers are not ours
+        signal.signal(signal_number, signal.SIG_DFL)
     if is_fork:
         gc.disable()  # until the first job has frozen the parent's objects
         forks.let_go_of_locks()
@@ -54,18 +60,19 @@ def serve(
     inbox: queue.SimpleQueue[WorkerRequest] = queue.SimpleQueue()
     dropped: set[int] = set()
     threading.Thread(target=_listen, args=(connection, inbox, dropped), daemon=True).start()
-    maker, known_slots = _BatchMaker(jobs), dict[int | None, slots.Slot]()
+    maker = _BatchMaker(jobs)
+    known_slots: dict[int | None, slots.Slot] = {}
     with contextlib.suppress(OSError):  # the parent has gone
         connection.send(Ready())
         while True:
             match inbox.get():
+                case Make(job) if job in dropped:
+                    connection.send(Skipped())
                 case Make(job, number, slot):
-                    is_wanted = job not in dropped
-                    connection.send(
-                        maker.make(job, number, known_slots.get(slot)) if is_wanted else Skipped()
-                    )
+                    connection.send(maker.make(job, number, known_slots.get(slot)))
                 case AddSlot(slot) if descriptors:
-                    known_slots[slot] = slots.Slot(socket.recv_fds(descriptors, 1, 1)[1][0])
+                    _, (descriptor,), _, _ = socket.recv_fds(descriptors, 1, 1)
+                    known_slots[slot] = slots.Slot(descriptor)
                 case AddJob(job, body, new_pieces, kept_pieces):
                     for key in serialization.received.keys() - kept_pieces:
                         del serialization.received[key]
@@ -77,15 +84,19 @@ def serve(
 
 
 class _BatchMaker:
-    """`jobs` holds each job, or its pickle, until it is first used."""
+    """Makes the batches of a worker's jobs. `jobs` holds each job, or its pickle, by its id."""
 
     def __init__(self, jobs: dict[int, Any]) -> None:
-        self._waiting, self._loaded = jobs, dict[int, Job]()
-        self._watch, self._is_frozen = GeneratorWatch(), False
+        self._given = jobs
+        self._loaded: dict[int, Job] = {}
+        self._watch = GeneratorWatch()
+        self._is_frozen = False
 
     def make(self, job: int, number: int, slot: slots.Slot | None) -> Reply:
         try:
-            batch = (self._loaded[job] if job in self._loaded else self._load(job))(number)
+            if job not in self._loaded:
+                self._loaded[job] = self._load(job)
+            batch = self._loaded[job](number)
             self._watch.check(job)
             return slots.pack(batch, slot)
         except BaseException as error:
@@ -95,12 +106,12 @@ class _BatchMaker:
                 sys.stdout.flush()
 
     def drop(self, job: int) -> None:
-        self._waiting.pop(job, None)
+        self._given.pop(job, None)
         self._loaded.pop(job, None)
         self._watch.drop(job)
 
     def _load(self, job: int) -> Job:
-        given = self._waiting[job]
+        given = self._given[job]
         loaded: Job = pickle.loads(given) if isinstance(given, bytes) else given
         if loaded.runs_user_code():
             self._watch.add(job)
@@ -109,13 +120,14 @@ class _BatchMaker:
             # use: a backend's garbage waits, when collected, for threads that were not forked.
             gc.freeze()
             gc.enable()
-        self._loaded[job], self._is_frozen = loaded, True
+            self._is_frozen = True
         return loaded
 
 
 def _listen(connection: Any, inbox: queue.SimpleQueue[WorkerRequest], dropped: set[int]) -> None:
     """Read at all times, so that the parent never blocks; end the process when the parent ends."""
-    parent, parent_id = multiprocessing.parent_process(), os.getppid()
+    parent = multiprocessing.parent_process()
+    parent_id = os.getppid()
     assert parent is not None
     try:
         # Other forks may hold the parent's end of both pipes open, hence the id.
@@ -125,7 +137,8 @@ def _listen(connection: Any, inbox: queue.SimpleQueue[WorkerRequest], dropped: s
             if parent.sentinel in ready:
                 break
             if ready:
-                if isinstance(message := connection.recv(), DropJob):
+                message = connection.recv()
+                if isinstance(message, DropJob):  # so that its batches in the inbox are skipped
                     dropped.add(message.job)
                 inbox.put(message)
     finally:

@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from keras_h5seq import notify
 from keras_h5seq.workers.job import NeedsThreads
 
 _BACKENDS = ("jax", "jaxlib", "tensorflow", "torch")
@@ -25,7 +26,10 @@ _ADVICE = "Draw from the `rng` argument of `preprocess` to keep the processes."
 
 
 class GeneratorWatch:
-    """In a worker process: the generators that were inherited, imported or unpickled."""
+    """In a worker process, watches the generators that were inherited, imported or unpickled.
+
+    It holds each with its state: those found with the first job for good, and later ones by job.
+    """
 
     def __init__(self) -> None:
         self._lasting: list[tuple[Any, bytes]] | None = None
@@ -34,16 +38,13 @@ class GeneratorWatch:
     def add(self, job: int) -> None:
         """Look for generators once a job has been loaded. Importing it may have set seeds."""
         _seed_globals()
-        found, own = [], (np.random.get_bit_generator(), random.random.__self__)  # type: ignore[attr-defined]
+        global_generators = (np.random.get_bit_generator(), random.random.__self__)  # type: ignore[attr-defined]
+        found = []
         for item in gc.get_objects():
             kind = type(item)
             if _is_keras_generator(kind):
                 item.next = _refuse_keras_draw
-            elif (
-                issubclass(kind, _GENERATORS)
-                and kind is not random.SystemRandom
-                and item not in own
-            ):
+            elif _has_state(kind) and item not in global_generators:
                 found.append((item, _state_of(item)))
         if self._lasting is None:
             self._lasting = found
@@ -57,9 +58,9 @@ class GeneratorWatch:
         """Raise `NeedsThreads` if the latest batch drew from a watched generator."""
         for generator, state in (*(self._lasting or ()), *self._by_job.get(job, ())):
             if _state_of(generator) != state:
-                kind = (
-                    "random.Random" if isinstance(generator, random.Random) else "NumPy generator"
-                )
+                kind = "NumPy generator"
+                if isinstance(generator, random.Random):
+                    kind = "random.Random"
                 raise NeedsThreads(
                     f"The loader draws from a {kind} that it keeps between batches, and each "
                     f"worker process would repeat the same draws. {_ADVICE}"
@@ -75,7 +76,9 @@ class CallTrace:
     """
 
     def __init__(self, make: Callable[[], Any]) -> None:
-        self.backend, self.has_keras_draw, self._new = "", False, set[int]()
+        self.backend = ""
+        self.has_keras_draw = False
+        self._new_generators: set[int] = set()
         before = sys.getprofile()
         if before is None:  # else the user is profiling, and that profiler could not be put back
             sys.setprofile(self._note)
@@ -86,15 +89,21 @@ class CallTrace:
                 sys.setprofile(None)
 
     def _note(self, frame: FrameType, event: str, _: Any) -> None:
-        module = str(frame.f_globals.get("__name__")) if event == "call" else ""
-        if not self.backend and (package := module.partition(".")[0]) in _BACKENDS:
+        if event != "call":
+            return
+        package = notify.package_of(frame)
+        if not self.backend and package in _BACKENDS:
             self.backend = package
-        if module.startswith("keras.") and frame.f_code.co_name in ("__init__", "next"):
-            owner = frame.f_locals.get("self")
-            if _is_keras_generator(type(owner)) and frame.f_code.co_name == "__init__":
-                self._new.add(id(owner))
-            elif _is_keras_generator(type(owner)):
-                self.has_keras_draw |= id(owner) not in self._new
+        function = frame.f_code.co_name
+        if package != "keras" or function not in ("__init__", "next"):
+            return
+        owner = frame.f_locals.get("self")
+        if not _is_keras_generator(type(owner)):
+            return
+        if function == "__init__":
+            self._new_generators.add(id(owner))
+        elif id(owner) not in self._new_generators:
+            self.has_keras_draw = True
 
 
 def _seed_globals() -> None:
@@ -105,7 +114,13 @@ def _seed_globals() -> None:
     eager = sys.modules.get("tensorflow.python.eager.context")
     if eager and (context := eager.context_safe()):
         # Not `tf.random.set_seed`: that also clears the runtime's caches, which can crash a fork.
-        context._seed, context._rng = random.getrandbits(31), random.Random()
+        context._seed = random.getrandbits(31)
+        context._rng = random.Random()
+
+
+def _has_state(kind: type) -> bool:
+    """Whether this is a generator of NumPy's or Python's whose copies would draw alike."""
+    return issubclass(kind, _GENERATORS) and kind is not random.SystemRandom
 
 
 def _is_keras_generator(kind: type) -> bool:
@@ -120,6 +135,6 @@ def _refuse_keras_draw(*_: Any, **__: Any) -> None:
 
 
 def _state_of(generator: Any) -> bytes:
-    return pickle.dumps(
-        generator.getstate() if isinstance(generator, random.Random) else generator.state
-    )
+    if isinstance(generator, random.Random):
+        return pickle.dumps(generator.getstate())
+    return pickle.dumps(generator.state)

@@ -22,7 +22,8 @@ class WorkerFailure:
     @staticmethod
     def of(error: BaseException) -> WorkerFailure:
         # A constructor with arguments of its own breaks unpickling, so the parts go as well.
-        kind, forms = type(error), []
+        kind = type(error)
+        forms = []
         for form in (error, (kind, error.args, vars(error)), (kind, (str(error),), {})):
             for module in (pickle, cloudpickle):
                 with contextlib.suppress(Exception):
@@ -34,6 +35,7 @@ class WorkerFailure:
         return WorkerFailure(forms, str(error), trace.rstrip())
 
     def rebuilt(self) -> BaseException:
+        """The exception again, in the first form that unpickles and has the same message."""
         error: BaseException = RuntimeError(self.summary)
         for form in self.forms:
             with contextlib.suppress(Exception):
@@ -56,8 +58,11 @@ def _exception(form: Any) -> BaseException:
 
 
 def add_note(error: BaseException, note: str) -> None:
+    """`error.add_note(note)`, which Python 3.10 lacks. The same note is added only once."""
     notes = vars(error).setdefault("__notes__", [])
-    if note not in notes:
-        notes.append(note)
-        if not hasattr(error, "add_note") and [*map(type, error.args)] == [str]:
-            error.args = (f"{error.args[0]}\n{note}",)  # Python 3.10 prints no notes
+    if note in notes:
+        return
+    notes.append(note)
+    has_plain_message = len(error.args) == 1 and type(error.args[0]) is str
+    if not hasattr(error, "add_note") and has_plain_message:  # Python 3.10 prints no notes
+        error.args = (f"{error.args[0]}\n{note}",)

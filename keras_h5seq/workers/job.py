@@ -34,7 +34,7 @@ class Setting:
 
 
 class Job(Protocol):
-    """So many numbered batches, each a pure function of its number."""
+    """A number of batches, each a pure function of its position."""
 
     def __len__(self) -> int: ...
 
@@ -51,6 +51,8 @@ class Job(Protocol):
 
 
 class BatchFuture(Protocol):
+    """A batch that a worker is making."""
+
     def result(self) -> Any:
         """Raises `CancelledError` if the runner was closed before the batch was made."""
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import multiprocessing
 import threading
 import weakref
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -13,13 +13,13 @@ from keras_h5seq import notify, system
 from keras_h5seq.workers import serialization
 from keras_h5seq.workers.draws import CallTrace
 from keras_h5seq.workers.job import Job, ProcessesFailed, Runner, Setting
-from keras_h5seq.workers.pool import Pool, Processes
+from keras_h5seq.workers.pool import Pool, ProcessRunner
 
 _managers: weakref.WeakSet[WorkerManager] = weakref.WeakSet()
 
 
 class WorkerManager:
-    """Starts nothing until it is used. A copy in another process starts empty.
+    """Holds a loader's workers. It starts none until asked, and a copy in a process starts empty.
 
     Attributes:
         choices: What `workers="auto"` has chosen so far, for each kind of job.
@@ -41,9 +41,10 @@ class WorkerManager:
         return WorkerManager, ()
 
     def runner(self, job: Job, setting: Setting, kind: object) -> Runner:
+        """Threads or processes for a job, as `setting` asks and as far as they can be had."""
         assert isinstance(setting.count, int)
         if not (setting.is_processes and self.can_use_processes) or system.is_worker():
-            return _Threads(self, job, setting.count, kind)
+            return _ThreadRunner(self, job, setting.count, kind)
         method = start_method(job)
         try:
             serialized = serialization.pack(job)
@@ -57,9 +58,9 @@ class WorkerManager:
             notify.log.info("Forking anew, since the loader cannot be pickled: %s", error)
             serialized = None
         pool = self._pools.setdefault(method, Pool(method))
-        return Processes(pool, pool.accept(job, serialized, setting.count), setting.depth)
+        return ProcessRunner(pool, pool.accept(job, serialized, setting.count), setting.depth)
 
-    def submit(self, count: int, function: Any, number: int) -> Future[Any]:
+    def submit(self, count: int, function: Callable[[int], Any], number: int) -> Future[Any]:
         """Run `function(number)` on a pool of so many threads."""
         with self._lock:
             if count not in self._executors:
@@ -75,13 +76,15 @@ class WorkerManager:
         for pool in list(self._pools.values()):
             pool.close()
         with self._lock:
-            executors, self._executors = self._executors, {}
+            executors = self._executors
+            self._executors = {}
         for executor in executors.values():
             executor.shutdown()
 
     def forget_workers(self) -> None:
         self._lock = threading.Lock()
-        self._pools, self._executors = {}, {}
+        self._pools = {}
+        self._executors = {}
 
 
 @system.after_fork
@@ -91,20 +94,24 @@ def _leave_the_parents_workers() -> None:
 
 
 def start_method(job: Job) -> str:
-    # Asked so as not to fix the choice, which the program may still want to make.
+    """How the job's processes start. Asking does not fix the choice, as the program may yet make it."""
     chosen = job.start_method() or multiprocessing.get_start_method(allow_none=True)
     return chosen or multiprocessing.get_all_start_methods()[0]
 
 
-class _Threads:
-    """Keras's generators have no lock, so threads that use one at once can make the same draw.
+class _ThreadRunner:
+    """Threads at the service of one job.
 
-    The first batch shows whether the job does, and then batches are made one at a time.
+    Keras's generators have no lock, so threads that use one at once can make the same draw. The
+    first batch is traced to see whether the job does. If so, batches are made one at a time.
     """
 
     def __init__(self, manager: WorkerManager, job: Job, count: int, kind: object) -> None:
-        self._manager, self._job, self._count, self._kind = manager, job, count, kind
-        self._known = manager.has_keras_draws if job.runs_user_code() else {kind: False}
+        self._manager = manager
+        self._job = job
+        self._count = count
+        self._kind = kind
+        self._runs_user_code = job.runs_user_code()
         self._lock = threading.Lock()
 
     def submit(self, number: int) -> Future[Any]:
@@ -114,11 +121,13 @@ class _Threads:
         pass
 
     def _make(self, number: int) -> Any:
-        with contextlib.nullcontext() if self._known.get(self._kind) is False else self._lock:
-            if self._kind not in self._known:
-                trace = CallTrace(lambda: self._job(number))
-                self._known[self._kind] = trace.has_keras_draw
-                return trace.batch
-            if self._known[self._kind]:
-                return self._job(number)
+        has_keras_draws = self._manager.has_keras_draws
+        if self._runs_user_code and has_keras_draws.get(self._kind) is not False:
+            with self._lock:
+                if self._kind not in has_keras_draws:
+                    trace = CallTrace(lambda: self._job(number))
+                    has_keras_draws[self._kind] = trace.has_keras_draw
+                    return trace.batch
+                if has_keras_draws[self._kind]:
+                    return self._job(number)
         return self._job(number)

@@ -26,7 +26,7 @@ class DropJob(NamedTuple):
 
 
 class AddSlot(NamedTuple):
-    """The slot's descriptor travels on a socket of its own."""
+    """A new slot. Its descriptor travels on a socket of its own."""
 
     slot: int
 

@@ -30,40 +30,48 @@ from keras_h5seq.workers.slots import PackedBatch, Slots
 from keras_h5seq.workers.worker import PooledJob, Task, Worker
 
 _POLL_SECONDS = 0.05
-# A fork's batch that takes this long is made by the consumer, to see why.
+# If a fork's batch takes this long, the consumer makes it too, to see whether the fork hangs.
 _PATIENCE_SECONDS = 3
 # Training, validation and a callback's `predict` take turns, and each keeps its pieces.
 _RECENT_JOBS = 4
+# A worker that uses less of a core than this, in per cent, over so many seconds, is idle.
+_IDLE_PERCENT = 10
+_IDLE_SECONDS = 0.3
 
 
 class Pool:
+    """Worker processes that were all started by one `method`, and the batches asked of them."""
+
     def __init__(self, method: str) -> None:
         self._context = multiprocessing.get_context(method)
         self._lock = threading.RLock()
         self._workers: list[Worker] = []
         self._pooled_jobs: weakref.WeakSet[PooledJob] = weakref.WeakSet()
-        self._closed: collections.deque[int] = collections.deque()
-        self._recent: collections.deque[set[Hashable]] = collections.deque(maxlen=_RECENT_JOBS)
+        self._ended_jobs: collections.deque[int] = collections.deque()
+        self._recent_pieces: collections.deque[set[Hashable]]
+        self._recent_pieces = collections.deque(maxlen=_RECENT_JOBS)
         self._unassigned: collections.deque[Task] = collections.deque()
-        self._slots, self._ids = Slots(), itertools.count()
+        self._slots = Slots()
+        self._job_ids = itertools.count()
         self._warnings: list[str] = []
         self._patience = _PATIENCE_SECONDS if method == "fork" else math.inf
 
     def accept(self, job: Job, serialized: SerializedJob | None, count: int) -> PooledJob:
+        """Take on a job for `count` workers. `serialized` is None if it cannot be pickled."""
         with self._exclusively():
-            pooled = PooledJob(next(self._ids), job, serialized, count)
+            pooled = PooledJob(next(self._job_ids), job, serialized, count)
             self._pooled_jobs.add(pooled)
             if serialized is None:  # only a new fork can have it
                 self._stop_all()
             else:
-                self._recent.append(set(serialized.pieces))
+                self._recent_pieces.append(set(serialized.pieces))
             self._start_workers(count)
         return pooled
 
     def forget(self, pooled: PooledJob) -> None:
         """End a job. It takes no lock, since the garbage collector may call it in mid-message."""
         pooled.job = None
-        self._closed.append(pooled.id)
+        self._ended_jobs.append(pooled.id)
 
     def submit(self, pooled: PooledJob, number: int) -> Task:
         task = Task(pooled, number)
@@ -73,16 +81,15 @@ class Pool:
         return task
 
     def result(self, task: Task, most_lent: int) -> Any:
+        """Wait for a batch. At most `most_lent` batches stay in shared memory; others are copied."""
         began = time.monotonic()
         while task.reply is None:
             self._collect()
-            job, waited = task.pooled.job, time.monotonic() - began
-            if (
-                task.reply is None
-                and waited > self._patience
-                and (job is None or job.runs_user_code())
-            ):
-                return self._made_here(task, waited)
+            waited = time.monotonic() - began
+            job = task.pooled.job
+            is_late = task.reply is None and waited > self._patience
+            if is_late and (job is None or job.runs_user_code()):
+                return self._make_here(task, waited)
         while self._warnings:
             notify.warn(self._warnings.pop(0))
         if isinstance(task.reply, Exception):
@@ -91,7 +98,8 @@ class Pool:
             raise task.reply.rebuilt()
         if isinstance(task.reply, Skipped):
             raise CancelledError
-        slot, task.slot = task.slot, None
+        slot = task.slot
+        task.slot = None
         return self._slots.unpack(task.reply, slot, most_lent)
 
     def cancel(self, task: Task) -> None:
@@ -114,18 +122,19 @@ class Pool:
                 self._stop_all()
                 raise
 
-    def _made_here(self, task: Task, waited: float) -> Any:
+    def _make_here(self, task: Task, waited: float) -> Any:
         """Make a late batch in this process, which shows whether its fork can ever finish it.
 
         A backend's threads do not survive a fork, and code that waits for them waits for ever.
         """
         self.cancel(task)
-        if (job := task.pooled.job) is None:
+        job = task.pooled.job
+        if job is None:
             raise CancelledError
         began = time.monotonic()
         trace = CallTrace(lambda: job(task.number))
         self._collect()
-        if trace.backend and task.reply is None and self._is_still(task):
+        if trace.backend and task.reply is None and self._is_worker_idle(task):
             raise NeedsThreads(
                 f"A forked worker hangs inside {trace.backend}, whose threads do not survive a "
                 "fork: `preprocess` uses keras.ops, a Keras layer or the backend itself."
@@ -133,37 +142,44 @@ class Pool:
         self._patience = 2 * (waited + time.monotonic() - began)  # batches are just slow
         return trace.batch
 
-    def _is_still(self, task: Task) -> bool:
-        """Whether the worker with this task uses no processor time for a moment."""
+    def _is_worker_idle(self, task: Task) -> bool:
+        """Whether the worker that has this task uses no processor time for a moment."""
+        worker = next((worker for worker in self._workers if task in worker.tasks), None)
+        if worker is None:
+            return False
         with contextlib.suppress(psutil.Error):
-            for worker in [each for each in self._workers if task in each.tasks]:
-                return bool(psutil.Process(worker.process.pid).cpu_percent(0.3) < 10)
+            process = psutil.Process(worker.process.pid)
+            return bool(process.cpu_percent(_IDLE_SECONDS) < _IDLE_PERCENT)
         return False
 
     def _start_workers(self, count: int) -> None:
         while len(self._workers) < count:
-            self._workers.append(
-                Worker(self._context, [e for e in self._pooled_jobs if e.job is not None])
-            )
+            live_jobs = [pooled for pooled in self._pooled_jobs if pooled.job is not None]
+            self._workers.append(Worker(self._context, live_jobs))
 
     def _assign(self) -> None:
-        while self._closed:
-            job = self._closed.popleft()
+        """Tell the workers of the jobs that have ended, and give each task to the least busy."""
+        while self._ended_jobs:
+            job = self._ended_jobs.popleft()
             for worker in self._workers:
                 worker.drop(job)
         while self._unassigned:
-            task = self._unassigned[0]
-            if not task.is_cancelled and task.pooled.job is not None:
-                self._start_workers(task.pooled.count)
-                task.slot = self._slots.acquire()
-                worker = min(self._workers[: task.pooled.count], key=lambda each: len(each.tasks))
-                serialized = task.pooled.serialized
-                in_use = set(serialized.pieces if serialized else ()).union(*self._recent)
-                worker.give(self._unassigned.popleft(), in_use)
-            else:
-                self._unassigned.popleft().reply = Skipped()
+            task = self._unassigned[0]  # it stays in the queue if starting a worker fails
+            pooled = task.pooled
+            if task.is_cancelled or pooled.job is None:
+                task.reply = Skipped()
+                self._unassigned.popleft()
+                continue
+            self._start_workers(pooled.count)
+            task.slot = self._slots.acquire()
+            least_busy = min(self._workers[: pooled.count], key=lambda worker: len(worker.tasks))
+            pieces_in_use = set[Hashable]().union(*self._recent_pieces)
+            if pooled.serialized:
+                pieces_in_use.update(pooled.serialized.pieces)
+            least_busy.give(self._unassigned.popleft(), pieces_in_use)
 
     def _collect(self) -> None:
+        """Wait a moment for replies, take in those that have come, and notice dead workers."""
         with self._exclusively():
             self._assign()
             busy = {worker.connection: worker for worker in self._workers if worker.tasks}
@@ -197,10 +213,14 @@ class Pool:
             self._handle_death(worker)
 
     def _handle_death(self, worker: Worker) -> None:
+        """Give a dead worker's tasks to others, unless the first has now killed two."""
         cause = worker.cause_of_death()
         task = next(iter(worker.tasks), None)
         self._stop_worker(worker)
-        if task is None or task.is_cancelled or (job := task.pooled.job) is None:
+        if task is None or task.is_cancelled:
+            return
+        job = task.pooled.job
+        if job is None:
             return
         task.deaths += 1
         if task.deaths > 1:
@@ -243,22 +263,26 @@ def _death_error(batch: str, cause: str, had_started: bool) -> RuntimeError:
     )
 
 
-class Processes:
+class ProcessRunner:
     """A pool at the service of one job."""
 
     def __init__(self, pool: Pool, pooled: PooledJob, depth: int) -> None:
-        self._pool, self._order, self._depth = pool, pooled, depth
+        self._pool = pool
+        self._pooled = pooled
+        self._depth = depth
 
     def submit(self, number: int) -> _PooledFuture:
-        return _PooledFuture(self._pool, self._pool.submit(self._order, number), self._depth)
+        return _PooledFuture(self._pool, self._pool.submit(self._pooled, number), self._depth)
 
     def close(self) -> None:
-        self._pool.forget(self._order)
+        self._pool.forget(self._pooled)
 
 
 class _PooledFuture:
     def __init__(self, pool: Pool, task: Task, depth: int) -> None:
-        self._pool, self._task, self._depth = pool, task, depth
+        self._pool = pool
+        self._task = task
+        self._depth = depth
 
     def result(self) -> Any:
         return self._pool.result(self._task, most_lent=self._depth + 1)

@@ -12,7 +12,9 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+# An array of this many bytes or more is a piece.
 _LARGE = 2**20
+_HASHED_AT_ONCE = 2**24
 
 # In a worker, the pieces that it has been given.
 received: dict[Hashable, Any] = {}
@@ -31,7 +33,7 @@ class SerializedJob:
 
 
 def pack(job: object) -> SerializedJob:
-    """Raises whatever pickling raises."""
+    """Pickle a job. Raises whatever pickling raises."""
     try:
         return _packed(job, _ByValue)
     except Exception:
@@ -41,6 +43,8 @@ def pack(job: object) -> SerializedJob:
 
 
 class _ByName(pickle.Pickler):
+    """A pickler that sets pieces aside, and refers to classes and functions by their names."""
+
     pieces: dict[Hashable, Any]
 
     def reducer_override(self, item: Any) -> Any:
@@ -52,17 +56,19 @@ class _ByName(pickle.Pickler):
 
 
 class _ByValue(_ByName, cloudpickle.Pickler):
-    pass
+    """The same, but it copies the classes and functions of a script or a notebook."""
 
 
 def _packed(job: object, kind: type[_ByName]) -> SerializedJob:
-    pickler = kind(stream := io.BytesIO(), protocol=5)
+    stream = io.BytesIO()
+    pickler = kind(stream, protocol=5)
     pickler.pieces = {}
     pickler.dump(job)
     return SerializedJob(stream.getvalue(), pickler.pieces)
 
 
 def _key_of(item: Any) -> Hashable | None:
+    """The key of a piece; None for anything else."""
     if "piece_key" in getattr(type(item), "__dataclass_fields__", ()):
         return str(item.piece_key)
     if type(item) not in (np.ndarray, np.memmap) or item.nbytes < _LARGE or item.dtype.hasobject:
@@ -70,7 +76,7 @@ def _key_of(item: Any) -> Hashable | None:
     if isinstance(item, np.memmap) and item.mode == "r":  # it cannot change, and may be huge
         return id(item), item.filename, item.ctypes.data, item.shape, item.strides
     digest = hashlib.sha256()
-    step = max(1, 16 * _LARGE * len(item) // item.nbytes)
+    step = max(1, _HASHED_AT_ONCE * len(item) // item.nbytes)
     for start in range(0, len(item), step):
         digest.update(np.ascontiguousarray(item[start : start + step]).view(np.uint8).data)
     return digest.digest(), item.shape, str(item.dtype)

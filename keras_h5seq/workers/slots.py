@@ -20,10 +20,12 @@ import cloudpickle
 import numpy as np
 
 from keras_h5seq import machine, system
+from keras_h5seq.rows import round_up
 
 # Where each buffer of a batch lies in its slot, and its length.
 Spans = list[tuple[int, int]]
 
+# Smaller arrays go through the pipe, with the rest of the pickle.
 _SMALLEST_SHARED = 2**14
 # JAX and TensorFlow use a buffer in place only if it is aligned so.
 _ALIGNMENT = 64
@@ -34,7 +36,8 @@ class Slot:
     """One end of a slot. The worker makes it grow, and the consumer follows."""
 
     def __init__(self, descriptor: int) -> None:
-        self.number, self.descriptor = next(_numbers), descriptor
+        self.number = next(_numbers)
+        self.descriptor = descriptor
         self._map: mmap.mmap | None = None
         weakref.finalize(self, os.close, descriptor)
 
@@ -44,11 +47,12 @@ class Slot:
         return self._map
 
     def store(self, buffers: Sequence[memoryview]) -> Spans:
-        """Raises `OSError` if there is no room."""
-        spans, size = [], 0
+        """Copy the buffers into the slot. Raises `OSError` if there is no room."""
+        spans = []
+        size = 0
         for buffer in buffers:
             spans.append((size, len(buffer)))
-            size += -(-len(buffer) // _ALIGNMENT) * _ALIGNMENT
+            size += round_up(len(buffer), _ALIGNMENT)
         if self._map is None or len(self._map) < size:
             # Written, not just made longer: touching a page with no room behind it is a bus error.
             zeros = memoryview(bytes(min(size, 2**20)))
@@ -79,9 +83,10 @@ def pack(batch: Any, slot: Slot | None) -> PackedBatch:
 
     if slot is not None:
         with contextlib.suppress(OSError):
-            body = cloudpickle.dumps(batch, 5, is_inline)
-            return PackedBatch(body, slot.store(buffers) if buffers else [])
-    return PackedBatch(cloudpickle.dumps(batch, 5), [])
+            body = cloudpickle.dumps(batch, protocol=5, buffer_callback=is_inline)
+            spans = slot.store(buffers) if buffers else []
+            return PackedBatch(body, spans)
+    return PackedBatch(cloudpickle.dumps(batch, protocol=5), spans=[])
 
 
 class Slots:
@@ -94,7 +99,7 @@ class Slots:
         self._count = 0
 
     def acquire(self) -> Slot | None:
-        """None where the system has none to give. The batch then goes through a pipe."""
+        """A free slot. None if the system has none to give: the batch then goes through a pipe."""
         with contextlib.suppress(IndexError):
             return self._free.pop()
         if system.IS_WINDOWS or self._count >= machine.handle_budget() // 2:
@@ -118,7 +123,8 @@ class Slots:
         if not spans:
             self.release(slot)
             return pickle.loads(body)
-        size = sum(spans[-1])
+        last_start, last_length = spans[-1]
+        size = last_start + last_length
         # JAX keeps only the root of a view alive, so each batch needs a root of its own.
         root = np.frombuffer(slot.mapped(size), np.uint8, size)
         if len(self._lent) < most_lent:

@@ -50,54 +50,56 @@ class Task:
 
 
 class Worker:
+    """A running process, with the tasks that it has been given and has not yet answered."""
+
     def __init__(self, context: Any, pooled_jobs: list[PooledJob]) -> None:
         is_fork = context.get_start_method() == "fork"
-        inherited = pooled_jobs if is_fork else []
-        jobs = {each.id: each.job for each in inherited if each.serialized is None}
-        self._pieces = {
-            k: v for each in inherited if each.serialized for k, v in each.serialized.pieces.items()
-        }
+        inherited_jobs = {}
+        self._pieces: dict[Hashable, Any] = {}
+        if is_fork:
+            for pooled in pooled_jobs:
+                if pooled.serialized:
+                    self._pieces.update(pooled.serialized.pieces)
+                else:
+                    inherited_jobs[pooled.id] = pooled.job
         self.tasks: collections.deque[Task] = collections.deque()
         self.is_ready = False
-        self._jobs, self._slots = set(jobs), set[int]()
-        self.connection, theirs = context.Pipe()
-        self._descriptors: socket.socket | None
+        self._known_jobs = set(inherited_jobs)
+        self._known_slots: set[int] = set()
+
+        self.connection, their_connection = context.Pipe()
         # Not `send_handle`: on macOS, and from Python 3.14, that waits for an acknowledgement.
-        self._descriptors, their_descriptors = (
-            (None, None) if system.IS_WINDOWS else socket.socketpair()
-        )
-        with theirs, their_descriptors or contextlib.nullcontext():
-            arguments = theirs, their_descriptors, jobs, self._pieces, is_fork
+        self._descriptors: socket.socket | None = None
+        their_descriptors = None
+        if not system.IS_WINDOWS:
+            self._descriptors, their_descriptors = socket.socketpair()
+        with their_connection, their_descriptors or contextlib.nullcontext():
+            arguments = (their_connection, their_descriptors, inherited_jobs, self._pieces, is_fork)
             self.process = context.Process(
                 target=child.serve, args=arguments, name="keras_h5seq worker", daemon=True
             )
             self.process.start()
-        # The pieces own the temporary files, which so outlive the process that may write them.
-        ends = self.connection, self._descriptors
+        # The finalizer holds the pieces, which own the temporary files. So those files outlive the
+        # process that may write them.
+        ends = (self.connection, self._descriptors)
         self.stop = weakref.finalize(self, _stop, self.process, ends, os.getpid(), self._pieces)
 
     def give(self, task: Task, pieces_in_use: set[Hashable]) -> None:
-        pooled, serialized, slot = task.pooled, task.pooled.serialized, task.slot
+        """Ask for a batch, after sending its job and its slot if the worker lacks them."""
+        pooled = task.pooled
         self.tasks.append(task)
         with contextlib.suppress(ConnectionError):  # the process has died, which the pool will find
-            if pooled.id not in self._jobs and serialized:
-                new = {k: v for k, v in serialized.pieces.items() if k not in self._pieces}
-                for key in self._pieces.keys() - pieces_in_use:
-                    del self._pieces[key]
-                self._pieces.update(new)
-                self.connection.send(
-                    AddJob(pooled.id, serialized.body, cloudpickle.dumps(new, 5), set(self._pieces))
-                )
-                self._jobs.add(pooled.id)
-            if slot and self._descriptors and slot.number not in self._slots:
-                socket.send_fds(self._descriptors, [b"."], [slot.descriptor])
-                self.connection.send(AddSlot(slot.number))
-                self._slots.add(slot.number)
-            self.connection.send(Make(pooled.id, task.number, slot.number if slot else None))
+            if pooled.id not in self._known_jobs and pooled.serialized:
+                self._send_job(pooled.id, pooled.serialized, pieces_in_use)
+            slot_number = None
+            if slot := task.slot:
+                self._send_slot_if_new(slot)
+                slot_number = slot.number
+            self.connection.send(Make(pooled.id, task.number, slot_number))
 
     def drop(self, job: int) -> None:
-        if job in self._jobs:
-            self._jobs.remove(job)
+        if job in self._known_jobs:
+            self._known_jobs.remove(job)
             with contextlib.suppress(ConnectionError):
                 self.connection.send(DropJob(job))
 
@@ -110,6 +112,21 @@ class Worker:
         with contextlib.suppress(ValueError):
             return signal.Signals(-status).name
         return f"signal {-status}"
+
+    def _send_job(self, job: int, serialized: SerializedJob, pieces_in_use: set[Hashable]) -> None:
+        new = {key: piece for key, piece in serialized.pieces.items() if key not in self._pieces}
+        for key in self._pieces.keys() - pieces_in_use:
+            del self._pieces[key]
+        self._pieces.update(new)
+        pickled = cloudpickle.dumps(new, protocol=5)
+        self.connection.send(AddJob(job, serialized.body, pickled, set(self._pieces)))
+        self._known_jobs.add(job)
+
+    def _send_slot_if_new(self, slot: Slot) -> None:
+        if self._descriptors and slot.number not in self._known_slots:
+            socket.send_fds(self._descriptors, [b"."], [slot.descriptor])
+            self.connection.send(AddSlot(slot.number))
+            self._known_slots.add(slot.number)
 
 
 def _stop(process: Any, ends: tuple[Any, ...], parent: int, pieces: object) -> None:
