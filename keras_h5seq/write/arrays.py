@@ -13,10 +13,13 @@ from keras_h5seq.array.h5array import H5Array, lazy_of
 from keras_h5seq.rows import BLOCK_BYTES, Array, objects
 from keras_h5seq.write import output, ragged
 
+_MOST_RAGGED_ROWS_AT_ONCE = 1024
+
 
 def write_array(
     file: h5py.File, name: str, values: Any, filters: dict[str, Any], check: Callable[[], None]
 ) -> None:
+    """Write `values` as the dataset `name`. `check` raises if the disk has failed."""
     if not isinstance(name, str) or isinstance(values, Mapping):
         raise TypeError(
             f"`data` must map names to arrays, but has {name!r}: {type(values).__name__}. For "
@@ -34,19 +37,9 @@ def write_array(
     if not tuple(values.shape):
         file[name] = values.item() if values.dtype.kind == "U" else values
         return
-    count, block = values.shape[0], np.asarray(values[:1])
-    if _is_ragged(block):
-        first = (
-            np.frombuffer(block[0], np.uint8)
-            if isinstance(block[0], bytes)
-            else np.asarray(block[0])
-        )
-        dataset = ragged.create(file, name, count, first.dtype, _step_of(values, first))
-    else:
-        dtype, shape = stored_dtype(block, name), (count, *block.shape[1:])
-        dataset = file.create_dataset(
-            name, shape, dtype, **output.fast_layout(shape, dtype, filters)
-        )
+    count = values.shape[0]
+    block = np.asarray(values[:1])
+    dataset = _create(file, name, values, block, filters)
     start = 0
     with notify.progress(f"Writing {name}", count) as advance:
         while start < count:
@@ -54,11 +47,28 @@ def write_array(
             check()
             advance(len(block))
             start += len(block)
-            # The size of a ragged row shows only as it comes, so blocks of them grow by steps.
-            step = max(1, BLOCK_BYTES * len(block) // max(1, _bytes_in(block)))
-            step = min(step, 2 * len(block), 1024) if block.dtype.hasobject else step
-            del block
+            step = _rows_in_next_block(block)
+            del block  # so that the next can take its place in memory
             block = np.asarray(values[start : start + step] if start < count else ())
+
+
+def _create(
+    file: h5py.File, name: str, values: Any, first_block: Array, filters: dict[str, Any]
+) -> h5py.Dataset:
+    count = values.shape[0]
+    if _is_ragged(first_block):
+        first = ragged.as_sample(first_block[0])
+        return ragged.create(file, name, count, first.dtype, _step_of(values, first))
+    dtype = stored_dtype(first_block, name)
+    shape = (count, *first_block.shape[1:])
+    return file.create_dataset(name, shape, dtype, **output.fast_layout(shape, dtype, filters))
+
+
+def _rows_in_next_block(block: Array) -> int:
+    rows_that_fit = max(1, BLOCK_BYTES * len(block) // max(1, _bytes_in(block)))
+    if block.dtype.hasobject:  # the size of a ragged row shows only as it comes
+        return min(rows_that_fit, 2 * len(block), _MOST_RAGGED_ROWS_AT_ONCE)
+    return rows_that_fit
 
 
 def as_array(values: Any) -> Array:
@@ -71,7 +81,7 @@ def as_array(values: Any) -> Array:
 
 
 def stored_dtype(rows: Array, name: str) -> np.dtype[Any]:
-    """Text, bytes and 1-D arrays held as objects become HDF5's variable-length types."""
+    """The dtype to store `rows` in. Text, bytes and 1-D arrays get HDF5's variable-length types."""
     dtype: np.dtype[Any] = rows.dtype
     if dtype.kind not in "OUT" or h5py.check_vlen_dtype(dtype):
         if dtype.kind in "Mm":
@@ -93,15 +103,18 @@ def stored_dtype(rows: Array, name: str) -> np.dtype[Any]:
 
 
 def store(dataset: h5py.Dataset, start: int, block: Array) -> None:
+    """Write `block` to the dataset's rows from `start`."""
     element = h5py.check_vlen_dtype(dataset.dtype)
     if block.dtype != object or element in (str, bytes):
-        dataset[start : start + len(block)] = block.astype(object) if element else block
+        if element:
+            block = block.astype(object)
+        dataset[start : start + len(block)] = block
     elif block.ndim == 1:
         ragged.store(dataset, start, block)
     else:  # a table of variable-length rows
         rows = np.empty(block.shape, dataset.dtype)
         for place, item in np.ndenumerate(block):
-            row = np.frombuffer(item, np.uint8) if isinstance(item, bytes) else np.asarray(item)
+            row = ragged.as_sample(item)
             if row.ndim != 1 or not ragged.fits(row, element):
                 raise ValueError(
                     f"Sample {start + place[0]:,} of {dataset.name[1:]!r} is {row.dtype} "
@@ -111,21 +124,26 @@ def store(dataset: h5py.Dataset, start: int, block: Array) -> None:
         dataset.write_direct(rows, dest_sel=np.s_[start : start + len(block)])
 
 
-def _is_ragged(rows: Array) -> bool:
-    if rows.dtype != object or rows.shape != (1,) or h5py.check_string_dtype(rows.dtype):
+def _is_ragged(first_block: Array) -> bool:
+    """Whether a block of one row holds bytes or an array of numbers, as an object."""
+    if first_block.dtype != object or first_block.shape != (1,):
         return False
-    return isinstance(rows[0], bytes) or (
-        np.ndim(rows[0]) > 0 and np.asarray(rows[0]).dtype.kind in "biufc"
-    )
+    if h5py.check_string_dtype(first_block.dtype):
+        return False
+    sample = ragged.as_sample(first_block[0])
+    return sample.ndim > 0 and sample.dtype.kind in "biufc"
 
 
 def _step_of(values: Any, first: Array) -> tuple[int, ...] | int:
-    if first.ndim > 1 and isinstance(values, H5Array) and lazy_of(values).element is not None:
-        return first.shape[1:] if (values.shapes[:, 1:] == first.shape[1:]).all() else first.ndim
-    return first.shape[1:]
+    """The `step` for `ragged.create`. Only an `H5Array` can say if its later axes differ too."""
+    step = first.shape[1:]
+    knows_shapes = isinstance(values, H5Array) and lazy_of(values).is_ragged
+    if step and knows_shapes and (values.shapes[:, 1:] != step).any():
+        return first.ndim
+    return step
 
 
 def _bytes_in(block: Array) -> int:
     if block.dtype != object:
         return block.nbytes
-    return sum(getattr(each, "nbytes", None) or len(each) for each in block.flat)
+    return sum(getattr(sample, "nbytes", None) or len(sample) for sample in block.flat)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import io
 import math
 import os
@@ -21,9 +22,11 @@ COMPRESSIONS = ("gzip", "lzf", "zstd", "lz4", "blosc")
 CHUNK_BYTES = 2**20
 # Compressed on its own, a smaller row saves less than its entry in the chunk index takes.
 _SMALLEST_COMPRESSED_ROW = 256
+_MOST_ROWS_IN_CHUNK = 4096
 
 
 def filter_options(compression: object) -> dict[str, Any]:
+    """The options of `create_dataset` for the argument `compression`."""
     if compression is None:
         return {}
     if compression not in COMPRESSIONS:
@@ -33,13 +36,16 @@ def filter_options(compression: object) -> dict[str, Any]:
         )
     if compression == "blosc":  # which shuffles bytes itself
         return dict(hdf5plugin.Blosc())
-    plugin = {"zstd": hdf5plugin.Zstd, "lz4": hdf5plugin.LZ4}.get(str(compression))
-    return {"shuffle": True, **(plugin() if plugin else {"compression": compression})}
+    if compression == "zstd":
+        return {"shuffle": True, **hdf5plugin.Zstd()}
+    if compression == "lz4":
+        return {"shuffle": True, **hdf5plugin.LZ4()}
+    return {"shuffle": True, "compression": compression}
 
 
 def chunk_height(row_bytes: int) -> int:
     """The rows in one chunk of a plain dataset that can grow."""
-    return max(1, min(CHUNK_BYTES // row_bytes, 4096))
+    return max(1, min(CHUNK_BYTES // row_bytes, _MOST_ROWS_IN_CHUNK))
 
 
 def fast_layout(
@@ -47,13 +53,18 @@ def fast_layout(
 ) -> dict[str, Any]:
     """`create_dataset` options with which reading a row decodes that row and no other."""
     row_bytes = math.prod(shape[1:]) * dtype.itemsize
-    growth = {"maxshape": (None, *shape[1:])} if grows else {}
+    options: dict[str, Any] = {}
+    if grows:
+        options["maxshape"] = (None, *shape[1:])
     if not shape or not row_bytes or not (shape[0] or grows):
-        return growth
+        return options
     if filters and _SMALLEST_COMPRESSED_ROW <= row_bytes < 2**30 and not dtype.hasobject:
-        shuffle = filters.get("shuffle", False) and dtype.base.itemsize > 1
-        return {"chunks": (1, *shape[1:]), **growth, **filters, "shuffle": shuffle}
-    return {"chunks": (chunk_height(row_bytes), *shape[1:]), **growth} if grows else {}
+        options["chunks"] = (1, *shape[1:])
+        options |= filters
+        options["shuffle"] = filters.get("shuffle", False) and dtype.base.itemsize > 1
+    elif grows:
+        options["chunks"] = (chunk_height(row_bytes), *shape[1:])
+    return options
 
 
 @contextlib.contextmanager
@@ -67,11 +78,11 @@ def new_file(
     Args:
         remedy: How the user allows an existing file to be replaced.
     """
-    exists = FileExistsError(f"{path} exists already. Choose another path, or pass {remedy}.")
-    folder, name = os.path.split(os.path.realpath(path))
-    target = os.path.join(folder, name)
+    target = os.path.realpath(path)
+    folder, name = os.path.split(target)
     if os.path.isdir(target):
         raise IsADirectoryError(f"{path} is a folder. Name the file to write.")
+    exists = FileExistsError(f"{path} exists already. Choose another path, or pass {remedy}.")
     if os.path.lexists(target) and not overwrite:
         raise exists
     os.makedirs(folder, exist_ok=True)
@@ -81,34 +92,45 @@ def new_file(
     try:
         with io.FileIO(partial, "x+") as stream:
             sink = Sink(stream)
-
-            def check() -> None:
-                if failure := sink.failure:
-                    raise OSError(
-                        failure.errno,
-                        f"{path} could not be written: {failure.strerror}. Nothing was left "
-                        "there. Make room, or choose another place",
-                    )
-
+            check = functools.partial(_require_no_failure, sink, path)
             with h5py.File(sink, "w", rdcc_nbytes=CHUNK_BYTES) as file:
                 yield file, check
             sink.sync()
             check()
         if overwrite:
-            try:
-                os.replace(partial, target)
-            except PermissionError as error:
-                raise PermissionError(
-                    f"{path} cannot be replaced ({error.strerror}), and is as it was. Windows "
-                    "refuses while a file is open or mapped: close() the loaders and arrays that "
-                    "read it, and other programs too, or choose another path."
-                ) from error
-            return
-        try:
-            os.link(partial, target)  # unlike a rename, fails if the path was taken meanwhile
-        except OSError as error:
-            if error.errno == errno.EEXIST or os.path.lexists(target):
-                raise exists from None
-            os.rename(partial, target)  # a file system without hard links
+            _replace(partial, target, path)
+        elif not _put_unless_taken(partial, target):
+            raise exists
     finally:
         scratch.remove(partial)
+
+
+def _require_no_failure(sink: Sink, path: str) -> None:
+    if failure := sink.failure:
+        raise OSError(
+            failure.errno,
+            f"{path} could not be written: {failure.strerror}. Nothing was left "
+            "there. Make room, or choose another place",
+        )
+
+
+def _replace(partial: str, target: str, shown_path: str) -> None:
+    try:
+        os.replace(partial, target)
+    except PermissionError as error:
+        raise PermissionError(
+            f"{shown_path} cannot be replaced ({error.strerror}), and is as it was. Windows "
+            "refuses while a file is open or mapped: close() the loaders and arrays that "
+            "read it, and other programs too, or choose another path."
+        ) from error
+
+
+def _put_unless_taken(partial: str, target: str) -> bool:
+    """Give the new file its name. False if another file has taken that meanwhile."""
+    try:
+        os.link(partial, target)  # which, unlike a rename, fails if the path is taken
+    except OSError as error:
+        if error.errno == errno.EEXIST or os.path.lexists(target):
+            return False
+        os.rename(partial, target)  # a file system without hard links
+    return True

@@ -6,11 +6,13 @@ import contextlib
 import os
 from typing import Any
 
+import h5py
 import keras
 import numpy as np
 
 from keras_h5seq import arguments, notify
 from keras_h5seq.array.h5array import H5Array
+from keras_h5seq.rows import Array
 from keras_h5seq.sequence import nests
 from keras_h5seq.sequence.core import core_of
 from keras_h5seq.sequence.h5sequence import H5Sequence
@@ -40,10 +42,13 @@ def predict_to_h5(
             f"`loader` must be an H5Sequence, but got a {type(loader).__name__}. Wrap arrays as "
             "H5Sequence(x=...)."
         )
-    filters, overwrite = output.filter_options(compression), arguments.flag("overwrite", overwrite)
+    filters = output.filter_options(compression)
+    overwrite = arguments.flag("overwrite", overwrite)
     view = loader if core_of(loader).plan.is_ordered else loader.ordered()
-    plan, target = core_of(view).plan, os.path.expanduser(path)
-    count, start = min(view.num_samples, len(plan) * plan.batch_size), 0
+    plan = core_of(view).plan
+    target = os.path.expanduser(path)
+    count = min(view.num_samples, len(plan) * plan.batch_size)
+    start = 0
     with (
         output.new_file(target, overwrite, "overwrite=True") as (file, check),
         notify.progress("Predicting", count) as advance,
@@ -52,43 +57,51 @@ def predict_to_h5(
         with contextlib.closing(iter(view)) as batches:  # type: ignore[type-var]
             for batch in batches:
                 results = model.predict_on_batch(batch[0])
-                for way, values in keras.tree.flatten_with_path(results):
-                    key, values = _key_of(way), _storable(values)
-                    shape = (count, *values.shape[1:])
-                    if start == 0:
-                        file.create_dataset(
-                            key,
-                            shape,
-                            values.dtype,
-                            **output.fast_layout(shape, values.dtype, filters),
-                        )
-                    size = len(next(nests.batch_leaves(batch))[1])
-                    if values.shape != (size, *file[key].shape[1:]):
-                        raise ValueError(
-                            "The model must give a row of one shape for each sample, but for "
-                            f"{size} of them it gave {key!r} of shape {values.shape}, after rows "
-                            f"of {file[key].shape[1:]}. Pad all batches alike."
-                        )
-                    file[key][start : start + size] = values
-                start += size
+                _, first_input = next(nests.batch_leaves(batch))
+                rows = range(start, start + len(first_input))
+                for key, values in _by_key(results).items():
+                    _write_rows(file, key, _storable(values), rows, count, filters)
+                start = rows.stop
                 check()
-                advance(size)
+                advance(len(rows))
         if start != count:
             raise ValueError(
                 f"The loader gave {start:,} rows for its {count:,}. Keep the row count in "
                 "`__getitem__`."
             )
-    arrays = [H5Array(target, _key_of(way)) for way, _ in keras.tree.flatten_with_path(results)]
-    return keras.tree.pack_sequence_as(results, arrays)
+    return keras.tree.pack_sequence_as(results, [H5Array(target, key) for key in _by_key(results)])
 
 
-def _key_of(way: tuple[Any, ...]) -> str:
-    return "/".join(["predictions", *(str(step).replace("/", "%2F") for step in way)])
+def _by_key(results: Any) -> dict[str, Any]:
+    """Each of a model's outputs, by the name of its dataset."""
+    outputs = {}
+    for steps, values in keras.tree.flatten_with_path(results):
+        names = [str(step).replace("/", "%2F") for step in steps]
+        outputs["/".join(["predictions", *names])] = values
+    return outputs
 
 
-def _storable(values: Any) -> Any:
-    """HDF5 has no bfloat16, and float32 holds all its values."""
-    values = np.asarray(values)
-    return (
-        values.astype(np.float32) if values.dtype.name.startswith(("bfloat", "float8")) else values
-    )
+def _write_rows(
+    file: h5py.File, key: str, values: Array, rows: range, count: int, filters: dict[str, Any]
+) -> None:
+    """Write one batch of an output. The first batch creates its dataset, with `count` rows."""
+    if rows.start == 0:
+        shape = (count, *values.shape[1:])
+        layout = output.fast_layout(shape, values.dtype, filters)
+        file.create_dataset(key, shape, values.dtype, **layout)
+    dataset = file[key]
+    if values.shape != (len(rows), *dataset.shape[1:]):
+        raise ValueError(
+            "The model must give a row of one shape for each sample, but for "
+            f"{len(rows)} of them it gave {key!r} of shape {values.shape}, after rows "
+            f"of {dataset.shape[1:]}. Pad all batches alike."
+        )
+    dataset[rows.start : rows.stop] = values
+
+
+def _storable(values: Any) -> Array:
+    """`values` in a type that HDF5 has. It lacks bfloat16 and float8, which float32 holds exactly."""
+    array: Array = np.asarray(values)
+    if array.dtype.name.startswith(("bfloat", "float8")):
+        return array.astype(np.float32)
+    return array

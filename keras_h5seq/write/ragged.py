@@ -22,27 +22,40 @@ def create(
     element: np.dtype[Any],
     step: tuple[int, ...] | int,
 ) -> h5py.Dataset:
-    """`step` is the shape after the first axis, or the number of axes if any may differ.
+    """A dataset for `count` samples; with no `count`, an empty one that can grow.
 
-    With no `count` it can grow.
+    `step` is the shape of the samples after their first axis. If other axes may differ too, it is
+    the number of their axes.
     """
     dtype = h5py.vlen_dtype(element.newbyteorder("="))
+    attribute: tuple[int, ...] | int = step
     if isinstance(step, int):
         dtype = np.dtype([("shape", np.int64, (step,)), ("values", dtype)])
-    growth = {"maxshape": (None,), "chunks": (1024,)} if count is None else {}
-    dataset = file.create_dataset(name, (count or 0,), dtype, **growth)
+        attribute = ANY_SHAPE
+    if count is None:
+        dataset = file.create_dataset(name, (0,), dtype, maxshape=(None,), chunks=(1024,))
+    else:
+        dataset = file.create_dataset(name, (count,), dtype)
     if step:
-        dataset.attrs[ATTRIBUTE] = ANY_SHAPE if isinstance(step, int) else step
+        dataset.attrs[ATTRIBUTE] = attribute
     return dataset
 
 
+def as_sample(item: Any) -> Array:
+    """One ragged sample as an array. Bytes become `uint8`."""
+    if isinstance(item, bytes):
+        return np.frombuffer(item, np.uint8)
+    return np.asarray(item)
+
+
 def store(dataset: h5py.Dataset, start: int, samples: Sequence[Any] | Array) -> None:
-    is_shaped, rows = bool(dataset.dtype.names), np.empty(len(samples), dataset.dtype)
+    """Write `samples` to the dataset's rows from `start`."""
+    is_shaped = bool(dataset.dtype.names)
+    rows = np.empty(len(samples), dataset.dtype)
     values = rows["values"] if is_shaped else rows
     element = h5py.check_vlen_dtype(values.dtype)
     step = tuple(np.ravel(dataset.attrs.get(ATTRIBUTE, ())))
-    for place, item in enumerate(samples):
-        sample = np.frombuffer(item, np.uint8) if isinstance(item, bytes) else np.asarray(item)
+    for place, sample in enumerate(map(as_sample, samples)):
         is_alike = is_shaped or (sample.ndim and sample.shape[1:] == step)
         if not is_alike or not fits(sample, element) or sample.nbytes > _MOST_BYTES:
             raise ValueError(

@@ -17,13 +17,16 @@ from keras_h5seq.index.locating import open_files
 from keras_h5seq.index.paths import find_files
 from keras_h5seq.io.h5py_files import HDF5_ERRORS, damaged, open_hdf5
 from keras_h5seq.io.remote.urls import Url
-from keras_h5seq.names import encoded
+from keras_h5seq.names import counted, encoded
 from keras_h5seq.readers.bands import tiles_of
 from keras_h5seq.readers.resolved_vds import needs_resolving, open_resolved
+from keras_h5seq.rows import Array, Box, size_of
 from keras_h5seq.write import output, scales
-from keras_h5seq.write.repack_plan import Output, RepackSelection, plan_outputs
+from keras_h5seq.write.repack_plan import InputFile, Output, RepackSelection, plan_outputs
 
 _BOX_BYTES = 64 * 2**20
+# The size of a variable-length row is unknown, so few are copied at a time.
+_OBJECTS_AT_ONCE = 1024
 # These tie a dataset to others by addresses and numbers that mean nothing in another file.
 _SCALE_MARKS = ("DIMENSION_LIST", "REFERENCE_LIST", "_Netcdf4Dimid", "_Netcdf4Coordinates")
 
@@ -36,45 +39,56 @@ def repack(
     overwrite: bool,
 ) -> str:
     """Write `destination`, and say what it holds."""
-    paths = find_files(sources, selection.storage_options)[0]
+    paths = find_files(sources, selection.storage_options).paths
     destination = os.path.expanduser(destination)
+    local_paths = [path for path in paths if not isinstance(path, Url)]
     if os.path.exists(destination) and any(
-        not isinstance(path, Url) and os.path.samefile(destination, path) for path in paths
+        os.path.samefile(destination, path) for path in local_paths
     ):
         raise ValueError(
             f"{destination} is one of the sources, which are never changed. Name another."
         )
     filters = output.filter_options(compression)
-    with output.new_file(destination, overwrite, "--overwrite") as (file, check):
-        outputs, files = plan_outputs(open_files(paths, selection.locking, False), selection)
+    with output.new_file(destination, overwrite, "--overwrite") as (target, check):
+        files = open_files(paths, selection.locking, cache=False)
+        outputs, inputs = plan_outputs(files, selection)
+        total = sum(planned.nbytes for planned in outputs.values())
         filled = dict.fromkeys(outputs, 0)
-        total = sum(math.prod(each.shape) * each.dtype.itemsize for each in outputs.values())
         with notify.progress("Repacking", total) as advance:
-            for origin, datasets in files:
-                with origin.hdf5() as root:
-                    for key, planned in outputs.items():
-                        is_new, dataset = key not in file, datasets[key]
-                        if is_new:
-                            _create(file, root, key, planned, filters)
-                        if is_new or planned.is_joined:
-                            with _opened(root, dataset) as source:
-                                for nbytes in _copy(
-                                    source, dataset.label, file[key], filled[key], planned
-                                ):
-                                    check()
-                                    advance(nbytes)
-                            filled[key] += (
-                                1
-                                if planned.axis is None or not dataset.rank
-                                else dataset.extent[planned.axis]
-                            )
-        with files[0][0].hdf5() as root:
-            scales.attach(root, file, outputs)
+            for source in inputs:
+                for nbytes in _copy_file(source, target, outputs, filled, filters):
+                    check()
+                    advance(nbytes)
+        with inputs[0].file.hdf5() as root:
+            scales.attach(root, target, outputs)
         for key, planned in outputs.items():
             if planned.shape and filled[key] != planned.shape[0]:
                 raise OSError(f"{planned.label} changed while it was read. Run repack again.")
     size = machine.format_size(os.path.getsize(destination))
-    return f"Wrote {len(outputs):,} dataset{'s' * (len(outputs) > 1)} to {destination} ({size})."
+    return f"Wrote {counted(len(outputs), 'dataset')} to {destination} ({size})."
+
+
+def _copy_file(
+    source: InputFile,
+    target: h5py.File,
+    outputs: dict[str, Output],
+    filled: dict[str, int],
+    filters: dict[str, Any],
+) -> Iterator[int]:
+    """Add one file's rows after the `filled` ones of each output. Yields the bytes of each step."""
+    with source.file.hdf5() as root:
+        for key, planned in outputs.items():
+            if key not in target:
+                _create(target, root, key, planned, filters)
+            elif not planned.is_joined:
+                continue
+            dataset = source.datasets[key]
+            with _opened(root, dataset) as handle:
+                yield from _copy(handle, dataset.label, target[key], filled[key], planned)
+            if planned.axis is None or not dataset.rank:
+                filled[key] += 1
+            else:
+                filled[key] += dataset.extent[planned.axis]
 
 
 @contextlib.contextmanager
@@ -92,16 +106,22 @@ def _opened(root: h5py.File, dataset: Dataset) -> Iterator[h5py.Dataset]:
 def _create(
     file: h5py.File, root: h5py.File, key: str, planned: Output, filters: dict[str, Any]
 ) -> None:
-    source, parts = root[key], key.split("/")
+    """Create an output, and the groups above it, with the attributes that they have in `root`."""
+    source = root[key]
     if not len(file):
         _copy_attributes(root, file)
+    parts = key.split("/")
     for depth in range(1, len(parts)):
-        if (group := "/".join(parts[:depth])) not in file:
+        group = "/".join(parts[:depth])
+        if group not in file:
             _copy_attributes(root[group], file.create_group(group))
-    # PyTables reads tables and pickles only if they are chunked, and booleans by their own type.
-    grows = planned.is_pandas and source.maxshape[:1] == (None,)
+    dtype = planned.dtype
+    grows = False
+    if planned.is_pandas:
+        # PyTables reads tables and pickles only if they are chunked, and booleans by their own type.
+        grows = source.maxshape[:1] == (None,)
+        dtype = h5py.Datatype(source.id.get_type().copy())
     layout = output.fast_layout(planned.shape, planned.dtype, filters, grows=grows)
-    dtype = h5py.Datatype(source.id.get_type().copy()) if planned.is_pandas else planned.dtype
     dataset = file.create_dataset(key, planned.shape, dtype, **layout)
     _copy_attributes(source, dataset)
     if "NROWS" in dataset.attrs:
@@ -137,7 +157,7 @@ def _copy(
     start: int,
     planned: Output,
 ) -> Iterator[int]:
-    """Copy all of `source` to the rows from `start`, giving the bytes of each step."""
+    """Copy all of `source` to the rows from `start`. Yields the bytes of each step."""
     axis = planned.axis
     for box in _boxes(source, axis or 0):
         try:
@@ -145,38 +165,47 @@ def _copy(
         except HDF5_ERRORS as error:
             raise damaged(label, error) from error
         if axis is None:
-            values, box = values[None], (slice(start, start + 1), *box)
+            values = values[None]
+            box = (slice(start, start + 1), *box)
         elif box:
+            values = np.moveaxis(values, axis, 0)
             rows = slice(start + box[axis].start, start + box[axis].stop)
-            values, box = np.moveaxis(values, axis, 0), (rows, *box[:axis], *box[axis + 1 :])
-        if (
-            values.dtype.hasobject
-            and values.dtype.shape == ()
-            and (values.dtype.kind == "O" or box)
-        ):  # plain assignment would merge rows of equal length
-            target.write_direct(np.asarray(values, target.dtype, "C"), dest_sel=box or None)
-        elif planned.is_pandas and box:
-            _write_unconverted(target, box, values)
-        else:
-            target[box or ...] = values.astype(target.dtype.base, copy=False)
+            box = (rows, *box[:axis], *box[axis + 1 :])
+        _write(target, box, values, planned.is_pandas)
         yield values.nbytes
 
 
-def _write_unconverted(target: h5py.Dataset, box: tuple[slice, ...], values: Any) -> None:
-    """Converting to PyTables' string type would cut the last letter from a string that fills it."""
-    space, counts = target.id.get_space(), tuple(cut.stop - cut.start for cut in box)
-    space.select_hyperslab(tuple(cut.start for cut in box), counts)
+def _write(target: h5py.Dataset, box: Box, values: Array, is_pandas: bool) -> None:
+    """Write `values` to `box`, which is empty for a scalar."""
+    if values.dtype.kind == "O" or (values.dtype.hasobject and box):
+        # Plain assignment would merge variable-length rows that are of equal length.
+        target.write_direct(np.asarray(values, target.dtype, "C"), dest_sel=box or None)
+    elif is_pandas and box:
+        _write_unconverted(target, box, values)
+    else:
+        target[box or ...] = values.astype(target.dtype.base, copy=False)
+
+
+def _write_unconverted(target: h5py.Dataset, box: Box, values: Array) -> None:
+    """Write bytes as they are. Converting to PyTables' string type would cut a full string short."""
+    size = size_of(box)
+    space = target.id.get_space()
+    space.select_hyperslab(tuple(cut.start for cut in box), size)
     raw = np.ascontiguousarray(values, target.dtype)
-    target.id.write(h5py.h5s.create_simple(counts), space, raw, mtype=target.id.get_type())
+    target.id.write(h5py.h5s.create_simple(size), space, raw, mtype=target.id.get_type())
 
 
-def _boxes(source: h5py.Dataset, axis: int) -> Iterator[tuple[slice, ...]]:
+def _boxes(source: h5py.Dataset, axis: int) -> list[Box]:
     """Pieces made of whole chunks, so that each is decoded once, and of whole rows if they fit."""
     if not source.size:
-        return
-    box = list(source.chunks or [1] * source.ndim)
-    # The size of a variable-length row is unknown, so few are taken at a time.
-    room = 1024 if source.dtype.hasobject else _BOX_BYTES // source.dtype.itemsize
-    for k in sorted(range(source.ndim), key=lambda k: (k == axis, -k)):
-        box[k] = min(source.shape[k], box[k] * max(1, room // math.prod(box)))
-    yield from tiles_of(source.shape, box)
+        return []
+    most_values = _BOX_BYTES // source.dtype.itemsize
+    if source.dtype.hasobject:
+        most_values = _OBJECTS_AT_ONCE
+    size = list(source.chunks or [1] * source.ndim)
+    # A piece grows along the last axis first, and along that of the samples last.
+    other_axes = [other for other in reversed(range(source.ndim)) if other != axis]
+    for growing in [*other_axes, axis][: source.ndim]:
+        factor = max(1, most_values // math.prod(size))
+        size[growing] = min(source.shape[growing], size[growing] * factor)
+    return tiles_of(source.shape, size)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
+import math
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
@@ -28,8 +30,10 @@ from keras_h5seq.write import scales
 
 # Attributes that give stored values their meaning. Only the first file's are kept.
 _DECISIVE = re.compile(
-    r"scale_factor|add_offset|_FillValue|missing_value|_Unsigned|units|value_type|keras_h5seq_step_shape|.*_(kind|dtype|meta|nan_rep)"
+    r"scale_factor|add_offset|_FillValue|missing_value|_Unsigned|units|value_type"
+    r"|keras_h5seq_step_shape|.*_(kind|dtype|meta|nan_rep)"
 )
+# The datasets of a pandas frame that have a row for each of its rows.
 _FRAME_ROWS = re.compile(r"table|values|(index|axis1)(_label\d+)?|block\d+_values")
 
 
@@ -52,6 +56,17 @@ class Output:
     label: str
     is_pandas: bool = False
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class InputFile(NamedTuple):
+    """A file that has data, and its dataset for each output."""
+
+    file: File
+    datasets: dict[str, Dataset]
+
 
 @dataclasses.dataclass(frozen=True)
 class RepackSelection:
@@ -66,36 +81,40 @@ class RepackSelection:
 
 def plan_outputs(
     files: list[File], selection: RepackSelection
-) -> tuple[dict[str, Output], list[tuple[File, dict[str, Dataset]]]]:
-    """The datasets to write by name, and the files that hold them, each with its own."""
+) -> tuple[dict[str, Output], list[InputFile]]:
+    """The datasets to write, by name, and the files to take them from."""
     outputs: dict[str, Output] = {}
-    used: list[tuple[File, dict[str, Dataset]]] = []
+    inputs: list[InputFile] = []
     with notify.progress("Scanning files", len(files)) as advance:
         for file in files:
             with contextlib.closing(ScannedFile(file, {})) as scanned:
                 refuse_keras_model(scanned.tree)
-                pairs = list(_outputs_of(scanned, selection)) if len(scanned.tree.root) else []
-            found = {dataset.key: planned for dataset, planned in pairs}
-            if found and outputs:
-                _merge(outputs, found, file.path, used[0][0].path)
-            outputs = outputs or found
-            used += [(file, {dataset.key: dataset for dataset, _ in pairs})] * bool(found)
+                pairs = list(_outputs_of(scanned, selection))
+            if pairs:
+                found = {dataset.key: planned for dataset, planned in pairs}
+                if inputs:
+                    _merge(outputs, found, file.path, inputs[0].file.path)
+                else:
+                    outputs = found
+                inputs.append(InputFile(file, {dataset.key: dataset for dataset, _ in pairs}))
             advance(1)
     if not outputs:
         raise ValueError(f"{files[0].path} holds no datasets, so there is nothing to repack.")
-    return outputs, used
+    return outputs, inputs
 
 
 def _outputs_of(file: ScannedFile, selection: RepackSelection) -> Iterator[tuple[Dataset, Output]]:
+    """Each dataset to take from one file, and the output that it would make on its own."""
+    if not len(file.tree.root):
+        return
     names = [
         name
         for key in selection.keys or ["/"]
         for name in file.ask(MetadataQuery.of(list_objects, key)).keys
     ]
     names = list(dict.fromkeys(_expanded(file, names)))
-    sampled, fixed = scales.dimensions_of(
-        file.tree, names, None if selection.stack else selection.axis
-    )
+    sample_axis = None if selection.stack else selection.axis
+    sampled, fixed = scales.dimensions_of(file.tree, names, sample_axis)
     for name in dict.fromkeys([*names, *sampled, *fixed]):
         record = _record(file, name)
         if isinstance(record, Dataset):
@@ -125,35 +144,40 @@ def _output_for(
 ) -> Output:
     readers_for(record)  # raises if it cannot be read
     dataset = file.tree.get(record.key)
-    attrs, shape, label = dataset.attrs, dataset.shape, record.label
+    shape = dataset.shape
+    attrs = dataset.attrs
     meaning = {name: _text_of(attrs[name]) for name in attrs if _DECISIVE.fullmatch(name)}
     meaning["enum table"] = repr(sorted(enum_meanings(record.dtype), key=repr))
+    output = functools.partial(Output, dtype=dataset.dtype, meaning=meaning, label=record.label)
     if is_fixed or not (shape or selection.stack):
         meaning["values" if shape else "value"] = _text_of(dataset[()])
-        return Output(shape, dataset.dtype, 0, False, meaning, label)
+        return output(shape, axis=0, is_joined=False)
     if selection.stack:
-        return Output((1, *shape), dataset.dtype, None, True, meaning, label)
+        return output((1, *shape), axis=None, is_joined=True)
     axis = selection.axis if len(shape) > 1 else 0
     if not -len(shape) <= axis < len(shape):
-        raise ValueError(f"{label} has shape {shape}, so --axis cannot be {axis}.")
+        raise ValueError(f"{record.label} has shape {shape}, so --axis cannot be {axis}.")
     axis %= len(shape)
-    return Output(axis_first(shape, axis), dataset.dtype, axis, True, meaning, label)
+    return output(axis_first(shape, axis), axis=axis, is_joined=True)
 
 
 def _text_of(values: Any) -> str:
-    return repr([np.asarray(each).tolist() for each in np.ravel(values)])
+    """Values as text that is equal where they are, NaN included."""
+    return repr([np.asarray(value).tolist() for value in np.ravel(values)])
 
 
 def _expanded(file: ScannedFile, names: list[str]) -> Iterator[str]:
-    """A group stands for everything in it."""
+    """The names, with each plain group replaced by everything in it."""
     for name in names:
         record = _record(file, name)
-        is_plain_group = isinstance(record, Group) and not is_frame(record)
-        yield from walk(file.tree, name, aliases=True) if is_plain_group else [name]
+        if isinstance(record, Group) and not is_frame(record):
+            yield from walk(file.tree, name, aliases=True)
+        else:
+            yield name
 
 
 def _datasets_in(frame: h5py.Group) -> list[str]:
-    """Its categories too, which are frames themselves, but not PyTables' search indexes."""
+    """The datasets of a frame and of its categories, but not of PyTables' search indexes."""
     names: list[str] = []
     frame.visit(names.append)
     return [
@@ -162,6 +186,7 @@ def _datasets_in(frame: h5py.Group) -> list[str]:
 
 
 def _merge(outputs: dict[str, Output], found: dict[str, Output], path: str, first: str) -> None:
+    """Add the rows of the file at `path` to `outputs`. Raises if they cannot be merged."""
     if odd := sorted(outputs.keys() ^ found.keys()):
         raise ValueError(
             f"Merged files must hold the same datasets, but only one of {first} and {path} "
@@ -174,27 +199,29 @@ def _merge(outputs: dict[str, Output], found: dict[str, Output], path: str, firs
         if old.is_joined and old.shape[:1] == (0,):
             outputs[key] = new
             continue
-        if old.is_pandas and old.is_joined and old.dtype.hasobject:
-            raise TypeError(
-                f"{old.label} holds pickled columns, which cannot be merged. Save the frames with "
-                "format='table'."
-            )
-        dtype = common_dtype([old.dtype, new.dtype])
-        if (
-            dtype is None
-            or old.shape[1:] != new.shape[1:]
-            or (old.is_pandas and old.dtype != new.dtype)
-        ):
-            raise ValueError(
-                f"{old.label} has rows of {old.dtype} {old.shape[1:]} and {new.label} of "
-                f"{new.dtype} {new.shape[1:]}, so they cannot be merged. Leave it out with --keys."
-            )
-        if odd := sorted(name for name, _ in old.meaning.items() ^ new.meaning.items()):
-            raise ValueError(
-                f"{old.label} and {new.label} differ in their {odd[0]}, and merged data can "
-                "have only one. Repack the files one by one, leave it out with --keys, or if each "
-                "file is one sample, pass --stack."
-            )
-        old.dtype = dtype
+        old.dtype = _merged_dtype(old, new)
         if old.is_joined:
             old.shape = (old.shape[0] + new.shape[0], *old.shape[1:])
+
+
+def _merged_dtype(old: Output, new: Output) -> np.dtype[Any]:
+    """The dtype for the rows of both. Raises if their rows differ in shape, type or meaning."""
+    if old.is_pandas and old.is_joined and old.dtype.hasobject:
+        raise TypeError(
+            f"{old.label} holds pickled columns, which cannot be merged. Save the frames with "
+            "format='table'."
+        )
+    dtype = common_dtype([old.dtype, new.dtype])
+    changes_pandas_type = old.is_pandas and old.dtype != new.dtype
+    if dtype is None or old.shape[1:] != new.shape[1:] or changes_pandas_type:
+        raise ValueError(
+            f"{old.label} has rows of {old.dtype} {old.shape[1:]} and {new.label} of "
+            f"{new.dtype} {new.shape[1:]}, so they cannot be merged. Leave it out with --keys."
+        )
+    if differing := sorted(name for name, _ in old.meaning.items() ^ new.meaning.items()):
+        raise ValueError(
+            f"{old.label} and {new.label} differ in their {differing[0]}, and merged data can "
+            "have only one. Repack the files one by one, leave it out with --keys, or if each "
+            "file is one sample, pass --stack."
+        )
+    return dtype

@@ -16,7 +16,11 @@ from keras_h5seq.rows import BLOCK_BYTES, Array, objects
 from keras_h5seq.write import output, ragged
 from keras_h5seq.write.arrays import store, stored_dtype
 
+# The name under which a dense dataset waits while its rows are moved to a ragged one.
 _SPARE = "#being rewritten#"
+# The most rows that are gathered before a write, if they are ragged, and if they are objects.
+_RAGGED_ROWS_AT_ONCE = 1024
+_OBJECTS_AT_ONCE = 64
 
 
 def write_samples(
@@ -35,9 +39,8 @@ def write_samples(
                     f"{number:,} for {path} is a {type(sample).__name__}."
                 )
             if number == 0:
-                columns = {
-                    name: _Column(file, name, v, filters, check) for name, v in sample.items()
-                }
+                for name, value in sample.items():
+                    columns[name] = _Column(file, name, value, filters, check)
             if sample.keys() != columns.keys():
                 raise ValueError(
                     f"Sample {number:,} for {path} has the keys {list(sample)}, but sample 0 has "
@@ -65,57 +68,84 @@ class _Column:
         check: Callable[[], None],
     ) -> None:
         row = _as_row(first)
-        self._file, self._name, self._filters, self._check = file, name, filters, check
-        self._shape, self._dtype, self._stored = row.shape, row.dtype, stored_dtype(row[None], name)
-        self._kind = type(row.item()) if row.dtype == object and not row.ndim else None
-        self._height = 64 if row.dtype == object else output.chunk_height(max(1, row.nbytes))
+        self._file = file
+        self._name = name
+        self._filters = filters
+        self._check = check
+        self._shape = row.shape
+        self._dtype = row.dtype
+        self._stored_dtype = stored_dtype(row[None], name)
+        # For text or bytes, which of the two all samples must be.
+        self._item_type = None
+        if row.dtype == object and not row.ndim:
+            self._item_type = type(row.item())
+        self._dense_rows_at_once = _OBJECTS_AT_ONCE
+        if row.dtype != object:
+            self._dense_rows_at_once = output.chunk_height(max(1, row.nbytes))
         self._dataset: h5py.Dataset | None = None
-        self._rows: list[Array] = []
-        self._is_ragged, self._held_bytes = False, 0
+        self._is_ragged = False
+        self._held_rows: list[Array] = []
+        self._held_bytes = 0
 
     def add(self, value: Any, where: str) -> None:
+        """Take one sample's value. `where` names the sample in messages."""
         try:
             row = _as_row(value)
         except ValueError as error:
             raise ValueError(f"{where} has a ragged {self._name!r}: {error}") from None
-        may_differ = row.ndim == len(self._shape) > 0 and self._dtype.kind in "biufc"
-        if row.shape[may_differ:] != self._shape[may_differ:]:
+        may_be_ragged = row.ndim == len(self._shape) > 0 and self._dtype.kind in "biufc"
+        first_fixed_axis = 1 if may_be_ragged else 0
+        if row.shape[first_fixed_axis:] != self._shape[first_fixed_axis:]:
             raise ValueError(
                 f"{where} has {self._name!r} of shape {row.shape}, but sample 0 has {self._shape}. "
                 "Only the first axis may differ: pad or resize the others."
             )
-        if not math.prod(self._shape) and row.size and may_differ:  # an empty list has no type
-            self._shape, self._dtype = row.shape, self._dtype if self._dataset else row.dtype
+        is_first_with_values = may_be_ragged and row.size and not math.prod(self._shape)
+        if is_first_with_values:  # an empty list has no type, so this sample sets it
+            self._shape = row.shape
+            if self._dataset is None:
+                self._dtype = row.dtype
             self._become_ragged()
-        if not ragged.fits(row, self._dtype) or (
-            self._kind and not isinstance(row.item(), self._kind)
-        ):
+        if not self._fits(row):
             raise TypeError(
                 f"{where} has {self._name!r} of type {row.dtype}, which does not fit the "
                 f"{self._dtype} of sample 0. Give all samples the same dtype."
             )
         if row.shape != self._shape:
             self._become_ragged()
-        self._rows.append(row.astype(self._dtype))  # a copy, since generators often reuse arrays
+        self._held_rows.append(row.astype(self._dtype))  # a copy: generators often reuse arrays
         self._held_bytes += row.nbytes
-        is_full = self._is_ragged and self._held_bytes >= output.CHUNK_BYTES
-        if is_full or len(self._rows) >= (1024 if self._is_ragged else self._height):
+        if self._is_full():
             self.flush()
 
     def flush(self) -> None:
-        if not self._rows:
+        """Write the rows that have been gathered."""
+        rows = self._held_rows
+        if not rows:
             return
         if self._dataset is None:
-            self._dataset = self._created()
-        rows, self._rows, self._held_bytes = self._rows, [], 0
+            self._dataset = self._create()
+        self._held_rows = []
+        self._held_bytes = 0
         self._append(self._dataset, objects(rows) if self._is_ragged else np.stack(rows))
 
-    def _created(self) -> h5py.Dataset:
+    def _fits(self, row: Array) -> bool:
+        if not ragged.fits(row, self._dtype):
+            return False
+        return self._item_type is None or isinstance(row.item(), self._item_type)
+
+    def _is_full(self) -> bool:
+        count = len(self._held_rows)
+        if self._is_ragged:
+            return self._held_bytes >= output.CHUNK_BYTES or count >= _RAGGED_ROWS_AT_ONCE
+        return count >= self._dense_rows_at_once
+
+    def _create(self) -> h5py.Dataset:
         if self._is_ragged:
             return ragged.create(self._file, self._name, None, self._dtype, self._shape[1:])
         shape = (0, *self._shape)
-        layout = output.fast_layout(shape, self._stored, self._filters, grows=True)
-        return self._file.create_dataset(self._name, shape, self._stored, **layout)
+        layout = output.fast_layout(shape, self._stored_dtype, self._filters, grows=True)
+        return self._file.create_dataset(self._name, shape, self._stored_dtype, **layout)
 
     def _append(self, dataset: h5py.Dataset, block: Array) -> None:
         start = len(dataset)
@@ -124,11 +154,15 @@ class _Column:
         self._check()
 
     def _become_ragged(self) -> None:
-        dense, was_ragged, self._is_ragged = self._dataset, self._is_ragged, True
-        if dense is None or was_ragged:
+        """Move whatever was written as dense rows to a ragged dataset."""
+        if self._is_ragged:
+            return
+        self._is_ragged = True
+        dense = self._dataset
+        if dense is None:
             return
         self._file.move(self._name, _SPARE)
-        self._dataset = self._created()
+        self._dataset = self._create()
         step = max(1, BLOCK_BYTES * len(dense) // max(1, dense.nbytes))
         for start in range(0, len(dense), step):
             self._append(self._dataset, objects(dense[start : start + step]))
@@ -136,7 +170,12 @@ class _Column:
 
 
 def _as_row(value: Any) -> Array:
-    if isinstance(value, str | bytes):
-        return np.array(str(value) if isinstance(value, str) else bytes(value), dtype=object)
+    """A sample's value as an array, with text and bytes as plain Python objects."""
+    if isinstance(value, str):
+        return np.array(str(value), dtype=object)
+    if isinstance(value, bytes):
+        return np.array(bytes(value), dtype=object)
     row = np.asarray(value)
-    return row.astype(object) if row.dtype.kind in "UT" else row
+    if row.dtype.kind in "UT":
+        return row.astype(object)
+    return row

@@ -12,13 +12,18 @@ from typing import Any
 
 
 class Sink(io.RawIOBase):
+    """Passes writes on to `stream`. `failure` is the first error, which HDF5 was not told of."""
+
     def __init__(self, stream: io.FileIO) -> None:
         self.failure: OSError | None = None
-        self._stream, self._position, self._size = stream, 0, 0
-        self._held: list[tuple[int, bytes]] = []
+        self._stream = stream
+        self._position = 0
+        self._size = 0
+        self._held: list[tuple[int, bytes]] = []  # the writes since the failure, with their offsets
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
+        self._position = origins[whence] + offset
         return self._position
 
     def tell(self) -> int:
@@ -39,12 +44,14 @@ class Sink(io.RawIOBase):
         return len(whole)
 
     def readinto(self, target: Any) -> int:
-        target, start = memoryview(target).cast("B"), self._position
+        target = memoryview(target).cast("B")
+        start = self._position
         self._stream.seek(start)
         count = self._stream.readinto(target)
         target[count:] = bytes(len(target) - count)
         for offset, data in self._held:
-            low, high = max(start, offset), min(start + len(target), offset + len(data))
+            low = max(start, offset)
+            high = min(start + len(target), offset + len(data))
             if low < high:
                 target[low - start : high - start] = data[low - offset : high - offset]
         self._position += len(target)

@@ -37,7 +37,8 @@ def write_h5(
             own; rows under 256 bytes would not shrink, and are left plain.
         overwrite: Whether an existing file may be replaced.
     """
-    filters, overwrite = output.filter_options(compression), arguments.flag("overwrite", overwrite)
+    filters = output.filter_options(compression)
+    overwrite = arguments.flag("overwrite", overwrite)
     if not isinstance(data, Iterable) or isinstance(data, str) or hasattr(data, "shape"):
         raise TypeError(
             "`data` must be a dict of arrays or an iterable of one dict for each sample, but got "
