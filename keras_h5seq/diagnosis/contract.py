@@ -13,7 +13,7 @@ import numpy as np
 from keras_h5seq import H5Array, H5Sequence
 from keras_h5seq.array.lazy import Lazy
 from keras_h5seq.order.row_order import RowOrder
-from keras_h5seq.rows import Rows
+from keras_h5seq.rows import Array, Rows
 from keras_h5seq.sequence import nests
 from keras_h5seq.sequence.core import Core, change, core_of, is_initialised
 
@@ -33,7 +33,8 @@ def assert_loader_contract(loader: H5Sequence) -> None:
     name = type(loader).__name__
     _require(is_initialised(loader), f"{name}.__init__ must call super().__init__(...).")
     twin = _as_a_worker_gets_it(loader)
-    states = random.getstate(), np.random.get_state()
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     try:
         forms: dict[str, tuple[Any, ...]] = {}
         for _ in range(_EPOCHS_TRIED):
@@ -49,8 +50,8 @@ def assert_loader_contract(loader: H5Sequence) -> None:
         _check_epoch(twin.ordered(), {})
         _check_evaluation(twin.ordered())
     finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 def _require(condition: bool, message: str) -> None:
@@ -60,16 +61,18 @@ def _require(condition: bool, message: str) -> None:
 
 
 def _pickled(value: Any, kept: list[Any]) -> bytes:
-    """Arrays on disk and loader classes, which a test may define locally, go into `kept`."""
+    """Pickle `value`. Lazy arrays and loader classes are not pickled, but added to `kept`.
+
+    A test may define its loader class locally, where pickle would not find it.
+    """
 
     class Pickler(pickle.Pickler):
         def persistent_id(self, item: Any) -> int | None:
-            if isinstance(item, H5Array | Lazy) or (
-                isinstance(item, type) and H5Sequence in item.__mro__
-            ):
-                kept.append(item)
-                return len(kept) - 1
-            return None
+            is_loader_class = isinstance(item, type) and H5Sequence in item.__mro__
+            if not is_loader_class and not isinstance(item, H5Array | Lazy):
+                return None
+            kept.append(item)
+            return len(kept) - 1
 
     stream = io.BytesIO()
     Pickler(stream).dump(value)
@@ -77,6 +80,7 @@ def _pickled(value: Any, kept: list[Any]) -> bytes:
 
 
 def _as_a_worker_gets_it(loader: H5Sequence) -> H5Sequence:
+    """A copy of the loader that has been through pickle."""
     __tracebackhide__ = True
     kept: list[Any] = []
 
@@ -99,17 +103,18 @@ def _as_a_worker_gets_it(loader: H5Sequence) -> H5Sequence:
 def _attributes(loader: H5Sequence) -> dict[str, Any]:
     """Each attribute that pickling would send, as bytes; None for one that cannot be sent."""
     state = loader.__getstate__() if hasattr(loader, "__getstate__") else None
+    if not isinstance(state, dict):
+        state = vars(loader)
     found: dict[str, Any] = {}
-    for name, value in (state if isinstance(state, dict) else vars(loader)).items():
+    for name, value in state.items():
+        if isinstance(value, Core):  # which is too large to pickle at each batch
+            found[name] = (id(value.sources), value.epoch, value.plan.batch_size)
+            continue
         try:
-            found[name] = _summary(value) if isinstance(value, Core) else _pickled(value, [])
+            found[name] = _pickled(value, kept=[])
         except Exception:
             found[name] = None
     return found
-
-
-def _summary(core: Core) -> tuple[int, ...]:
-    return id(core.sources), core.epoch, core.plan.batch_size
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -120,17 +125,24 @@ class _WatchedOrder(RowOrder):
     is_redrawn: bool = False
 
     def preprocess_rng(self, epoch: int, index: int) -> np.random.Generator:
-        return super().preprocess_rng(epoch + self.is_redrawn, index)
+        if self.is_redrawn:
+            epoch += 1
+        return super().preprocess_rng(epoch, index)
 
     def rows(self, epoch: int, index: int) -> Rows:
         self.asked.append(index)
         return super().rows(epoch, index)
 
 
+def _indices_to_try(loader: H5Sequence) -> list[int]:
+    spread = np.linspace(0, len(loader) - 1, _BATCHES_TRIED).astype(int)
+    return sorted(set(spread.tolist()))
+
+
 def _check_epoch(loader: H5Sequence, forms: dict[str, tuple[Any, ...]]) -> None:
+    """`forms` holds each array's shape and dtype, as the first batch of all has them."""
     __tracebackhide__ = True
-    count = len(loader)
-    indices = np.unique(np.linspace(0, count - 1, _BATCHES_TRIED).astype(int)).tolist()
+    indices = _indices_to_try(loader)
     first = {index: _read(loader, index) for index in indices}
     for index in reversed(indices):
         again = _read(loader, index)
@@ -163,8 +175,9 @@ def _check_epoch(loader: H5Sequence, forms: dict[str, tuple[Any, ...]]) -> None:
 
 def _check_evaluation(view: H5Sequence) -> None:
     __tracebackhide__ = True
-    for index in np.unique(np.linspace(0, len(view) - 1, _BATCHES_TRIED).astype(int)).tolist():
-        one, other = _read(view, index), _read(view, index, is_redrawn=True)
+    for index in _indices_to_try(view):
+        one = _read(view, index)
+        other = _read(view, index, is_redrawn=True)
         _require(
             all(_is_same(leaf, other[name]) for name, leaf in one.items()),
             "`preprocess` draws from `rng` in evaluation, so one model would score differently "
@@ -175,12 +188,11 @@ def _check_evaluation(view: H5Sequence) -> None:
 def _read(loader: H5Sequence, index: int, is_redrawn: bool = False) -> dict[str, Any]:
     """One batch's arrays by name, checking that reading them changed nothing."""
     __tracebackhide__ = True
-    before, chance = _attributes(loader), _global_random_state()
+    before = _attributes(loader)
+    random_state = _global_random_state()
     plan = core_of(loader).plan
-    watched = _WatchedOrder(
-        **{each.name: getattr(plan, each.name) for each in dataclasses.fields(RowOrder)},
-        is_redrawn=is_redrawn,
-    )
+    fields = {field.name: getattr(plan, field.name) for field in dataclasses.fields(RowOrder)}
+    watched = _WatchedOrder(**fields, is_redrawn=is_redrawn)
     change(loader, plan=watched)
     try:
         batch = loader[index]
@@ -192,7 +204,7 @@ def _read(loader: H5Sequence, index: int, is_redrawn: bool = False) -> dict[str,
         "rows from self.rows(index): nothing else is shuffled.",
     )
     _require(
-        _global_random_state() == chance,
+        _global_random_state() == random_state,
         "Reading a batch used global randomness (np.random or random), which forked workers repeat "
         "and no seed of the loader controls. Use the `rng` argument of `preprocess`.",
     )
@@ -216,7 +228,7 @@ def _global_random_state() -> bytes:
     return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
-def _is_same(one: Any, other: Any) -> bool:
+def _is_same(one: Array, other: Array) -> bool:
     if one.dtype == object:
         return one.shape == other.shape and all(map(np.array_equal, one.flat, other.flat))
     return (one.shape, one.tobytes()) == (other.shape, other.tobytes())

@@ -13,6 +13,8 @@ from keras_h5seq.rows import BLOCK_BYTES, Rows
 from keras_h5seq.sequence.sources import Sources
 
 _CAUSES_SHOWN = 3
+# The size of a ragged row is not known beforehand, so few are read at a time.
+_RAGGED_ROWS_AT_ONCE = 256
 
 
 @dataclasses.dataclass
@@ -32,8 +34,8 @@ class Damage:
         try:
             self.sources.read(take(self.members, positions))
         except (OSError, ValueError) as error:
-            for each in self.sources.stored:  # a file that has changed is no damaged row
-                each.refresh()
+            for stored in self.sources.stored:  # a file that has changed is no damaged row
+                stored.refresh()
             if len(positions) > 1:
                 return np.concatenate(list(map(self.readable, np.array_split(positions, 2))))
             self.causes[int(positions[0])] = str(error)
@@ -42,25 +44,25 @@ class Damage:
 
     def read_all(self) -> None:
         count = len(self.members)
-        # The size of a ragged row is not known beforehand.
-        step = (
-            max(1, BLOCK_BYTES // max(1, self.sources.row_bytes))
-            if self.sources.is_numeric
-            else 256
-        )
+        step = _RAGGED_ROWS_AT_ONCE
+        if self.sources.is_numeric:
+            step = max(1, BLOCK_BYTES // max(1, self.sources.row_bytes))
         with notify.progress("Reading every row", count) as advance:
             for start in range(0, count, step):
-                self.readable(positions := np.arange(start, min(start + step, count)))
+                positions = np.arange(start, min(start + step, count))
+                self.readable(positions)
                 advance(len(positions))
 
     def problems(self, is_full: bool) -> Iterator[str]:
-        if self.causes:
-            causes = list(dict.fromkeys(self.causes[each] for each in sorted(self.causes)))
-            found = f"of all {len(self.members):,} rows" if is_full else "of the rows sampled"
-            remedy = (
-                "Leave out report.bad_rows with `subset`"
-                if is_full
-                else "Find them all with full=True (--full)"
-            )
-            shown = " ".join(causes[:_CAUSES_SHOWN])
-            yield f"{len(self.causes):,} {found} cannot be read. {remedy}. {shown}"
+        """The message about the unreadable rows, if any. `is_full` says that all rows were read."""
+        if not self.causes:
+            return
+        if is_full:
+            scope = f"of all {len(self.members):,} rows"
+            remedy = "Leave out report.bad_rows with `subset`"
+        else:
+            scope = "of the rows sampled"
+            remedy = "Find them all with full=True (--full)"
+        causes = list(dict.fromkeys(self.causes[position] for position in sorted(self.causes)))
+        shown = " ".join(causes[:_CAUSES_SHOWN])
+        yield f"{len(self.causes):,} {scope} cannot be read. {remedy}. {shown}"

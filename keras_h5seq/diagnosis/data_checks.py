@@ -1,4 +1,4 @@
-"""What can be wrong with the values themselves. Each function yields one message a problem."""
+"""What can be wrong with the values themselves. Each check yields a message for each problem."""
 
 from __future__ import annotations
 
@@ -7,38 +7,50 @@ from collections.abc import Iterator
 import numpy as np
 
 from keras_h5seq.diagnosis.sample import Sample
-from keras_h5seq.names import listing
+from keras_h5seq.names import counted, listing
 from keras_h5seq.rows import Array
 
 # Root mean squares beyond which default initialisers and learning rates stop working.
-_LARGEST_INPUT, _SMALLEST_INPUT, _LARGEST_TARGET = 20, 1e-3, 100
+_LARGEST_INPUT = 20
+_SMALLEST_INPUT = 1e-3
+_LARGEST_TARGET = 100
 _WORST_IMBALANCE = 10
 
 
 def features(values: Array) -> Array:
     """One column for each position along the last axis."""
-    return values.reshape(-1, values.shape[-1] if values.ndim > 1 else 1)
+    if values.ndim == 1:
+        return values.reshape(-1, 1)
+    return values.reshape(-1, values.shape[-1])
 
 
 def finite(values: Array) -> Array:
-    return values if values.dtype.kind != "f" else np.where(np.isfinite(values), values, 0)
+    """`values` with 0 in place of NaN and infinity."""
+    if values.dtype.kind != "f":
+        return values
+    return np.where(np.isfinite(values), values, 0)
 
 
 def _in_any_place(marks: Array) -> Array:
+    """For each row, whether any of its values is marked."""
     return np.asarray(marks.reshape(len(marks), -1).any(axis=1))
 
 
 def classes_in(y: Array) -> Array | None:
     """Each row's class, if `y` looks like class labels and not like measurements."""
     if y.ndim == 2 and y.shape[1] > 1:
-        is_one_hot = y.min() >= 0 and np.isclose(y.sum(axis=1), 1, atol=0.01).mean() >= 0.75
-        return y.argmax(axis=1) if is_one_hot else None
+        sums_to_one = np.isclose(y.sum(axis=1), 1, atol=0.01)
+        if y.min() >= 0 and sums_to_one.mean() >= 0.75:
+            return np.asarray(y.argmax(axis=1))
+        return None
     if y.size != len(y) or not np.isfinite(y).all() or (y != y.astype(np.int64)).any():
         return None
     classes = y.reshape(-1).astype(np.int64)
     distinct = np.unique(classes)
-    is_dense = abs(distinct[0]) <= 1 and distinct[-1] <= 2 * len(distinct) + 1
-    return classes if is_dense and len(distinct) <= max(20, len(y) // 10) else None
+    has_few_gaps = abs(distinct[0]) <= 1 and distinct[-1] <= 2 * len(distinct) + 1
+    if has_few_gaps and len(distinct) <= max(20, len(y) // 10):
+        return classes
+    return None
 
 
 def not_finite(sample: Sample) -> Iterator[str]:
@@ -55,24 +67,26 @@ def not_finite(sample: Sample) -> Iterator[str]:
 
 def unscaled(name: str, values: Array) -> Iterator[str]:
     columns = features(finite(values))
-    sizes = np.sqrt(np.einsum("ij,ij->j", columns, columns, dtype=np.float64) / len(columns))
-    is_input = name.startswith("x")
-    if sizes.max() > (_LARGEST_INPUT if is_input else _LARGEST_TARGET) or (
-        is_input and 0 < sizes.max() < _SMALLEST_INPUT
-    ):
-        layer = (
+    mean_squares = np.einsum("ij,ij->j", columns, columns, dtype=np.float64) / len(columns)
+    size = np.sqrt(mean_squares).max()
+    remedy = "Scale them in `preprocess`"
+    if name.startswith("x"):
+        is_unscaled = size > _LARGEST_INPUT or 0 < size < _SMALLEST_INPUT
+        remedy += (
             "; or start the model with a Normalization layer, set from "
             "loader.stats(preprocessed=True)"
         )
+    else:
+        is_unscaled = size > _LARGEST_TARGET
+    if is_unscaled:
         yield (
             f"`{name}` is unscaled: it runs from {columns.min():.4g} to {columns.max():.4g}. A "
-            "network needs values near 1 in size, or its loss jumps or stalls. Scale them in "
-            f"`preprocess`{layer * is_input}."
+            f"network needs values near 1 in size, or its loss jumps or stalls. {remedy}."
         )
 
 
 def looks_like_ids(values: Array) -> bool:
-    """Token numbers for an Embedding are large, and rightly so."""
+    """Whether these may be token numbers for an Embedding, which are large and rightly so."""
     is_wide_integer = values.dtype.kind in "iu" and values.dtype.itemsize >= 2
     return bool(is_wide_integer and values.ndim <= 2 and values.min() >= 0 and values.max() > 255)
 
@@ -80,54 +94,56 @@ def looks_like_ids(values: Array) -> bool:
 def constant(name: str, values: Array) -> Iterator[str]:
     columns = features(values)
     fixed = np.flatnonzero(columns.min(axis=0) == columns.max(axis=0)).tolist()
-    # The last axis of a plain image is its width, and a blank margin is no fault.
-    is_image = values.ndim > 2 and values.shape[-2] == values.shape[-1] > 4
-    is_margin = is_image and len(fixed) < columns.shape[1]
-    # In sparse data, a feature that the sample happens to lack is no fault either.
-    is_rare = (
-        len(fixed) < columns.shape[1]
-        and np.count_nonzero(values) < values.size / 4
-        and not columns[0, fixed].any()
+    if not fixed or len(values) < 2 or values.dtype == bool:
+        return
+    if len(fixed) < columns.shape[1]:
+        # The last axis of a plain image is its width, and a blank margin is no fault.
+        is_image = values.ndim > 2 and values.shape[-2] == values.shape[-1] > 4
+        # In sparse data, a feature that the sample happens to lack is no fault either.
+        is_sparse = np.count_nonzero(values) < values.size / 4
+        if is_image or (is_sparse and not columns[0, fixed].any()):
+            return
+    yield (
+        f"`{name}` has {counted(len(fixed), 'constant feature')} of "
+        f"{columns.shape[1]:,} along its last axis: {listing(fixed)}. A constant teaches "
+        "nothing, and dividing by its deviation gives NaN. Check how it was written, or leave "
+        "it out with `select` or `fields`."
     )
-    if fixed and len(values) > 1 and not (is_margin or is_rare or values.dtype == bool):
-        yield (
-            f"`{name}` has {len(fixed):,} constant feature{'s' * (len(fixed) > 1)} of "
-            f"{columns.shape[1]:,} along its last axis: {listing(fixed)}. A constant teaches "
-            "nothing, and dividing by its deviation gives NaN. Check how it was written, or leave "
-            "it out with `select` or `fields`."
-        )
 
 
 def unwritten(sample: Sample) -> Iterator[str]:
-    """HDF5 gives rows that were never written one fill value throughout, usually 0."""
+    """Rows that hold one value throughout, usually 0, as HDF5 gives those that were never written."""
     for name, values in sample.stored.items():
-        if values.dtype == bool and values.reshape(len(values), -1)[:, 0].all():  # a mask
-            continue
         rows = values.reshape(len(values), -1)
+        is_mask = values.dtype == bool and rows[:, 0].all()
         is_flat = rows.min(axis=1) == rows.max(axis=1)
-        if not is_flat.any():
+        if is_mask or not is_flat.any():
             continue
         levels, counts = np.unique(rows[is_flat, 0], return_counts=True)
         fill = levels[counts.argmax()]
-        blank = is_flat & (rows[:, 0] == fill)
-        if blank.all():
-            is_suspect = True
-        else:
-            # Sparse or coarse data has such rows by chance, but not as a long tail.
-            tail = int(np.argmin(blank[::-1]))
-            chance = max((rows[~blank] == fill).mean() ** rows.shape[1], is_flat[~blank].mean())
-            rate = (blank.sum() - tail + 1) / (len(rows) - tail + 1)
-            is_suspect = chance * len(rows) < 0.01 or (tail >= 5 and rate**tail < 1e-6)
-        if is_suspect:
+        is_blank = is_flat & (rows[:, 0] == fill)
+        if is_blank.all() or _is_beyond_chance(rows, is_flat, is_blank, fill):
             yield (
-                f"`{name}` has {blank.sum():,} of {len(rows):,} rows sampled that hold only "
-                f"{fill:g}, as unwritten rows do, first in {sample.first(name, blank)}. Finish "
+                f"`{name}` has {is_blank.sum():,} of {len(rows):,} rows sampled that hold only "
+                f"{fill:g}, as unwritten rows do, first in {sample.first(name, is_blank)}. Finish "
                 "writing the file, or leave those rows out with `subset`."
             )
 
 
+def _is_beyond_chance(rows: Array, is_flat: Array, is_blank: Array, fill: float) -> bool:
+    """Whether blank rows are suspect. Sparse or coarse data has some, but not as a long tail."""
+    chance_of_fill = (rows[~is_blank] == fill).mean()
+    chance_of_blank = max(chance_of_fill ** rows.shape[1], is_flat[~is_blank].mean())
+    if chance_of_blank * len(rows) < 0.01:
+        return True
+    tail_length = int(np.argmin(is_blank[::-1]))
+    rate_before_tail = (is_blank.sum() - tail_length + 1) / (len(rows) - tail_length + 1)
+    return bool(tail_length >= 5 and rate_before_tail**tail_length < 1e-6)
+
+
 def not_one_hot(sample: Sample, name: str) -> Iterator[str]:
-    bad = _in_any_place(np.abs(sample.arrays[name].sum(axis=-1, dtype=np.float64) - 1) > 0.01)
+    sums = sample.arrays[name].sum(axis=-1, dtype=np.float64)
+    bad = _in_any_place(np.abs(sums - 1) > 0.01)
     if bad.any():
         yield (
             f"One-hot rows must sum to 1, but {bad.sum():,} of {len(bad):,} sampled from `{name}` "
@@ -160,6 +176,7 @@ def imbalanced(name: str, classes: Array) -> Iterator[str]:
 
 def is_sorted(classes: Array) -> bool:
     """Whether neighbours share a class far more often than chance would have it."""
-    shares = np.unique(classes, return_counts=True)[1] / len(classes)
-    expected = (1 - (shares**2).sum()) * (len(classes) - 1)
-    return bool(np.count_nonzero(np.diff(classes)) < expected / 4)
+    _, counts = np.unique(classes, return_counts=True)
+    chance_of_same = ((counts / len(classes)) ** 2).sum()
+    expected_changes = (1 - chance_of_same) * (len(classes) - 1)
+    return bool(np.count_nonzero(np.diff(classes)) < expected_changes / 4)

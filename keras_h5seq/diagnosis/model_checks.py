@@ -16,6 +16,7 @@ from keras_h5seq.sequence import nests
 
 _SCALERS = ("Normalization", "Rescaling", "Embedding", "Lookup", "CategoryEncoding", "Hashing")
 _REGRESSIONS = ("mean", "mse", "mae", "mape", "msle", "huber", "logcosh", "poisson")
+_ROWS_TRIED = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,41 +57,35 @@ def scales_its_inputs(model: Any) -> bool:
 
 def examine(model: Any, sample: Sample) -> tuple[dict[str, Head], list[str]]:
     """The head for each array of `y`, and the problems found on the way."""
-    x = nests.mapped(lambda leaf: leaf[:8], sample.batch[0])
-    problems, outputs = [], None
+    x = nests.mapped(lambda leaf: leaf[:_ROWS_TRIED], sample.batch[0])
+    problems = []
+    outputs = None
     try:
-        outputs = _predicted(model, x)
+        outputs = _predict(model, x)
     except Exception as error:  # each backend has its own
-        shapes = nests.mapped(lambda leaf: str((None, *leaf.shape[1:])), x)
-        wanted = ", ".join(str(each.shape) for each in getattr(model, "inputs", None) or [])
-        cause = re.sub(r"\x1b\[\d+m|\s+", " ", str(error)).strip()
-        problems.append(
-            f"`x` has shape {shapes}, which does not fit the model's input"
-            f"{f' of {wanted}' if wanted else ''}. Change the Input, or reshape in "
-            f"`preprocess`. Keras says: {cause:.300}"
-        )
+        problems.append(_input_misfit(model, x, error))
 
-    losses, y = getattr(model, "loss", None), sample.batch[1:2]
-    targets = dict(nests.leaves(y[0], "y")) if y else {}
+    losses = getattr(model, "loss", None)
     if losses is None:
         return {}, problems
+    targets = [name for name, _ in nests.batch_leaves(sample.batch) if name.startswith("y")]
     if not targets:
         return {}, [*problems, "The model has a loss, but the loader has no targets. Pass `y`."]
     names = getattr(model, "output_names", None) or []
-    outputs_by_name = _for_each_target(outputs, names, list(targets))
-    if outputs is not None and not outputs_by_name:
+    outputs_by_target = _for_each_target(outputs, names, targets)
+    if outputs is not None and not outputs_by_target:
         problems.append(
-            f"The loader gives the targets {list(targets)}, which do not match the model's outputs "
+            f"The loader gives the targets {targets}, which do not match the model's outputs "
             f"{names or [name for name, _ in nests.leaves(outputs, 'output')]}. Pass `y` in the "
             "same structure."
         )
     if isinstance(losses, tuple | list | Mapping):
-        losses_by_name = _for_each_target(losses, names, list(targets))
+        losses_by_target = _for_each_target(losses, names, targets)
     else:
-        losses_by_name = dict.fromkeys(targets, losses)
+        losses_by_target = dict.fromkeys(targets, losses)
     heads = {
-        name: Head(_name_of(loss), getattr(loss, "from_logits", False), outputs_by_name.get(name))
-        for name, loss in losses_by_name.items()
+        name: Head(_name_of(loss), getattr(loss, "from_logits", False), outputs_by_target.get(name))
+        for name, loss in losses_by_target.items()
         if name in sample.arrays
     }
     for name, head in heads.items():
@@ -98,10 +93,23 @@ def examine(model: Any, sample: Sample) -> tuple[dict[str, Head], list[str]]:
     return heads, problems
 
 
-def _predicted(model: Any, x: Any) -> Any:
+def _input_misfit(model: Any, x: Any, error: Exception) -> str:
+    shapes = nests.mapped(lambda leaf: str((None, *leaf.shape[1:])), x)
+    wanted = "the model's input"
+    if inputs := getattr(model, "inputs", None):
+        wanted += " of " + ", ".join(str(tensor.shape) for tensor in inputs)
+    cause = re.sub(r"\x1b\[\d+m|\s+", " ", str(error)).strip()  # on one line, without colours
+    return (
+        f"`x` has shape {shapes}, which does not fit {wanted}. Change the Input, or reshape in "
+        f"`preprocess`. Keras says: {cause:.300}"
+    )
+
+
+def _predict(model: Any, x: Any) -> Any:
+    """The model's outputs for `x`; None if that cannot be known without building the model."""
     if model.built:
         return model.predict_on_batch(x)
-    # Calling would build it, and making layers draws their seeds from `random`.
+    # A twin is called, since calling builds a model. Making its layers draws seeds from `random`.
     state = random.getstate()
     try:
         try:
@@ -121,15 +129,18 @@ def _for_each_target(nest: Any, output_names: list[str], targets: list[str]) -> 
     if set(found) == set(targets):
         return found
     by_output = [f"y[{name!r}]" for name in output_names]
-    values = [found[name] for name in by_output] if set(found) == set(by_output) else found.values()
+    values = list(found.values())
+    if set(found) == set(by_output):
+        values = [found[name] for name in by_output]
     if set(by_output) == set(targets):
         return dict(zip(by_output, values, strict=True))
     return dict(zip(targets, values, strict=True))
 
 
 def _name_of(loss: Any) -> str:
-    name = loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
-    return name.lower().replace("_", "")
+    if not isinstance(loss, str):
+        loss = getattr(loss, "__name__", type(loss).__name__)
+    return str(loss).lower().replace("_", "")
 
 
 def _misfits(name: str, y: Array, head: Head) -> Iterator[str]:
@@ -142,26 +153,8 @@ def _misfits(name: str, y: Array, head: Head) -> Iterator[str]:
         )
     if output is None:
         return
-    got, made = y.shape[1:], output.shape[1:]
-    shapes = f"`{name}` has rows of shape {got} and the model's output has {made}"
-    is_like_for_like = head.is_one_hot or head.is_binary or head.is_regression
-    if head.is_sparse:
-        if got == made and made[-1:] != (1,):
-            yield f"{shapes}: one-hot labels need categorical_crossentropy, not the sparse loss."
-        elif not made or got not in (made[:-1], (*made[:-1], 1)):
-            yield f"{shapes}, but the sparse loss needs one label for each row of class scores."
-        elif y.min() < 0 or y.max() >= made[-1] or (y != np.round(y.astype(float))).any():
-            yield (
-                f"The model's output has {made[-1]} classes, so labels must be integers from 0 "
-                f"to {made[-1] - 1}, but `{name}` runs from {y.min():g} to {y.max():g}. Renumber "
-                "them in `preprocess`, or widen the last layer."
-            )
-    elif head.is_one_hot and got != made and got in (made[:-1], (*made[:-1], 1)):
-        yield f"{shapes}: integer labels need sparse_categorical_crossentropy, or one-hot encoding."
-    elif head.is_one_hot and made[-1:] == (1,):
-        yield f"{shapes}: with one output, use binary_crossentropy and a sigmoid."
-    elif is_like_for_like and made not in (got, (*got, 1)) and got != (*made, 1):
-        yield f"{shapes}, but the loss needs the same shape. Change the last layer, or `y`."
+    if misfit := _shape_misfit(name, y, output, head):
+        yield misfit
     needs_probabilities = "crossentropy" in head.loss and not head.from_logits
     if needs_probabilities and (output.min() < 0 or output.max() > 1):
         yield (
@@ -169,3 +162,40 @@ def _misfits(name: str, y: Array, head: Head) -> Iterator[str]:
             f"{output.min():.3g} to {output.max():.3g}. End the model with a softmax or sigmoid, "
             "or build the loss with from_logits=True."
         )
+
+
+def _shape_misfit(name: str, y: Array, output: Array, head: Head) -> str | None:
+    """What keeps the loss from comparing the targets with the outputs, if anything does."""
+    y_shape = y.shape[1:]
+    output_shape = output.shape[1:]
+    shapes = f"`{name}` has rows of shape {y_shape} and the model's output has {output_shape}"
+    has_one_unit = output_shape[-1:] == (1,)
+    has_label_for_scores = y_shape in (output_shape[:-1], (*output_shape[:-1], 1))
+    if head.is_sparse:
+        if y_shape == output_shape and not has_one_unit:
+            return f"{shapes}: one-hot labels need categorical_crossentropy, not the sparse loss."
+        if not output_shape or not has_label_for_scores:
+            return f"{shapes}, but the sparse loss needs one label for each row of class scores."
+        return _label_range_misfit(name, y, class_count=output_shape[-1])
+    if head.is_one_hot and y_shape != output_shape and has_label_for_scores:
+        return (
+            f"{shapes}: integer labels need sparse_categorical_crossentropy, or one-hot encoding."
+        )
+    if head.is_one_hot and has_one_unit:
+        return f"{shapes}: with one output, use binary_crossentropy and a sigmoid."
+    needs_same_shape = head.is_one_hot or head.is_binary or head.is_regression
+    is_same_shape = output_shape in (y_shape, (*y_shape, 1)) or y_shape == (*output_shape, 1)
+    if needs_same_shape and not is_same_shape:
+        return f"{shapes}, but the loss needs the same shape. Change the last layer, or `y`."
+    return None
+
+
+def _label_range_misfit(name: str, y: Array, class_count: int) -> str | None:
+    has_fractions = (y != np.round(y.astype(float))).any()
+    if y.min() < 0 or y.max() >= class_count or has_fractions:
+        return (
+            f"The model's output has {class_count} classes, so labels must be integers from 0 "
+            f"to {class_count - 1}, but `{name}` runs from {y.min():g} to {y.max():g}. Renumber "
+            "them in `preprocess`, or widen the last layer."
+        )
+    return None

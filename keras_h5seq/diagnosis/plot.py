@@ -19,7 +19,7 @@ _MOST_BARS = 64
 
 
 def draw(sample: Sample, classes: dict[str, Array]) -> Any:
-    """The first input's samples above; its ranges and the first target's spread below."""
+    """A figure with the first input's samples above, and its ranges and the first target below."""
     inputs = sample.part("x")
     if not inputs:
         raise ValueError("There is nothing to plot: `x` holds no real numbers.")
@@ -30,41 +30,46 @@ def draw(sample: Sample, classes: dict[str, Array]) -> Any:
 
     top.suptitle(f"Samples of {name}, each {x.shape[1:]} {x.dtype}", parse_math=False)
     shown = np.unique(np.linspace(0, len(x) - 1, _SHOWN).astype(int))
-    for axes, at in zip(top.subplots(1, len(shown), squeeze=False)[0], shown, strict=True):
-        _draw_sample(axes, _with_gaps(x[at]))
-        label = f", class {classes[target][at]}" if target in classes else ""
-        axes.set_title(f"row {sample.rows[at]:,}{label}", fontsize=9)
+    for axes, position in zip(top.subplots(1, len(shown), squeeze=False)[0], shown, strict=True):
+        _draw_sample(axes, _with_gaps(x[position]))
+        title = f"row {sample.rows[position]:,}"
+        if target in classes:
+            title += f", class {classes[target][position]}"
+        axes.set_title(title, fontsize=9)
         axes.tick_params(labelsize=7)
 
     left, right = bottom.subplots(1, 2)
     _draw_ranges(left, name, x)
     if target in classes:
-        right.bar(*np.unique(classes[target], return_counts=True))
-        right.xaxis.set_major_locator(MaxNLocator(20, integer=True))
-        right.set(xlabel="class", ylabel="rows sampled")
-        right.set_title(f"Class counts of {target}", parse_math=False)
+        _draw_class_counts(right, target, classes[target])
+    elif y is not None:
+        _draw_histogram(right, target, y)
     else:
-        values = x if y is None else y
-        right.hist(values[np.isfinite(values)].astype(float), bins=50)
-        right.set(xlabel="value", ylabel="count")
-        right.set_title(f"Values of {name if y is None else target}", parse_math=False)
+        _draw_histogram(right, name, x)
     return figure
 
 
+def _draw_class_counts(axes: Any, name: str, classes: Array) -> None:
+    axes.bar(*np.unique(classes, return_counts=True))
+    axes.xaxis.set_major_locator(MaxNLocator(20, integer=True))
+    axes.set(xlabel="class", ylabel="rows sampled")
+    axes.set_title(f"Class counts of {name}", parse_math=False)
+
+
+def _draw_histogram(axes: Any, name: str, values: Array) -> None:
+    axes.hist(values[np.isfinite(values)].astype(float), bins=50)
+    axes.set(xlabel="value", ylabel="count")
+    axes.set_title(f"Values of {name}", parse_math=False)
+
+
 def _with_gaps(values: Array) -> Array:
+    """`values` with NaN in place of infinity, which a plot leaves blank."""
     return np.where(np.isfinite(values), values, np.nan).astype(np.float32)
 
 
 def _draw_sample(axes: Any, values: Array) -> None:
-    values = np.atleast_1d(values.squeeze())
-    if values.ndim == 3 and values.shape[0] == 3 and values.shape[-1] > 4:  # channels first
-        values = np.moveaxis(values, 0, -1)
-    while values.ndim > 2 and not (values.ndim == 3 and values.shape[-1] == 3):
-        values = values[..., 0] if values.shape[-1] <= 4 else values[len(values) // 2]
-    side = math.isqrt(len(values))
-    if values.ndim == 1 and side >= 8 and side * side == len(values) and _is_picture(values, side):
-        values = values.reshape(side, side)
-
+    """Draw a sample as a picture in colour or in gray, or else as one or more lines."""
+    values = _drawable(values)
     if values.ndim == 3:
         values = np.nan_to_num(values)
         axes.imshow((values - values.min()) / (np.ptp(values) or 1))
@@ -72,21 +77,38 @@ def _draw_sample(axes: Any, values: Array) -> None:
         is_long = max(values.shape) > 2 * min(values.shape)
         axes.imshow(values, cmap="gray", aspect="auto" if is_long else "equal")
     else:
-        series = values.T if values.ndim == 2 and len(values) < values.shape[1] else values
-        axes.plot(series, linewidth=1, marker="." if len(series) <= 32 else None)
+        if values.ndim == 2 and len(values) < values.shape[1]:  # time runs along the longer axis
+            values = values.T
+        axes.plot(values, linewidth=1, marker="." if len(values) <= 32 else None)
+
+
+def _drawable(values: Array) -> Array:
+    """A sample, or a slice of it, with one or two axes, or with three colours on a third."""
+    values = np.atleast_1d(values.squeeze())
+    if values.ndim == 3 and values.shape[0] == 3 and values.shape[-1] > 4:  # channels first
+        values = np.moveaxis(values, 0, -1)
+    while values.ndim > 2 and values.shape[2:] != (3,):
+        if values.shape[-1] <= 4:
+            values = values[..., 0]  # the first channel
+        else:
+            values = values[len(values) // 2]  # the middle layer
+    side = math.isqrt(len(values))
+    if values.ndim == 1 and side >= 8 and side * side == len(values) and _is_picture(values, side):
+        values = values.reshape(side, side)
+    return values
 
 
 def _is_picture(flat: Array, side: int) -> bool:
-    """In a flattened image, values one line apart are alike."""
+    """Whether values one line apart are alike, as in a flattened picture."""
     centred = np.nan_to_num(flat) - np.nan_to_num(flat).mean()
     return bool(centred[side:] @ centred[:-side] > 0.3 * (centred @ centred))
 
 
 def _draw_ranges(axes: Any, name: str, x: Array) -> None:
     columns = np.ma.masked_invalid(features(x).astype(np.float32))
-    low, mean, high = (
-        stat(axis=0).filled(np.nan) for stat in (columns.min, columns.mean, columns.max)
-    )
+    low = columns.min(axis=0).filled(np.nan)
+    mean = columns.mean(axis=0).filled(np.nan)
+    high = columns.max(axis=0).filled(np.nan)
     places = np.arange(len(mean))
     if len(places) <= _MOST_BARS:
         axes.vlines(places, low, high, linewidth=4, alpha=0.4, label="min to max")

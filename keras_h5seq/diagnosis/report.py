@@ -14,6 +14,7 @@ from keras_h5seq import H5Sequence, arguments
 from keras_h5seq.diagnosis import data_checks, model_checks
 from keras_h5seq.diagnosis.damage import Damage
 from keras_h5seq.diagnosis.sample import Sample, batches_per_second, take_sample
+from keras_h5seq.names import counted
 from keras_h5seq.order.members import pick
 from keras_h5seq.rows import Array, Rows
 from keras_h5seq.sequence.core import core_of
@@ -37,19 +38,14 @@ class Report:
     _classes: dict[str, Array]
 
     def __repr__(self) -> str:
-        count = len(self.problems)
-        verdict = f"{count} problem{'s' * (count > 1)}:" if count else "No problems found."
-        listed = [
-            textwrap.fill(
-                f"- {problem}",
-                100,
-                subsequent_indent="  ",
-                break_long_words=False,
-                break_on_hyphens=False,
-            )
-            for problem in self.problems
-        ]
-        return "\n".join([*self._facts, "", verdict, *listed])
+        verdict = "No problems found."
+        if self.problems:
+            verdict = f"{counted(len(self.problems), 'problem')}:"
+        wrapper = textwrap.TextWrapper(
+            width=100, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
+        )
+        items = [wrapper.fill(f"- {problem}") for problem in self.problems]
+        return "\n".join([*self._facts, "", verdict, *items])
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Save a picture of some samples, the value ranges and the class counts."""
@@ -90,7 +86,10 @@ def check(loader: H5Sequence, model: Any = None, *, full: bool = False) -> Repor
             _describe(name, values, sample.is_real.get(name))
             for name, values in sample.arrays.items()
         ]
-        heads, misfits = model_checks.examine(model, sample) if model is not None else ({}, [])
+        heads: dict[str, model_checks.Head] = {}
+        misfits: list[str] = []
+        if model is not None:
+            heads, misfits = model_checks.examine(model, sample)
         problems = [
             *damage.problems(full),
             *data_checks.not_finite(sample),
@@ -107,7 +106,9 @@ def check(loader: H5Sequence, model: Any = None, *, full: bool = False) -> Repor
         classes = {}
         for name, y in sample.part("y").items():
             head = heads.get(name)
-            found = None if head and head.is_regression else data_checks.classes_in(y)
+            found = None
+            if not (head and head.is_regression):
+                found = data_checks.classes_in(y)
             problems += _label_problems(loader, sample, name, found, head)
             if found is not None:
                 classes[name] = found
@@ -126,7 +127,8 @@ def _label_problems(
 ) -> Iterator[str]:
     y = sample.arrays[name]
     is_wide = y.ndim > 1 and y.shape[-1] > 1
-    if is_wide and (head.is_one_hot if head else classes is not None):
+    should_be_one_hot = head.is_one_hot if head else classes is not None
+    if is_wide and should_be_one_hot:
         yield from data_checks.not_one_hot(sample, name)
     if classes is None:
         if y.dtype.kind == "f" or (head and head.is_regression):
@@ -135,9 +137,10 @@ def _label_problems(
     if not is_wide:
         yield from data_checks.counts_from_one(name, classes)
     plan = core_of(loader).plan
-    if len(sample.batch) < 3 and not (plan.draw or plan.mix):  # else it is seen to already
+    has_sample_weights = len(sample.batch) >= 3
+    if not (has_sample_weights or plan.draw or plan.mix):  # which may even the classes out
         yield from data_checks.imbalanced(name, classes)
-    if loader.training and not core_of(loader).plan.is_random and data_checks.is_sorted(classes):
+    if loader.training and not plan.is_random and data_checks.is_sorted(classes):
         yield (
             f"The labels in `{name}` are sorted and shuffling is off, so each batch holds few "
             "classes and the model will forget the others. Pass shuffle=True to the loader."
@@ -145,7 +148,11 @@ def _label_problems(
 
 
 def _describe(name: str, values: Array, is_real: Array | None) -> str:
-    kept = values[np.isfinite(values) & (True if is_real is None else is_real)]
+    """One line on an array's shape, type and range. `is_real` marks what is not padding."""
+    is_kept = np.isfinite(values)
+    if is_real is not None:
+        is_kept &= is_real
+    kept = values[is_kept]
     form = f"{name}: {values.shape[1:]} {values.dtype}"
     if not kept.size:
         return f"{form}, no finite values"
@@ -159,7 +166,10 @@ def _balance(name: str, classes: Array) -> str:
     distinct, counts = np.unique(classes, return_counts=True)
     shares = counts / len(classes)
     if len(distinct) > _CLASSES_LISTED:
-        listed = f"{len(distinct):,} classes, from {shares.min():.2%} to {shares.max():.2%} each"
+        text = f"{len(distinct):,} classes, from {shares.min():.2%} to {shares.max():.2%} each"
     else:
-        listed = ", ".join(f"{c}: {share:.1%}" for c, share in zip(distinct, shares, strict=True))
-    return f"Class balance of {name}: {listed}{' (stored sorted)' * data_checks.is_sorted(classes)}"
+        pairs = zip(distinct, shares, strict=True)
+        text = ", ".join(f"{label}: {share:.1%}" for label, share in pairs)
+    if data_checks.is_sorted(classes):
+        text += " (stored sorted)"
+    return f"Class balance of {name}: {text}"

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,26 +16,24 @@ from keras_h5seq.diagnosis.damage import Damage
 from keras_h5seq.order.members import pick, take
 from keras_h5seq.rows import Array, Rows
 from keras_h5seq.sequence import nests
-from keras_h5seq.sequence.core import core_of, overrides, view_of
-
-if TYPE_CHECKING:
-    from keras_h5seq import H5Sequence
+from keras_h5seq.sequence.core import Loader, core_of, has_hooks, view_of
 
 _MOST_ROWS = 20_000
 _MOST_BYTES = 64 * 2**20
 _MOST_SECONDS = 10
+_MOST_BATCHES_TIMED = 200
 
 
 @dataclasses.dataclass(frozen=True)
 class Sample:
-    """Rows in the view's order.
+    """Some rows of a loader, in the view's order.
 
     Attributes:
         rows: Their numbers in the sources.
         arrays: Each numeric array of the batches by name, such as `x['image']`, after `preprocess`.
         stored: The numeric inputs as stored.
         is_real: For an array that is padded, which of its values are not padding. In `arrays`
-            and `stored`, those that are have been filled with the sample's own values.
+            and `stored`, padding has been filled with the sample's own values.
         batch: One batch as the loader gave it.
         locate: From an array's name and a row number to the file and the row there.
     """
@@ -48,6 +46,7 @@ class Sample:
     locate: Callable[[str, int], str]
 
     def part(self, letter: str) -> dict[str, Array]:
+        """The arrays of "x" or of "y"."""
         return {name: values for name, values in self.arrays.items() if name[0] == letter}
 
     def first(self, name: str, mask: Array) -> str:
@@ -55,79 +54,110 @@ class Sample:
         return self.locate(name, int(self.rows[np.argmax(mask)]))
 
 
-def take_sample(loader: H5Sequence, damage: Damage) -> Sample:
-    """Rows that cannot be read are noted in `damage`, and left out."""
-    plan, sources, members = core_of(loader).plan, core_of(loader).sources, damage.members
-    count = min(len(members), _MOST_ROWS, max(2, _MOST_BYTES // max(1, sources.row_bytes)))
-    rng, chances = np.random.default_rng(0), plan.chances()
-    chances = None if chances is None else chances[plan.partition.start : plan.partition.stop]
-    if chances is not None and chances.any():  # as `resample` or `mix` draws them
-        positions = rng.choice(len(members), count, p=chances / chances.sum())
-    else:
-        positions = rng.choice(len(members), count, replace=False)
-        if len(members) - 1 not in positions:  # writing that stopped early shows at the end
-            positions[0] = len(members) - 1
-    is_changed = overrides(loader, "preprocess") or overrides(loader, "__getitem__")
+class _SampledBatch(NamedTuple):
+    """The positions that could be read, and what the loader gave for them."""
 
-    def view_on(picked: Rows) -> H5Sequence:
-        """It reads the rows as the loader does in training, augmentation included."""
-        return view_of(loader, plan.ordered().but(members=pick(members, picked), shards=()))
+    positions: Rows
+    batch: tuple[Any, ...]
+    arrays: dict[str, Array]
+    stored: dict[str, Array]
 
-    view, batches, stored, used, nbytes = view_on(positions), [], [], [], 0
-    deadline, starts = None, range(0, count, plan.batch_size)
+
+def take_sample(loader: Loader, damage: Damage) -> Sample:
+    """Sample the rows of `damage.members`. Unreadable ones are noted in `damage`, and left out."""
+    sampled = _read_batches(loader, _random_positions(loader, len(damage.members)), damage)
+    if not sampled:
+        raise OSError(f"No row that was sampled can be read. {next(iter(damage.causes.values()))}")
+    positions = np.concatenate([batch.positions for batch in sampled])
+    order = positions.argsort()
+    rows = take(damage.members, positions[order])
+    arrays = _joined([batch.arrays for batch in sampled], order)
+    stored = _joined([batch.stored for batch in sampled], order)
+    sources = core_of(loader).sources
+    is_real = {}
+    for name, source in sources.named:
+        if not isinstance(source, Lazy) or not (unpadded := source.unpadded()):
+            continue
+        if name in stored and stored[name].shape[1:] == source.shape[1:]:
+            _fill_padding(stored[name], unpadded.shapes()[rows])
+        if name in arrays and arrays[name].shape[1:] == source.shape[1:]:
+            is_real[name] = _fill_padding(arrays[name], unpadded.shapes()[rows])
+    return Sample(rows, arrays, stored, is_real, sampled[-1].batch, sources.locate)
+
+
+def _random_positions(loader: Loader, size: int) -> Rows:
+    """Positions among the `size` rows of the loader's `ordered()`, drawn as training draws them."""
+    core = core_of(loader)
+    rows_that_fit = max(2, _MOST_BYTES // max(1, core.sources.row_bytes))
+    count = min(size, _MOST_ROWS, rows_that_fit)
+    rng = np.random.default_rng(0)
+    chances = core.plan.chances()
+    if chances is not None:
+        chances = chances[core.plan.partition.start : core.plan.partition.stop]
+        if chances.any():
+            return rng.choice(size, count, p=chances / chances.sum())
+    positions = rng.choice(size, count, replace=False)
+    if size - 1 not in positions:  # writing that stopped early shows at the end
+        positions[0] = size - 1
+    return positions
+
+
+def _read_batches(loader: Loader, positions: Rows, damage: Damage) -> list[_SampledBatch]:
+    """Batches of the rows at `positions`, until they have taken too much memory or time."""
+    plan = core_of(loader).plan
+
+    def view_on(picked: Rows) -> Loader:
+        """A view that reads these rows as the loader does in training, augmentation included."""
+        return view_of(loader, plan.ordered().but(members=pick(damage.members, picked), shards=()))
+
+    view = view_on(positions)
+    sampled = []
+    nbytes = 0
+    deadline = None
+    starts = range(0, len(positions), plan.batch_size)
     with notify.progress("Sampling", len(starts)) as advance:
         for index, start in enumerate(starts):
             picked = positions[start : start + plan.batch_size]
             try:
                 batch = view[index]
             except (OSError, ValueError):
-                if len(good := damage.readable(picked)) == len(picked):
+                readable = damage.readable(picked)
+                if len(readable) == len(picked):  # so the fault is not in the data
                     raise
-                if not len(good):
+                if not len(readable):
                     continue
-                batch, picked = view_on(good)[0], good
+                picked = readable
+                batch = view_on(picked)[0]
             deadline = deadline or time.monotonic() + _MOST_SECONDS  # the first may fill a cache
-            batches.append(_numeric(batch))
-            stored.append(
-                _numeric((sources.read(take(members, picked), 0) if is_changed else batch[0],))
-            )
-            used.append(picked)
-            nbytes += sum(values.nbytes for values in batches[-1].values())
+            stored_x = batch[0]
+            if has_hooks(loader):
+                stored_x = core_of(loader).sources.read(take(damage.members, picked), part=0)
+            arrays = _numeric(batch)
+            sampled.append(_SampledBatch(picked, batch, arrays, _numeric((stored_x,))))
+            nbytes += sum(values.nbytes for values in arrays.values())
             advance(1)
             if nbytes > 2 * _MOST_BYTES or time.monotonic() > deadline:
                 break
-    if not used:
-        raise OSError(f"No row that was sampled can be read. {next(iter(damage.causes.values()))}")
-    positions = np.concatenate(used)
-    order = positions.argsort()
-    rows = take(members, positions[order])
-    arrays = _joined(batches, order)
-    stored_arrays = _joined(stored, order)
-    is_real = dict[str, Array]()
-    for name, source in sources.named:
-        if isinstance(source, Lazy) and (unpadded := source.unpadded()):
-            for each in (stored_arrays, arrays):
-                if name in each and each[name].shape[1:] == source.shape[1:]:
-                    mask = _fill_padding(each[name], unpadded.shapes()[rows])
-                    is_real |= {name: mask} if each is arrays else {}
-    return Sample(rows, arrays, stored_arrays, is_real, batch, sources.locate)
+    return sampled
 
 
 def _fill_padding(values: Array, sizes: Rows) -> Array:
+    """Repeat each sample's real values over its padding, and return a mask of the real ones."""
     is_real = np.zeros(values.shape, bool)
     for sample, mask, size in zip(values, is_real, sizes.tolist(), strict=True):
         box = tuple(map(slice, size))
         mask[box] = True
         if all(size):
-            sample[...] = np.pad(
-                sample[box], [(0, n) for n in np.subtract(sample.shape, size)], "wrap"
-            )
+            widths = [(0, padding) for padding in np.subtract(sample.shape, size)]
+            sample[...] = np.pad(sample[box], widths, "wrap")
     return is_real
 
 
-def batches_per_second(loader: H5Sequence) -> float:
-    began, count = time.perf_counter(), 0
-    while count < 200 and time.perf_counter() < began + 1:
+def batches_per_second(loader: Loader) -> float:
+    """The loader's speed on one thread, over about a second."""
+    began = time.perf_counter()
+    count = 0
+    while count < _MOST_BATCHES_TIMED and time.perf_counter() < began + 1:
         with contextlib.suppress(OSError, ValueError):  # damage is reported elsewhere
             loader[count % len(loader)]
         count += 1
@@ -135,11 +165,13 @@ def batches_per_second(loader: H5Sequence) -> float:
 
 
 def _numeric(batch: tuple[Any, ...]) -> dict[str, Array]:
+    """The arrays of real numbers in a batch, by name."""
     named = ((name, np.asarray(leaf)) for name, leaf in nests.batch_leaves(batch))
     return {name: leaf for name, leaf in named if leaf.dtype.kind in "biuf" and leaf.size}
 
 
 def _joined(batches: list[dict[str, Array]], order: Rows) -> dict[str, Array]:
+    """Each array of all batches, end to end, with its rows taken in that order."""
     joined = {}
     for name in batches[0]:
         pieces = [batch[name] for batch in batches]
