@@ -7,51 +7,72 @@ import fnmatch
 import glob
 import re
 from collections.abc import Hashable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 SPLIT = re.compile(r"(?i)(?<![a-z])(train|val|test|dev|eval)(?:ing|id|idation)?(?![a-z])")
 SHARD = re.compile(r"(?i)part|shard|chunk|batch|block|piece|split|file")
 SAMPLE = re.compile(r"(?i)sample|patient|subject|case|scan|img|image|clip|volume|utt|item|example")
 _NUMBERS = re.compile(r"\d+")
-_SEVERAL, _MANY, _CROWD = 3, 8, 100
+# So many siblings are one kind: if they are numbered; if their shapes suggest it; in any case.
+_SEVERAL = 3
+_MANY = 8
+_CROWD = 100
 
-# A dataset's kind of type and its shape; None for the shape of what is no dataset.
-Form = tuple[str, tuple[int, ...] | None]
+
+class Form(NamedTuple):
+    """A dataset's kind of type, and its shape. What is no dataset has None for its shape."""
+
+    kind: str
+    shape: tuple[int, ...] | None
+
+
+# A group: from each name in it to a `Form`, or to another group.
+_Group = dict[str, Any]
+# For each dataset under a group, a path that is equal for the members of a family.
+_Signatures = dict[str, tuple[Hashable, ...]]
 
 
 def folded(forms: Mapping[str, Form]) -> dict[str, list[str]]:
-    """Each row's name or glob, and the names it stands for."""
-    tree: dict[str, Any] = {}
+    """The lines of a file's table: each one's name or glob, and the datasets that it stands for."""
+    root: _Group = {}
     for name, form in forms.items():
-        *groups, leaf = name.split("/")
-        node = tree
-        for group in groups:
-            node = node.setdefault(group, {})
-        node[leaf] = form
+        *group_names, leaf = name.split("/")
+        group = root
+        for group_name in group_names:
+            group = group.setdefault(group_name, {})
+        group[leaf] = form
     families = collections.defaultdict(list)
-    for name, tokens in _tokens(tree).items():
-        families[tokens].append(name)
-    rows, order = {}, {name: place for place, name in enumerate(forms)}
-    for names in sorted(families.values(), key=lambda names: order[names[0]]):
-        pattern = _exact_glob(names, tree) if len(names) > 1 else None
-        rows.update({pattern: names} if pattern else {name: [name] for name in names})
-    return rows
+    for name, signature in _signatures(root).items():
+        families[signature].append(name)
+    positions = {name: position for position, name in enumerate(forms)}
+    lines = {}
+    for names in sorted(families.values(), key=lambda names: positions[names[0]]):
+        if len(names) > 1 and (pattern := _exact_glob(names, root)):
+            lines[pattern] = names
+        else:
+            lines.update({name: [name] for name in names})
+    return lines
 
 
 def common_glob(names: list[str], digits: str = "*") -> str:
-    """One that matches all of `names`, which have the same depth."""
+    """A glob that matches all of `names`, which have one depth. `digits` stands for a number."""
     parts = []
-    for column in map(set, zip(*(name.split("/") for name in names), strict=True)):
-        shapes = {_NUMBERS.sub(digits, glob.escape(part)) for part in column}
-        parts.append(
-            glob.escape(*column) if len(column) == 1 else shapes.pop() if len(shapes) == 1 else "*"
-        )
+    for level in map(set, zip(*(name.split("/") for name in names), strict=True)):
+        patterns = {_NUMBERS.sub(digits, glob.escape(part)) for part in level}
+        if len(level) == 1:
+            parts.append(glob.escape(level.pop()))
+        elif len(patterns) == 1:
+            parts.append(patterns.pop())
+        else:
+            parts.append("*")
     return "/".join(parts)
 
 
-def _exact_glob(names: list[str], tree: dict[str, Any]) -> str | None:
+def _exact_glob(names: list[str], root: _Group) -> str | None:
+    """A glob that matches these names and no other, if there is one."""
     for digits in ("*", "[0-9]*"):  # 'x*' would take in 'x_mean' too
-        pattern, nodes = common_glob(names, digits), [tree]
+        pattern = common_glob(names, digits)
+        nodes = [root]
         for part in pattern.split("/"):
             groups = [node for node in nodes if isinstance(node, dict)]
             if "*" not in part and "[" not in part:
@@ -63,73 +84,82 @@ def _exact_glob(names: list[str], tree: dict[str, Any]) -> str | None:
     return None
 
 
-def _tokens(tree: dict[str, Any]) -> dict[str, tuple[Hashable, ...]]:
-    """For each dataset, a path that is equal for the members of a family."""
-    groups, done = [tree], dict[int, dict[str, tuple[Hashable, ...]]]()
-    for group in groups:  # not recursive, since groups may nest deeply
+def _signatures(root: _Group) -> _Signatures:
+    # Groups may nest deeply, so they are listed and then done from the innermost, not by recursion.
+    groups = [root]
+    for group in groups:
         groups += [child for child in group.values() if isinstance(child, dict)]
+    done: dict[int, _Signatures] = {}  # by the id of each group
     for group in reversed(groups):
-        inside = {
-            name: done.pop(id(child)) for name, child in group.items() if isinstance(child, dict)
-        }
-        kinds: dict[str, Hashable] = {
-            name: frozenset(paths.values()) for name, paths in inside.items()
-        }
-        kinds |= {
-            name: (form[0], form[1] and len(form[1]))
-            for name, form in group.items()
-            if name not in inside
-        }
-        tokens, paths = _fold(group, kinds), dict[str, tuple[Hashable, ...]]()
-        for name in group:
-            for rest, path in inside.get(name, {"": ()}).items():
-                paths[f"{name}/{rest}" if rest else name] = (tokens[name], *path)
-        done[id(group)] = paths
-    return done[id(tree)]
+        subgroups = {}
+        kinds: dict[str, Hashable] = {}
+        for name, child in group.items():
+            if isinstance(child, dict):
+                subgroups[name] = done.pop(id(child))
+                kinds[name] = frozenset(subgroups[name].values())
+            else:
+                kinds[name] = (child.kind, child.shape and len(child.shape))
+        signatures: _Signatures = {}
+        for name, token in _tokens(group, kinds).items():
+            if name not in subgroups:
+                signatures[name] = (token,)
+                continue
+            for inner_name, inner in subgroups[name].items():
+                signatures[f"{name}/{inner_name}" if inner_name else name] = (token, *inner)
+        done[id(group)] = signatures
+    return done[id(root)]
 
 
-def _fold(group: dict[str, Any], kinds: dict[str, Hashable]) -> dict[str, Hashable]:
+def _tokens(group: _Group, kinds: dict[str, Hashable]) -> dict[str, Hashable]:
+    """For each name in a group, a token that is equal for the siblings that make a family."""
     tokens: dict[str, Hashable] = {name: name for name in group}
-    alike = collections.defaultdict(list)
+    names_by_kind = collections.defaultdict(list)
     for name, kind in kinds.items():
         if not SPLIT.fullmatch(name):
-            alike[kind].append(name)
-    for kind, names in alike.items():
-        is_group, stems = isinstance(group[names[0]], dict), collections.defaultdict(list)
+            names_by_kind[kind].append(name)
+    group_count = sum(isinstance(child, dict) for child in group.values())
+    for kind, names in names_by_kind.items():
+        are_groups = isinstance(group[names[0]], dict)
+        by_stem = collections.defaultdict(list)
         for name in names:
-            stems[_NUMBERS.sub("\0", name)].append(name)
-        is_all = len(names) == sum(isinstance(each, dict) == is_group for each in group.values())
-        if is_all and _are_one_kind(names, stems, None if is_group else [group[n] for n in names]):
-            tokens |= dict.fromkeys(names, ("all", None if is_group else kind))
+            by_stem[_NUMBERS.sub("\0", name)].append(name)
+        if are_groups:
+            kind = None  # so that the same family may hold other things in another group
+            is_one_family = len(names) == group_count and len(names) > 1
+        else:
+            forms = [group[name] for name in names]
+            are_all = len(names) == len(group) - group_count
+            is_one_family = are_all and _are_one_kind(names, len(by_stem), forms)
+        if is_one_family and len(set(map(splits_in, names))) == 1:
+            tokens |= dict.fromkeys(names, ("all", kind))
             continue
-        for stem, members in stems.items():
-            is_series = is_group or stem.strip("\0_-") == "" or SHARD.search(stem)
-            is_series = is_series or SAMPLE.search(stem)
-            if len(members) >= (2 if is_series else _SEVERAL):
-                tokens |= dict.fromkeys(members, (stem, None if is_group else kind))
+        for stem, members in by_stem.items():
+            fewest = 2 if are_groups or _names_a_series(stem) else _SEVERAL
+            if len(members) >= fewest:
+                tokens |= dict.fromkeys(members, (stem, kind))
     return tokens
 
 
-def _are_one_kind(
-    names: list[str], stems: Mapping[str, list[str]], forms: list[Form] | None
-) -> bool:
-    """Whether siblings are samples or classes, whatever they are called."""
-    if len(set(map(_splits_in, names))) > 1:
-        return False
-    if forms is None:
-        return len(names) > 1
+def _names_a_series(stem: str) -> bool:
+    """Whether a name without its numbers is empty, or a word for shards or samples."""
+    return not stem.strip("\0_-") or bool(SHARD.search(stem) or SAMPLE.search(stem))
+
+
+def _are_one_kind(names: list[str], stem_count: int, forms: list[Form]) -> bool:
+    """Whether sibling datasets are samples or classes, whatever they are called."""
     kind, shape = forms[0]
-    if kind == "variable" or (len(stems) == 1 and len(names) < _SEVERAL):
+    if kind == "variable" or (stem_count == 1 and len(names) < _SEVERAL):
         return kind == "bytes"
-    are_numbered = all(_NUMBERS.search(name) for name in names)
-    is_varied = len({form[1] for form in forms}) > max(2, len(names) // 2)
-    if len(stems) == 1 or (kind == "bytes" and (is_varied or not shape)) or len(names) >= _CROWD:
+    are_varied = len({form.shape for form in forms}) > max(2, len(names) // 2)
+    are_encoded_files = kind == "bytes" and (are_varied or not shape)
+    if stem_count == 1 or are_encoded_files or len(names) >= _CROWD:
         return True
-    # Columns have one length and words for names.
-    return len(names) >= (_SEVERAL if are_numbered else _MANY) and (
-        are_numbered or is_varied or len(shape or ()) > 1
-    )
+    if all(_NUMBERS.search(name) for name in names):
+        return len(names) >= _SEVERAL
+    # Columns have one length, and words for names.
+    return len(names) >= _MANY and (are_varied or len(shape or ()) > 1)
 
 
-def _splits_in(name: str) -> str:
+def splits_in(name: str) -> str:
+    """The words such as "train" and "test" in a name, in lower case."""
     return " ".join(SPLIT.findall(name)).lower()

@@ -13,19 +13,22 @@ from rich.table import Table
 from rich.text import Text
 
 from keras_h5seq import machine, notify
-from keras_h5seq.cli.families import SPLIT
+from keras_h5seq.cli.families import splits_in
 from keras_h5seq.cli.suggest.advice import Advice, advise
-from keras_h5seq.cli.survey import Survey, SurveyEntry, survey
+from keras_h5seq.cli.survey import Survey, SurveyEntry, survey_of
 from keras_h5seq.index.locating import open_files
 from keras_h5seq.index.paths import MemberPath, find_files
 from keras_h5seq.names import shortened
 
 # About a screen. `--json` leaves nothing out.
-_MOST_ROWS, _MOST_REPORTS, _MOST_PROBLEMS = 16, 3, 3
+_MOST_ROWS = 16
+_MOST_REPORTS = 3
+_MOST_PROBLEMS = 3
+_MOST_PATHS = 5
 
 
 def printable(text: str) -> str:
-    """Names come from files, and must not be able to move the cursor or start a new line."""
+    """`text` with control characters escaped, so that a name in a file cannot move the cursor."""
     return "".join(mark if mark.isprintable() else ascii(mark)[1:-1] for mark in text)
 
 
@@ -33,30 +36,27 @@ def like_files(
     typed: list[str], locking: bool | None, options: Any
 ) -> tuple[list[list[Survey]], list[str]]:
     """Each set of like files, and why some could not be opened."""
-    errors, paths = [], list[tuple[str, str]]()
+    errors = []
+    paths: list[tuple[str, str]] = []  # each with the form in which it is shown
     for name in typed:
         try:
-            found = find_files(name, options)[0]
+            found = find_files(name, options).paths
         except OSError as error:
             errors.append(str(error))
             continue
-        is_relative = not os.path.isabs(name) and ".." not in name and not name.startswith("~")
-        paths += [
-            (path, os.path.relpath(path) if is_relative and os.path.isabs(path) else path)
-            for path in found
-        ]
+        paths += [(path, _as_typed(path, name)) for path in found]
     alike: dict[str, list[Survey]] = {}
     with notify.progress("Inspecting", len(paths)) as advance:
         for path, shown in paths:
             try:
-                files = open_files([path], locking, False)
+                files = open_files([path], locking, cache=False)
             except OSError as error:
                 files = []
                 errors.append(str(error))
             for file in files:
                 try:
-                    each = survey(file, file.path if isinstance(path, MemberPath) else shown)
-                    alike.setdefault(_structure(each), []).append(each)
+                    survey = survey_of(file, file.path if isinstance(path, MemberPath) else shown)
+                    alike.setdefault(_structure(survey), []).append(survey)
                 except (OSError, ValueError) as error:
                     errors.append(str(error))
             advance(1)
@@ -67,116 +67,142 @@ def inspect_files(typed: list[str], locking: bool | None, options: Any, as_json:
     """Print a report for each set of like files. Returns why some could not be opened."""
     sets, errors = like_files(typed, locking, options)
     if as_json:
-        reports = [
-            _plain(each, advice)
-            for surveys in sets
-            for advice in [advise(surveys)]
-            for each in surveys
-        ]
+        reports = []
+        for surveys in sets:
+            advice = advise(surveys)
+            reports += [_plain(survey, advice) for survey in surveys]
         print(json.dumps({"files": reports, "errors": errors}, indent=2, default=str))
         return errors
     for surveys in sets[:_MOST_REPORTS]:
-        _print(surveys, advise(surveys), _MOST_ROWS // min(len(sets), _MOST_REPORTS))
+        advice = advise(surveys)
+        _print_title(surveys)
+        _print_table(surveys, advice, most_rows=_MOST_ROWS // min(len(sets), _MOST_REPORTS))
+        _print_advice(surveys[0], advice)
     if rest := [surveys[0].path for surveys in sets[_MOST_REPORTS:]]:
-        listed = printable(", ".join(rest[:5])) + " and more" * (len(rest) > 5)
-        print(f"{len(rest):,} more kinds of file: {listed}. Inspect them apart, or pass --json.")
+        shown = printable(", ".join(rest[:_MOST_PATHS]))
+        if len(rest) > _MOST_PATHS:
+            shown += " and more"
+        print(f"{len(rest):,} more kinds of file: {shown}. Inspect them apart, or pass --json.")
     return errors
 
 
-def _plain(found: Survey, advice: Advice) -> dict[str, Any]:
+def _as_typed(path: str, typed: str) -> str:
+    """`path`, relative again if the name that it came from was."""
+    is_relative = not os.path.isabs(typed) and ".." not in typed and not typed.startswith("~")
+    if is_relative and os.path.isabs(path):
+        return os.path.relpath(path)
+    return path
+
+
+def _plain(survey: Survey, advice: Advice) -> dict[str, Any]:
     return {
-        "path": str(found.path),
-        "size": found.file.size,
-        "is_matlab": found.is_matlab,
-        "datasets": list(map(dataclasses.asdict, found.datasets)),
-        "problem": found.problem,
+        "path": str(survey.path),
+        "size": survey.file.size,
+        "is_matlab": survey.is_matlab,
+        "datasets": list(map(dataclasses.asdict, survey.datasets)),
+        "problem": survey.problem,
         "snippet": advice.snippet,
         "advice": advice.notes,
     }
 
 
-def _structure(found: Survey) -> str:
-    """Equal for files that differ only in their sizes and their numbers."""
-    forms = [
-        (
-            re.sub(r"\d+|\[0-9\]\*", "*", e.name),
-            e.shape and len(e.shape),
-            e.kind,
-            e.fields,
-            bool(e.problem),
-        )
-        for e in found.datasets
-    ]
-    split = [each.lower() for each in SPLIT.findall(os.path.basename(found.path))]
-    return repr((forms, bool(found.problem), split))
+def _structure(survey: Survey) -> str:
+    """A text that is equal for files that differ only in their sizes and their numbers."""
+    forms = []
+    for entry in survey.datasets:
+        name = re.sub(r"\d+|\[0-9\]\*", "*", entry.name)
+        rank = entry.shape and len(entry.shape)
+        forms.append((name, rank, entry.kind, entry.fields, bool(entry.problem)))
+    return repr((forms, bool(survey.problem), splits_in(os.path.basename(survey.path))))
 
 
-def _print(surveys: list[Survey], advice: Advice, most_rows: int) -> None:
-    first, size = surveys[0], machine.format_size(sum(each.file.size for each in surveys))
-    others = f" and {len(surveys) - 1:,} more like it" if len(surveys) > 1 else ""
-    print(f"{printable(first.path)}{others} ({size})\n")
-    used = {each.key for each in advice.suggestion.arrays}
-    ranked = sorted(
-        enumerate(first.datasets),
-        key=lambda pair: (pair[1].name not in used, not pair[1].is_numeric),
+def _print_title(surveys: list[Survey]) -> None:
+    title = printable(surveys[0].path)
+    if len(surveys) > 1:
+        title += f" and {len(surveys) - 1:,} more like it"
+    size = machine.format_size(sum(survey.file.size for survey in surveys))
+    print(f"{title} ({size})\n")
+
+
+def _print_table(surveys: list[Survey], advice: Advice, most_rows: int) -> None:
+    """The datasets of the first file. If there are too many, those in the advice go first."""
+    entries = surveys[0].datasets
+    used = {call.key for call in advice.suggestion.arrays}
+    by_interest = sorted(
+        range(len(entries)),
+        key=lambda position: (entries[position].name not in used, not entries[position].is_numeric),
     )
     table = Table(box=None, pad_edge=False)
     for title in ("dataset", "shape", "dtype", "chunks", "filters", "shuffled read"):
         table.add_column(title, overflow="fold")
-    for place, entry in sorted(ranked[:most_rows], key=lambda pair: pair[0]):
-        is_uniform = all(
-            e.datasets[place].is_uniform and e.datasets[place].shape == entry.shape for e in surveys
-        )
+    for position in sorted(by_interest[:most_rows]):
+        entry = entries[position]
+        in_each_file = [survey.datasets[position] for survey in surveys]
+        is_uniform = all(other.is_uniform and other.shape == entry.shape for other in in_each_file)
         table.add_row(*(Text(printable(cell)) for cell in _cells(entry, is_uniform)))
     console = Console()
-    console.width = console.width if console.is_terminal else 10_000
-    console.print(table if first.datasets else "No datasets.")
-    if len(ranked) > most_rows:
-        print(f"and {len(ranked) - most_rows:,} more, which --json lists")
+    if not console.is_terminal:
+        console.width = 10_000
+    console.print(table if entries else "No datasets.")
+    if len(entries) > most_rows:
+        print(f"and {len(entries) - most_rows:,} more, which --json lists")
 
+
+def _print_advice(survey: Survey, advice: Advice) -> None:
     if advice.snippet:
-        names = (
-            "H5Array, H5Sequence" if advice.snippet.startswith("H5Sequence(x=") else "H5Sequence"
-        )
-        print(f"\nfrom keras_h5seq import {names}\nloader = {advice.snippet}")
-    problems = [p for p in (first.problem, *(entry.problem for entry in first.datasets)) if p]
-    # One for each cause, whatever the dataset.
-    causes = list({re.sub(r"'[^']*'", "", each): each for each in reversed(problems)}.values())[
-        ::-1
-    ]
-    notes = [*advice.notes, *map(printable, causes[:_MOST_PROBLEMS])]
+        imported = "H5Sequence"
+        if advice.snippet.startswith("H5Sequence(x="):
+            imported = "H5Array, H5Sequence"
+        print(f"\nfrom keras_h5seq import {imported}\nloader = {advice.snippet}")
+    notes = [*advice.notes, *map(printable, _distinct_problems(survey)[:_MOST_PROBLEMS])]
     if notes:
         print()
     for note in notes:
         sentence, _, command = note.partition("\n  keras-h5seq ")
-        print(
-            f"- {printable(sentence)}"
-            + (f"\n  keras-h5seq {printable(command)}" if command else "")
-        )
+        print(f"- {printable(sentence)}")
+        if command:
+            print(f"  keras-h5seq {printable(command)}")
     print()
 
 
-def _cells(entry: SurveyEntry, is_uniform: bool) -> list[str]:
-    def sizes(shape: Any) -> str:
-        return "-" if shape is None else str(tuple(shape))
+def _distinct_problems(survey: Survey) -> list[str]:
+    """The first problem of each cause, whatever the dataset, in the order in which causes end."""
+    by_cause: dict[str, str] = {}
+    for problem in (survey.problem, *(entry.problem for entry in survey.datasets)):
+        if problem:
+            without_names = re.sub(r"'[^']*'", "", problem)
+            first = by_cause.pop(without_names, problem)
+            by_cause[without_names] = first
+    return list(by_cause.values())
 
-    if entry.problem or entry.decode_ratio is None:
-        cost = "cannot be read" if entry.problem else "-"
-    elif entry.decode_ratio == 0:
-        cost = (
-            "fair: decoded once"
-            if entry.kind == "sparse" and entry.filters
-            else "fast: read in place"
-        )
-    else:
-        cost = (
-            f"{'slow' if entry.is_costly else 'fair'}: decodes {entry.decode_ratio:,.0f}x the row"
-        )
-    return [
-        shortened(entry.name) + (f" ({entry.count:,} datasets)" if entry.count > 1 else ""),
-        sizes(entry.shape) + ("" if is_uniform else " and others"),
-        "encoded pictures" if entry.kind == "pictures" else entry.dtype or "-",
-        sizes(entry.chunks),
-        ", ".join(entry.filters) or "-",
-        cost,
-    ]
+
+def _cells(entry: SurveyEntry, is_uniform: bool) -> list[str]:
+    name = shortened(entry.name)
+    if entry.count > 1:
+        name += f" ({entry.count:,} datasets)"
+    shape = _sizes(entry.shape)
+    if not is_uniform:
+        shape += " and others"
+    dtype = "encoded pictures" if entry.kind == "pictures" else entry.dtype
+    filters = ", ".join(entry.filters)
+    return [name, shape, dtype or "-", _sizes(entry.chunks), filters or "-", _cost(entry)]
+
+
+def _sizes(shape: tuple[int, ...] | None) -> str:
+    if shape is None:
+        return "-"
+    return str(tuple(shape))
+
+
+def _cost(entry: SurveyEntry) -> str:
+    """What a shuffled read of the dataset takes, in words."""
+    if entry.problem:
+        return "cannot be read"
+    if entry.decode_ratio is None:
+        return "-"
+    if entry.decode_ratio:
+        verdict = "slow" if entry.is_costly else "fair"
+        return f"{verdict}: decodes {entry.decode_ratio:,.0f}x the row"
+    if entry.kind == "sparse" and entry.filters:
+        return "fair: decoded once"
+    return "fast: read in place"

@@ -8,7 +8,7 @@ import json
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from keras_h5seq import __version__
@@ -19,7 +19,11 @@ from keras_h5seq.write.output import COMPRESSIONS
 from keras_h5seq.write.repack import repack
 from keras_h5seq.write.repack_plan import RepackSelection
 
-_PROBLEMS, _BAD_USAGE, _INTERRUPTED = 1, 2, 130
+# Exit statuses.
+_PROBLEMS = 1
+_BAD_USAGE = 2
+_INTERRUPTED = 130
+
 _MOST_ERRORS = 10
 
 
@@ -49,11 +53,10 @@ def _tell(kind: str, message: str) -> None:
 
 def _inspect(options: argparse.Namespace) -> int:
     errors = inspect_files(options.files, options.locking, options.storage_options, options.json)
-    more = [f"{len(errors) - _MOST_ERRORS:,} more files could not be read."] * (
-        len(errors) > _MOST_ERRORS
-    )
-    for error in errors[:_MOST_ERRORS] + more:
+    for error in errors[:_MOST_ERRORS]:
         _tell("error", error)
+    if len(errors) > _MOST_ERRORS:
+        _tell("error", f"{len(errors) - _MOST_ERRORS:,} more files could not be read.")
     return _BAD_USAGE if errors else 0
 
 
@@ -87,7 +90,7 @@ def _json_object(text: str) -> dict[str, Any]:
     with contextlib.suppress(ValueError):
         if isinstance(found := json.loads(text), dict):
             return found
-    raise argparse.ArgumentTypeError("it must be a JSON object")  # and may hold secrets
+    raise argparse.ArgumentTypeError("it must be a JSON object")  # not quoted: it may hold secrets
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -97,7 +100,14 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(name: str, run: Any, summary: str, *, reads_samples: bool = True) -> Any:
+    def command(
+        name: str,
+        run: Callable[[argparse.Namespace], int],
+        summary: str,
+        *,
+        reads_samples: bool = True,
+    ) -> Callable[..., argparse.Action]:
+        """Add a subcommand with the options that all have, and return its `add_argument`."""
         sub = commands.add_parser(name, help=summary, description=summary)
         sub.set_defaults(run=run)
         add = sub.add_argument

@@ -83,6 +83,7 @@ class File(ByteSource):
         fingerprint: Plain data that tells this version from any other.
         writer: The id of the process that scanned the file, if it had the file open for writing.
         is_confined: Whether links to other files are refused, as from a server or an archive.
+        url: The address of a remote file, which carries its secrets; else None.
         cache: The user's setting, which the files that this one links to take over.
         has_copy: Whether reading may make a temporary copy of the file, which `close` removes.
         can_settle: Whether waiting a moment can make `is_settled` true.
@@ -97,6 +98,7 @@ class File(ByteSource):
     writer = 0
     is_confined = False
     cache: str | Literal[False] = "auto"
+    url: str | None = None
     has_copy = False
     can_settle = True
     is_scanned_by_thread = False

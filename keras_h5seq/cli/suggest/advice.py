@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import itertools
 import math
 import os
 import shlex
 import warnings
-from typing import Any
+from collections.abc import Iterator
 
-from keras_h5seq.array.h5array import lazy_of
+from keras_h5seq.array.h5array import H5Array, lazy_of
 from keras_h5seq.cli.suggest import known
 from keras_h5seq.cli.suggest.call import Suggestion
 from keras_h5seq.cli.suggest.guess import guess
@@ -25,6 +24,8 @@ from keras_h5seq.io.remote.urls import Url, split_query
 from keras_h5seq.opening.pairing import require_paired
 from keras_h5seq.write.repack_plan import RepackSelection, plan_outputs
 
+# The suggested batch has the usual number of rows, or fewer if it would hold more values than this.
+_USUAL_BATCH_SIZE = 32
 _BATCH_VALUES = 2**27
 
 
@@ -39,116 +40,143 @@ class Advice:
 
 def advise(surveys: list[Survey]) -> Advice:
     if surveys[0].problem:
-        return Advice(Suggestion(surveys[0].problem), None, [])
+        return Advice(Suggestion(surveys[0].problem), snippet=None, notes=[])
     with contextlib.closing(ScannedFile(surveys[0].file, {})) as file, warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        summary = FileSetSummary(surveys, _files([each.path for each in surveys]), file)
-        found = next(filter(None, (recognise(summary) for recognise in known.RECOGNISERS)), None)
-        found, values = _tried(found or guess(summary), summary)
-        if found.x is None:
-            return Advice(found, None, [found.reason])
-        line = found.text(summary.files, max(1, min(32, _BATCH_VALUES // max(1, values))))
-        return Advice(found, line, [found.reason, *found.notes, *_notes(found, summary)])
+        summary = FileSetSummary(surveys, _as_argument([survey.path for survey in surveys]), file)
+        suggestion, values_in_sample = _tried(known.recognise(summary) or guess(summary), summary)
+        if suggestion.x is None:
+            return Advice(suggestion, snippet=None, notes=[suggestion.reason])
+        rows_that_fit = max(1, _BATCH_VALUES // max(1, values_in_sample))
+        snippet = suggestion.text(summary.files, min(_USUAL_BATCH_SIZE, rows_that_fit))
+        notes = [suggestion.reason, *suggestion.notes, *_notes(suggestion, summary)]
+        return Advice(suggestion, snippet, notes)
 
 
-def _tried(found: Suggestion, summary: FileSetSummary) -> tuple[Suggestion, int]:
+def _tried(suggestion: Suggestion, summary: FileSetSummary) -> tuple[Suggestion, int]:
     """The suggestion, less whatever does not hold, and the values in one of its samples."""
-    if found.x is None:
-        return found, 0
-    x, y = summary.built(found.x), summary.built(found.y) if found.y else None
+    if suggestion.x is None:
+        return suggestion, 0
+    x = summary.built(suggestion.x)
     if x is None or x.dtype.kind not in "biufc":
-        return Suggestion(
-            f"{found.x.key!r} looks like the input, but cannot be read as one array."
-        ), 0
-    with contextlib.suppress(ValueError):
-        if y is not None and len(y) == len(x) and y.dtype.kind in "biufc":
-            first, second = lazy_of(x).catalog, lazy_of(y).catalog
-            if first and second:
-                require_paired(("x", "y"), first, second)
-            return found, math.prod(x.shape[1:])
-    note = (
-        found.y and f"{found.y.key!r} does not line up with it after all, so the line has no `y`."
-    )
-    notes = (*found.notes, note) if note else found.notes
-    return dataclasses.replace(found, y=None, notes=notes), math.prod(x.shape[1:])
+        reason = f"{suggestion.x.key!r} looks like the input, but cannot be read as one array."
+        return Suggestion(reason), 0
+    if suggestion.y and not _lines_up(x, summary.built(suggestion.y)):
+        note = f"{suggestion.y.key!r} does not line up with it after all, so the line has no `y`."
+        suggestion = dataclasses.replace(suggestion, y=None, notes=(*suggestion.notes, note))
+    return suggestion, math.prod(x.shape[1:])
 
 
-def _files(paths: list[str]) -> Any:
-    """The paths as one name or glob, if there is one that gives exactly them."""
+def _lines_up(x: H5Array, y: H5Array | None) -> bool:
+    if y is None or len(y) != len(x) or y.dtype.kind not in "biufc":
+        return False
+    x_catalog = lazy_of(x).catalog
+    y_catalog = lazy_of(y).catalog
+    try:
+        if x_catalog and y_catalog:
+            require_paired(("x", "y"), x_catalog, y_catalog)
+    except ValueError:
+        return False
+    return True
+
+
+def _as_argument(paths: list[str]) -> str | list[str]:
+    """The paths as one name or glob, if there is one that gives exactly them; else as a list."""
     if len(paths) == 1:
         return str(paths[0])
-    if all(isinstance(each, MemberPath) for each in paths):
-        return _members(paths)
-    shared = itertools.takewhile(lambda letters: len(set(letters)) == 1, zip(*paths, strict=False))
-    start = "".join(letters[0] for letters in shared).rstrip("0123456789")
-    levels = paths[0][len(start) :].count("/")
-    pattern = f"{start}{'*/' * levels}*{os.path.splitext(paths[0])[1]}"
-    wanted = [p if isinstance(p, Url) else os.path.abspath(p) for p in paths]
-    asked = pattern
-    options = None
-    if isinstance(paths[0], Url):
-        whole, options = paths[0].revealed()
-        address, query = split_query(whole)
-        asked = (
-            address[: len(address) - len(paths[0]) + len(start)]
-            + pattern[len(start) :]
-            + f"?{query}" * bool(query)
-        )
+    members = [path for path in paths if isinstance(path, MemberPath)]
     with contextlib.suppress(OSError):
-        if sorted(find_files(asked, options)[0]) == sorted(wanted):
+        if len(members) == len(paths):
+            pattern = _glob_for_members(members)
+        else:
+            pattern = _glob_for_files(paths)
+        if pattern:
             return pattern
     return list(map(str, paths))
 
 
-def _members(paths: list[Any]) -> Any:
-    """Members of one archive as a glob over their folder, if that gives exactly them."""
+def _glob_for_files(paths: list[str]) -> str | None:
+    first = paths[0]
+    start = first
+    while not all(path.startswith(start) for path in paths):
+        start = start[:-1]
+    start = start.rstrip("0123456789")
+    levels = first[len(start) :].count("/")
+    wildcards = "*/" * levels + "*" + os.path.splitext(first)[1]
+    asked = start + wildcards
+    options = None
+    if isinstance(first, Url):  # it is tried with the secrets that the printed glob lacks
+        whole, options = first.revealed()
+        address, query = split_query(whole)
+        asked = address[: len(address) - len(first) + len(start)] + wildcards
+        if query:
+            asked += f"?{query}"
+    wanted = [path if isinstance(path, Url) else os.path.abspath(path) for path in paths]
+    if sorted(find_files(asked, options).paths) == sorted(wanted):
+        return start + wildcards
+    return None
+
+
+def _glob_for_members(paths: list[MemberPath]) -> str | None:
+    """A glob over the folder that holds these members of an archive."""
     folder, slash, name = paths[0].member.rpartition("/")
     pattern = paths[0].of(f"{folder}{slash}*{os.path.splitext(name)[1]}")
-    with contextlib.suppress(OSError):
-        if [each.path for each in open_files([pattern], None, False)] == paths:
-            return str(pattern)
-    return list(map(str, paths))
+    if [file.path for file in open_files([pattern], locking=None, cache=False)] == paths:
+        return str(pattern)
+    return None
 
 
-def _notes(found: Suggestion, summary: FileSetSummary) -> list[str]:
-    assert found.x is not None
-    notes, first = [], summary.surveys[0].path
-    if found.x.options.get("unpack"):
-        notes.append("It is packed: unpack=True gives the real values, and NaN for missing ones.")
-    if isinstance(first, Url) and (first.revealed()[0] != first or first.revealed()[1]):
-        notes.append("Credentials are left out of the line: add them, or `storage_options`.")
-    keys = [each.key or "" for each in found.arrays]
-    if found.x.key is None:
-        keys = [*found.x.options["fields"], *keys[1:]]
-    x, axis = summary.item(keys[0]), found.x.options.get("axis", 0)
-    if (
-        x is None
-        or found.x.options.get("stack")
-        or not (x.entry.is_costly or (axis and x.entry.filters))
-    ):
-        return notes
-    slow = (
-        f"Each row of {x.key!r} shares its chunks with others, so the loader first decodes it "
-        "into a temporary file."
-    )
-    keys = list(dict.fromkeys(keys))
-    try:
-        is_repackable = all(
-            each.options.get("axis", axis) == axis and summary.item(key)
-            for each, key in zip(found.arrays, keys, strict=False)
+def _notes(suggestion: Suggestion, summary: FileSetSummary) -> Iterator[str]:
+    """What to watch for in using the suggested loader."""
+    call = suggestion.x
+    assert call is not None
+    if call.options.get("unpack"):
+        yield "It is packed: unpack=True gives the real values, and NaN for missing ones."
+    first_path = summary.surveys[0].path
+    if isinstance(first_path, Url):
+        whole, options = first_path.revealed()
+        if whole != first_path or options:
+            yield "Credentials are left out of the line: add them, or `storage_options`."
+
+    keys = [array.key or "" for array in suggestion.arrays]
+    if call.key is None:  # the fields are then the file's own variables
+        keys = [*call.options["fields"], *keys[1:]]
+    x = summary.item(keys[0])
+    axis = call.options.get("axis", 0)
+    if x is None or call.options.get("stack"):
+        return
+    if x.entry.is_costly or (axis and x.entry.filters):
+        remedy = _remedy_for_chunks(suggestion, summary, list(dict.fromkeys(keys)), axis)
+        yield (
+            f"Each row of {x.key!r} shares its chunks with others, so the loader first decodes it "
+            f"into a temporary file. {remedy}"
         )
-        outputs = plan_outputs(
-            [each.file for each in summary.surveys], RepackSelection(keys, False, axis, None)
-        )[0]
-        is_repackable &= len({outputs[key].shape[0] for key in keys if key in outputs}) <= 1
+
+
+def _remedy_for_chunks(
+    suggestion: Suggestion, summary: FileSetSummary, keys: list[str], axis: int
+) -> str:
+    if not _can_repack(suggestion, summary, keys, axis):
+        return "To keep that between runs, pass cache='a/folder'."
+    files = [summary.files] if isinstance(summary.files, str) else summary.files
+    command = ["keras-h5seq", "repack", *files, "-o", "repacked.h5", "--keys", *keys]
+    if axis:
+        command.append("--axis=-1")
+    return f"To skip that in every run, repack it once:\n  {shlex.join(command)}"
+
+
+def _can_repack(
+    suggestion: Suggestion, summary: FileSetSummary, keys: list[str], axis: int
+) -> bool:
+    """Whether one `repack` of these keys would give datasets that still line up."""
+    for call, key in zip(suggestion.arrays, keys, strict=False):
+        if call.options.get("axis", axis) != axis or not summary.item(key):
+            return False
+    files = [survey.file for survey in summary.surveys]
+    try:
+        outputs, _ = plan_outputs(
+            files, RepackSelection(keys, stack=False, axis=axis, locking=None)
+        )
     except HDF5_ERRORS:  # as when files are packed differently
-        is_repackable = False
-    if not is_repackable:
-        return [*notes, f"{slow} To keep that between runs, pass cache='a/folder'."]
-    command = [
-        "keras-h5seq",
-        "repack",
-        *([summary.files] if isinstance(summary.files, str) else summary.files),
-    ]
-    command += ["-o", "repacked.h5", "--keys", *keys, *["--axis=-1"] * bool(axis)]
-    return [*notes, f"{slow} To skip that in every run, repack it once:\n  {shlex.join(command)}"]
+        return False
+    return len({outputs[key].shape[0] for key in keys if key in outputs}) <= 1

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 from keras_h5seq import H5Array
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+class MethodCall(NamedTuple):
+    name: str
+    arguments: tuple[Any, ...]
+    options: dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,29 +20,32 @@ class ArrayCall:
 
     key: str | None
     options: dict[str, Any]
-    methods: tuple[tuple[str, Arguments], ...] = ()
+    methods: tuple[MethodCall, ...] = ()
 
     @staticmethod
     def of(key: str | None, **options: Any) -> ArrayCall:
+        """A call without the options that are false, and so the defaults."""
         return ArrayCall(key, {name: value for name, value in options.items() if value})
 
     def then(self, method: str, *arguments: Any, **options: Any) -> ArrayCall:
-        return dataclasses.replace(self, methods=(*self.methods, (method, (arguments, options))))
+        methods = (*self.methods, MethodCall(method, arguments, options))
+        return dataclasses.replace(self, methods=methods)
 
     def text(self, files: Any) -> str:
-        start = _text("H5Array", (files, self.key) if self.key else (files,), self.options)
-        return start + "".join(f".{_text(name, *arguments)}" for name, arguments in self.methods)
+        arguments = (files, self.key) if self.key else (files,)
+        calls = [MethodCall("H5Array", arguments, self.options), *self.methods]
+        return ".".join(_text(*call) for call in calls)
 
     def build(self, files: Any, **settings: Any) -> H5Array:
         array = H5Array(files, self.key, **self.options, **settings)
-        for name, (arguments, options) in self.methods:
+        for name, arguments, options in self.methods:
             array = getattr(array, name)(*arguments, **options)
         return array
 
 
 @dataclasses.dataclass(frozen=True)
 class Suggestion:
-    """`reason` is one sentence. With no `x`, it says why there is no line."""
+    """The arrays for a loader, and one sentence on why. With no `x`, it says why there are none."""
 
     reason: str
     x: ArrayCall | None = None
@@ -47,25 +54,22 @@ class Suggestion:
 
     @property
     def arrays(self) -> list[ArrayCall]:
-        return [each for each in (self.x, self.y) if each]
+        return [call for call in (self.x, self.y) if call]
 
     def text(self, files: Any, batch_size: int) -> str:
-        arrays, options = self.arrays, self.arrays[0].options
-        if all(
-            e.key and not e.methods and e.options == options and set(options) <= {"stack"}
-            for e in arrays
-        ):
-            return _text(
-                "H5Sequence",
-                (files, *(e.key for e in arrays)),
-                {**options, "batch_size": batch_size},
-            )
-        sources = ", ".join(
-            f"{name}={each.text(files)}" for name, each in zip("xy", arrays, strict=False)
+        """The expression that makes the loader."""
+        arrays = self.arrays
+        options = arrays[0].options
+        are_names = all(
+            call.key and not call.methods and call.options == options for call in arrays
         )
-        return f"H5Sequence({sources}, batch_size={batch_size})"
+        if are_names and set(options) <= {"stack"}:
+            keys = [call.key for call in arrays]
+            return _text("H5Sequence", (files, *keys), {**options, "batch_size": batch_size})
+        sources = [f"{name}={call.text(files)}" for name, call in zip("xy", arrays, strict=False)]
+        return f"H5Sequence({', '.join(sources)}, batch_size={batch_size})"
 
 
 def _text(name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> str:
-    listed = [*map(repr, arguments), *(f"{key}={value!r}" for key, value in options.items())]
-    return f"{name}({', '.join(listed)})"
+    keywords = [f"{key}={value!r}" for key, value in options.items()]
+    return f"{name}({', '.join([*map(repr, arguments), *keywords])})"

@@ -45,6 +45,7 @@ class RemoteFile(MirroredFile):
     Once its server has shown a rate limit, it is fetched in few, large requests.
     """
 
+    url: Url
     is_confined = True
     can_settle = False
     is_scanned_by_thread = True
