@@ -162,7 +162,7 @@ class RowOrder:
             return take(self.members, self._positions_in_bucket(self.buckets, epoch, index))
         return take(self.members, self._positions(epoch, index))
 
-    def rows_of_each(self, epoch: int, indices: range) -> list[Rows]:
+    def rows_of_batches(self, epoch: int, indices: range) -> list[Rows]:
         """`rows` for several batches. In a plain shuffle, they are cut from one slice."""
         if not (self._is_plain_shuffle and indices.step == 1):
             return [self.rows(epoch, index) for index in indices]

@@ -28,7 +28,7 @@ Selections = list[Selection]
 
 @dataclasses.dataclass(frozen=True)
 class LoaderArrays:
-    """A loader and all its views share one.
+    """What reading ahead knows of a loader. The loader and all its views share one such record.
 
     Attributes:
         sources: The loader's lazy arrays, in the order in which a batch reads them.
@@ -94,7 +94,8 @@ class LoaderArrays:
         if not any(isinstance(part, CachedSource) for part in descendants(self.sources)):
             return
         memory_left = machine.memory_budget()
-        for stored, (requests, *_) in self.sample_requests(order, 0).items():
+        for stored, samples in self.sample_requests(order, 0).items():
+            requests = samples[0]
             rows_in_a_pass = sum(map(len, requests)) * order.per_pass
             share = min(1, rows_in_a_pass / stored.shape[0])
             is_read_whole = not requests[0].size

@@ -80,7 +80,9 @@ def _survey(arrays: LoaderArrays, course: Course) -> ArraySurvey:
     ranges = {}
     workloads = []
     for stored, samples in arrays.sample_requests(course.order, course.batches.start).items():
-        ranges[stored] = [part for part in stored.ranges() if len(part[1])]
+        ranges[stored] = [
+            (file, offsets, sizes) for file, offsets, sizes in stored.ranges() if len(offsets)
+        ]
         workloads.append(workload_of(stored, course.order, samples, ranges[stored]))
     remote_bytes = sum(workload.touched_bytes for workload in workloads if workload.is_remote)
     in_memory = [copy for copy in arrays.decoded_copies if copy.refusal and not copy.cost]

@@ -133,7 +133,7 @@ class BatchGroups:
         context = self._rows.context_for(group)
         if not context.prefetched:  # what a window holds answers only the whole group
             numbers = range(number, numbers.stop)
-        batch_rows = self.order.rows_of_each(numbers)
+        batch_rows = self.order.rows_of_batches(numbers)
         try:
             values = self._arrays.read(np.concatenate(batch_rows), context)
         except (OSError, ValueError):

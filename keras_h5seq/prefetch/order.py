@@ -1,4 +1,4 @@
-"""The order in which a loop will ask for rows, and what those requests become further down."""
+"""The order in which a loop will ask for rows, and what that asks of the stored arrays."""
 
 from __future__ import annotations
 
@@ -40,16 +40,16 @@ class ReadOrder:
     processes: int = 1
 
     def number_of(self, epoch: int, index: int) -> int | None:
-        """None for a batch that is another process's."""
+        """The number of an epoch's batch, or None if another process takes that batch."""
         step, first_index = divmod(index, self.index_step)
         if first_index != self.first_index or step >= self.per_epoch:
             return None
         return epoch * self.per_epoch + step
 
     def rows_of(self, number: int) -> Rows:
-        return self.rows_of_each(range(number, number + 1))[0]
+        return self.rows_of_batches(range(number, number + 1))[0]
 
-    def rows_of_each(self, numbers: range) -> list[Rows]:
+    def rows_of_batches(self, numbers: range) -> list[Rows]:
         """The rows of consecutive batches of one epoch."""
         epoch, step = divmod(numbers.start, self.per_epoch)
         first = self.first_index + step * self.index_step
@@ -100,7 +100,7 @@ class Grouping:
 
     def _rows(self, epoch: int, indices: range) -> list[Rows]:
         groups = (self.batches_in(epoch * self.per_epoch + index) for index in indices)
-        return [np.concatenate(self.batches.rows_of_each(numbers)) for numbers in groups]
+        return [np.concatenate(self.batches.rows_of_batches(numbers)) for numbers in groups]
 
 
 def requests_to(

@@ -69,8 +69,10 @@ class ArrayChoice:
     def cost_in_place(self) -> float:
         """The cost of reading one batch without the window."""
         workload = self.workload
-        requests = 0 if self.fits else workload.batch_requests * workload.request_bytes
-        return requests + max(workload.batch_decoding, workload.batch_bytes)
+        cost = max(workload.batch_decoding, workload.batch_bytes)
+        if not self.fits:
+            cost += workload.batch_requests * workload.request_bytes
+        return cost
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,7 +103,9 @@ class Decision:
         # A batch that would decode or fetch most of the data may as well wait for the pass.
         workloads = [choice.workload for choice in self.held]
         may_wait = any(workload.batch_decoding or workload.is_remote for workload in workloads)
-        return lead if may_wait else max(1, lead)
+        if may_wait:
+            return lead
+        return max(1, lead)
 
     @property
     def refetched_bytes(self) -> float:
@@ -128,7 +132,7 @@ def decide(workloads: Sequence[Workload], room: Room, batches_left: float = math
         losers = [choice for choice in candidates if not _gains(choice, capacity)]
         if not losers:
             for choice in candidates:
-                _hold(choice, capacity)
+                _move_to_window(choice, capacity)
             return Decision(choices, capacity)
         losers[-1].reason += ", but its rows lie too far apart for one pass to be quicker"
         candidates = [choice for choice in candidates if choice is not losers[-1]]
@@ -164,7 +168,10 @@ def _choice_without_window(workload: Workload, memory: float, disk: float) -> Ar
         way = Way.ANNOUNCED
     else:
         way = Way.IN_PLACE
-    reason = f"{in_use} fit in memory" if fits else f"{in_use} do not fit in memory"
+    if fits:
+        reason = f"{in_use} fit in memory"
+    else:
+        reason = f"{in_use} do not fit in memory"
     return ArrayChoice(workload, way, reason, fits, unkept=0)
 
 
@@ -179,7 +186,9 @@ def _are_in_order(choices: list[ArrayChoice]) -> bool:
 def _capacity(choices: list[ArrayChoice], room: Room, batches_left: float) -> int:
     """How many batches a window over these arrays holds. More than one pass saves nothing."""
     workloads = [choice.workload for choice in choices]
-    budget = room.ordered_window if _are_in_order(choices) else room.window
+    budget = room.window
+    if _are_in_order(choices):
+        budget = room.ordered_window
     batch_bytes = sum(load.batch_rows * (load.row_bytes + INDEX_BYTES) for load in workloads)
     # One 64-bit integer holds both a row's number and its position in the window.
     most_positions = min(2**61 // load.num_rows // load.batch_rows for load in workloads)
@@ -192,7 +201,7 @@ def _gains(choice: ArrayChoice, capacity: int) -> bool:
     return capacity >= 2 and _LEAST_GAIN * pass_cost <= choice.cost_in_place * capacity
 
 
-def _hold(choice: ArrayChoice, capacity: int) -> None:
+def _move_to_window(choice: ArrayChoice, capacity: int) -> None:
     cost_in_batches = choice.workload.pass_cost(capacity) / choice.cost_in_place
     choice.way = Way.WINDOW
     choice.reason += (

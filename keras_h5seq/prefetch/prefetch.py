@@ -110,7 +110,9 @@ class RowPrefetch:
         if self.window is None:
             return ENDLESS
         self.window.advance(number)
-        return self.window.memory.end if self.window.is_filling else ENDLESS
+        if self.window.is_filling:
+            return self.window.memory.end
+        return ENDLESS
 
     def close(self) -> None:
         self.is_closed = True

@@ -27,7 +27,8 @@ from keras_h5seq.system import SharedMemory
 NO_ROW = -1
 _ENTRY_BYTES = 8
 _ALIGNMENT = 64
-# The memory's first page starts with two batch numbers. From the first up to the second are held.
+# The memory's first page starts with two batch numbers: the first that is held, and the first
+# beyond those that are held.
 _LOW, _HIGH = range(2)
 
 
@@ -124,8 +125,9 @@ class WindowMemory:
         held = {
             table.array.stored: table.copy_of_batch(number - self.first) for table in self.tables
         }
-        # The batch's slots may have been given to other rows during the copy.
-        return held if self._holds(number) else {}
+        if not self._holds(number):  # its slots were given to other rows during the copy
+            return {}
+        return held
 
     def note_read(self, end: int) -> None:
         self._bounds[_HIGH] = end

@@ -62,15 +62,19 @@ class Workload:
 
     def pass_cost(self, batches: int) -> float:
         """The bytes that are streamed or decoded to read so many batches in file order."""
-        whole = self.num_rows * self.row_bytes if self.batch_decoding else self.stored_bytes
-        part = min(1, batches / self.batches) if self.is_in_order else 1
-        return whole * self.spread * part
+        whole = self.stored_bytes
+        if self.batch_decoding:
+            whole = self.num_rows * self.row_bytes
+        cost = whole * self.spread
+        if self.is_in_order:
+            cost *= min(1, batches / self.batches)
+        return cost
 
 
 def workload_of(
     stored: Source, order: ReadOrder, samples: list[Selections], ranges: list[FileRanges]
 ) -> Workload:
-    """`samples` are the requests of a few batches, and `ranges` all of the array's bytes."""
+    """The workload of `stored`, from the requests of a few batches and all of its byte ranges."""
     reader = stored.inputs[0]
     whole_rows = [[asked for asked in requests if not asked.size] for requests in samples]
     is_read_whole = any(whole_rows)
@@ -83,15 +87,19 @@ def workload_of(
     highest = max(rows[-1] for rows in batches)
     is_ascending = all(rows[-1] <= later[0] for rows, later in itertools.pairwise(batches))
     is_dense = reader.row_bytes > 0 and not reader.dtype.hasobject
+    batch_decoding = 0
+    if is_costly(reader):
+        batch_decoding = int(band_count) * reader.cost
+    stored_bytes = sum(sizes.sum().item() for _, _, sizes in ranges)
     return Workload(
         num_rows=stored.shape[0],
         row_bytes=reader.row_bytes,
-        stored_bytes=sum(sizes.sum().item() for _, _, sizes in ranges),
+        stored_bytes=stored_bytes,
         request_bytes=max(file.request_bytes for file in stored.files),
         batch_rows=_width([len(rows) for rows in batches]),
         batch_requests=1 + int(np.count_nonzero(band_steps > 1)),
         batches=order.per_pass,
-        batch_decoding=int(band_count) * reader.cost if is_costly(reader) else 0,
+        batch_decoding=batch_decoding,
         spread=(highest - lowest + 1) / stored.shape[0],
         is_remote=any(file.is_remote for file, _, _ in ranges),
         is_in_order=is_ascending and not order.is_random,

@@ -46,7 +46,7 @@ def order_of(plan: RowOrder, span: Span | None = None) -> ReadOrder:
         per_pass = math.ceil(len(plan.members) / plan.batch_size)
     return ReadOrder(
         name=plan.name,
-        rows=plan.rows_of_each,
+        rows=plan.rows_of_batches,
         per_epoch=per_epoch,
         per_pass=per_pass,
         is_random=plan.is_random,
