@@ -26,7 +26,7 @@ from keras_h5seq.array.views.pad import Padded
 from keras_h5seq.array.views.patches import Patches
 from keras_h5seq.array.views.segments import Segments
 from keras_h5seq.array.views.stitch import Stitched
-from keras_h5seq.array.views.take import taken
+from keras_h5seq.array.views.take import take_rows
 from keras_h5seq.array.views.transpose import Transposed
 from keras_h5seq.array.views.windows import Windows
 from keras_h5seq.index.paths import Files
@@ -330,7 +330,7 @@ class H5Array:
         """
         if numpy:  # such as `axis`, with which callers expect what NumPy would give
             return np.asarray(self).take(np.asarray(rows), **numpy)
-        return array_of(taken(self._lazy, rows, within))
+        return array_of(take_rows(self._lazy, rows, within))
 
     # Pieces of samples
 

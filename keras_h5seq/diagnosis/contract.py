@@ -108,7 +108,7 @@ def _attributes(loader: H5Sequence) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for name, value in state.items():
         if isinstance(value, Core):  # which is too large to pickle at each batch
-            found[name] = (id(value.sources), value.epoch, value.plan.batch_size)
+            found[name] = (id(value.sources), value.epoch, value.row_order.batch_size)
             continue
         try:
             found[name] = _pickled(value, kept=[])
@@ -159,7 +159,7 @@ def _check_epoch(loader: H5Sequence, forms: dict[str, tuple[Any, ...]]) -> None:
             f"Inputs and targets must be of equal length, but in batch {index} they have {lengths} "
             "rows.",
         )
-        is_bucketed = core_of(loader).plan.buckets is not None  # whose sizes Keras is told of
+        is_bucketed = core_of(loader).row_order.buckets is not None  # whose sizes Keras is told of
         form = {
             name: (leaf.ndim if is_bucketed else leaf.shape[1:], str(leaf.dtype))
             for name, leaf in batch.items()
@@ -190,10 +190,10 @@ def _read(loader: H5Sequence, index: int, is_redrawn: bool = False) -> dict[str,
     __tracebackhide__ = True
     before = _attributes(loader)
     random_state = _global_random_state()
-    plan = core_of(loader).plan
-    fields = {field.name: getattr(plan, field.name) for field in dataclasses.fields(RowOrder)}
+    row_order = core_of(loader).row_order
+    fields = {field.name: getattr(row_order, field.name) for field in dataclasses.fields(RowOrder)}
     watched = _WatchedOrder(**fields, is_redrawn=is_redrawn)
-    change(loader, plan=watched)
+    change(loader, row_order=watched)
     try:
         batch = loader[index]
     except Exception as error:

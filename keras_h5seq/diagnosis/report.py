@@ -75,8 +75,8 @@ def check(loader: H5Sequence, model: Any = None, *, full: bool = False) -> Repor
             f"`loader` must be an H5Sequence, but got a {type(loader).__name__}. Wrap arrays as "
             "H5Sequence(x=..., y=...)."
         )
-    plan = core_of(loader).plan
-    damage = Damage(core_of(loader).sources, pick(plan.members, plan.partition))
+    row_order = core_of(loader).row_order
+    damage = Damage(core_of(loader).sources, pick(row_order.members, row_order.partition))
     if arguments.flag("full", full):
         damage.read_all()
     with np.errstate(all="ignore"):
@@ -136,11 +136,13 @@ def _label_problems(
         return
     if not is_wide:
         yield from data_checks.counts_from_one(name, classes)
-    plan = core_of(loader).plan
+    row_order = core_of(loader).row_order
     has_sample_weights = len(sample.batch) >= 3
-    if not (has_sample_weights or plan.draw or plan.mix):  # which may even the classes out
+    if not (
+        has_sample_weights or row_order.draw or row_order.mix
+    ):  # which may even the classes out
         yield from data_checks.imbalanced(name, classes)
-    if loader.training and not plan.is_random and data_checks.is_sorted(classes):
+    if loader.training and not row_order.is_random and data_checks.is_sorted(classes):
         yield (
             f"The labels in `{name}` are sorted and shuffling is off, so each batch holds few "
             "classes and the model will forget the others. Pass shuffle=True to the loader."

@@ -91,9 +91,9 @@ def _random_positions(loader: Loader, size: int) -> Rows:
     rows_that_fit = max(2, _MOST_BYTES // max(1, core.sources.row_bytes))
     count = min(size, _MOST_ROWS, rows_that_fit)
     rng = np.random.default_rng(0)
-    chances = core.plan.chances()
+    chances = core.row_order.chances()
     if chances is not None:
-        chances = chances[core.plan.partition.start : core.plan.partition.stop]
+        chances = chances[core.row_order.partition.start : core.row_order.partition.stop]
         if chances.any():
             return rng.choice(size, count, p=chances / chances.sum())
     positions = rng.choice(size, count, replace=False)
@@ -104,20 +104,22 @@ def _random_positions(loader: Loader, size: int) -> Rows:
 
 def _read_batches(loader: Loader, positions: Rows, damage: Damage) -> list[_SampledBatch]:
     """Batches of the rows at `positions`, until they have taken too much memory or time."""
-    plan = core_of(loader).plan
+    row_order = core_of(loader).row_order
 
     def view_on(picked: Rows) -> Loader:
         """A view that reads these rows as the loader does in training, augmentation included."""
-        return view_of(loader, plan.ordered().but(members=pick(damage.members, picked), shards=()))
+        return view_of(
+            loader, row_order.ordered().replace(members=pick(damage.members, picked), shards=())
+        )
 
     view = view_on(positions)
     sampled = []
     nbytes = 0
     deadline = None
-    starts = range(0, len(positions), plan.batch_size)
+    starts = range(0, len(positions), row_order.batch_size)
     with notify.progress("Sampling", len(starts)) as advance:
         for index, start in enumerate(starts):
-            picked = positions[start : start + plan.batch_size]
+            picked = positions[start : start + row_order.batch_size]
             try:
                 batch = view[index]
             except (OSError, ValueError):

@@ -67,7 +67,7 @@ class Catalog:
         owners = self.owners[datasets]
         return Catalog(self.files, keys, owners, count_before(cuts), "listed", "listed")
 
-    def taken(self, rows: Rows) -> Catalog:
+    def take(self, rows: Rows) -> Catalog:
         """The catalog of `array[rows]`."""
         return dataclasses.replace(self, picks=self._stored_rows(rows), parts=())
 

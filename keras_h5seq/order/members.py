@@ -76,7 +76,7 @@ def take(members: Members, positions: Rows) -> Rows:
     return members.at(positions)
 
 
-def listed(members: Members, purpose: str) -> Rows:
+def member_rows(members: Members, purpose: str) -> Rows:
     """Every member's row number. Raises if `purpose`, at four numbers a row, would not fit."""
     remedy = "Take a `subset` first, or split without shuffle, stratify and groups."
     machine.require_memory(32 * len(members), f"{purpose} for {len(members):,} rows", remedy)

@@ -10,7 +10,12 @@ from keras_h5seq.rows import ceil_div
 
 
 def recut(
-    plan: RowOrder, position: Position, served: int, chain_rows: int, share: Share, per_epoch: int
+    row_order: RowOrder,
+    position: Position,
+    served: int,
+    chain_rows: int,
+    share: Share,
+    per_epoch: int,
 ) -> tuple[RowOrder, Position]:
     """A row order whose epoch ends with the rows not yet served, and the position where those begin.
 
@@ -19,19 +24,22 @@ def recut(
         chain_rows: In an endless chain, the rows that the epoch had still to serve.
         per_epoch: The steps of a whole epoch, for this `share`.
     """
-    if plan.chain_steps:
-        steps_left = ceil_div(chain_rows, plan.step_rows * share.count)
+    if row_order.chain_steps:
+        steps_left = ceil_div(chain_rows, row_order.step_rows * share.count)
     else:
-        batches_left, short_rows = divmod(plan.rows_left(served), plan.batch_size)
-        if short_rows and not plan.drop_remainder and share.can_split(short_rows):
+        batches_left, short_rows = divmod(row_order.rows_left(served), row_order.batch_size)
+        if short_rows and not row_order.drop_remainder and share.can_split(short_rows):
             batches_left += 1
         steps_left = batches_left // share.count
     batches = max(0, per_epoch - steps_left) * share.count
     position = dataclasses.replace(position, batches=batches)
-    if plan.is_recut_at(position.epoch, batches) and plan.served(position.epoch, batches) == served:
-        return plan, position
+    if (
+        row_order.is_recut_at(position.epoch, batches)
+        and row_order.served(position.epoch, batches) == served
+    ):
+        return row_order, position
     if served:
-        return plan.but(recut=Recut(position.epoch, batches, served)), position
-    if plan.recut:
-        return plan.without_recut(), position
-    return plan, position
+        return row_order.replace(recut=Recut(position.epoch, batches, served)), position
+    if row_order.recut:
+        return row_order.without_recut(), position
+    return row_order, position

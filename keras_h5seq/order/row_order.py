@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from keras_h5seq.order.buckets import Buckets, Cut
-from keras_h5seq.order.members import Members, listed, take
+from keras_h5seq.order.members import Members, member_rows, take
 from keras_h5seq.order.mixing import Mix
 from keras_h5seq.order.permutation import PermutationCache
 from keras_h5seq.order.streams import Stream, generator
@@ -77,17 +77,17 @@ class RowOrder:
     name: bytes = dataclasses.field(default_factory=lambda: os.urandom(12))
     permutations: PermutationCache = dataclasses.field(default_factory=PermutationCache, repr=False)
 
-    def but(self, **changes: Any) -> RowOrder:
+    def replace(self, **changes: Any) -> RowOrder:
         """Another row order with these changes. It has a new name, and a recut only if given one."""
         changes.setdefault("recut", None)
         return dataclasses.replace(self, name=os.urandom(12), **changes)
 
     def without_recut(self) -> RowOrder:
         """The same rows, cut into batches from the top of the epoch again."""
-        return self.but(recut=None)
+        return self.replace(recut=None)
 
     def ordered(self, drop_remainder: bool = False) -> RowOrder:
-        return self.but(
+        return self.replace(
             shuffle=False,
             drop_remainder=drop_remainder,
             steps=None,
@@ -102,14 +102,16 @@ class RowOrder:
         """A row order that draws by `weights`, which are for all members or for the partition."""
         cumulative = np.cumsum(weights / weights.max())
         start = 0 if len(weights) == len(self.members) else self.partition.start
-        return self.but(draw=Draw(start, cumulative / cumulative[-1]), mix=None, is_ordered=False)
+        return self.replace(
+            draw=Draw(start, cumulative / cumulative[-1]), mix=None, is_ordered=False
+        )
 
     @cached_property
     def buckets(self) -> Buckets | None:
         if self.bucketing is None:
             return None
         sizes, count = self.bucketing
-        return Buckets.of(sizes[listed(self.members, "bucket()")], count)
+        return Buckets.of(sizes[member_rows(self.members, "bucket()")], count)
 
     def bucket_of(self, row: int) -> int:
         """The bucket of a row that is a member."""

@@ -47,7 +47,7 @@ class Span:
             of an unshuffled loader.
     """
 
-    plan: RowOrder
+    row_order: RowOrder
     start: Position
     length: int
     per_epoch: int

@@ -87,7 +87,7 @@ def workload_of(
     highest = max(rows[-1] for rows in batches)
     is_ascending = all(rows[-1] <= later[0] for rows, later in itertools.pairwise(batches))
     is_dense = reader.row_bytes > 0 and not reader.dtype.hasobject
-    batch_decoding = 0
+    batch_decoding = 0.0
     if is_costly(reader):
         batch_decoding = int(band_count) * reader.cost
     stored_bytes = sum(sizes.sum().item() for _, _, sizes in ranges)

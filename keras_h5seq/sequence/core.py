@@ -53,7 +53,7 @@ class Core:
 
     manager: WorkerManager  # first, and so dropped first: workers end before their files go
     sources: Sources
-    plan: RowOrder
+    row_order: RowOrder
     progress: Progress
     is_training: bool = True
 
@@ -99,14 +99,14 @@ def note_progress(loader: Loader, **changes: Any) -> None:
     change(loader, progress=dataclasses.replace(loader._core.progress, **changes))
 
 
-def view_of(loader: L, plan: RowOrder, epoch: int | None = None, **changes: Any) -> L:
+def view_of(loader: L, row_order: RowOrder, epoch: int | None = None, **changes: Any) -> L:
     """A loader with another row order, at the top of an epoch. It shares all else with this one."""
     # Not `copy.copy`, which would lose whatever a subclass's `__getstate__` leaves out.
     view = object.__new__(type(loader))
     view.__dict__.update(vars(loader))
     if epoch is None:
         epoch = loader._core.epoch
-    change(view, plan=plan, progress=Progress(Position(epoch)), **changes)
+    change(view, row_order=row_order, progress=Progress(Position(epoch)), **changes)
     return view
 
 

@@ -15,7 +15,7 @@ from keras_h5seq import arguments, machine, notify
 from keras_h5seq.array.views.pad import Padded, require_room
 from keras_h5seq.index.paths import Files
 from keras_h5seq.opening.request import CacheOption
-from keras_h5seq.order.members import Members, listed, pick
+from keras_h5seq.order.members import Members, member_rows, pick
 from keras_h5seq.order.row_order import Bucketing, RowOrder
 from keras_h5seq.order.span import Position
 from keras_h5seq.rows import Rows
@@ -118,7 +118,7 @@ class H5Sequence(Loader):
         if steps_per_epoch is not None:
             steps_per_epoch = arguments.integer("steps_per_epoch", steps_per_epoch, minimum=1)
         # The arguments are checked before any file is opened, and the rows are filled in after.
-        plan = RowOrder(
+        row_order = RowOrder(
             members=range(0),
             batch_size=arguments.integer("batch_size", batch_size, minimum=1),
             shuffle=arguments.flag("shuffle", shuffle),
@@ -139,8 +139,8 @@ class H5Sequence(Loader):
             on_bad_files=on_bad_files,
         )
         sources = Sources(parts)
-        plan = _validated(plan.but(members=range(sources.num_rows)), sources)
-        self._core = Core(WorkerManager(), sources, plan, Progress(Position(0)))
+        row_order = _validated(row_order.replace(members=range(sources.num_rows)), sources)
+        self._core = Core(WorkerManager(), sources, row_order, Progress(Position(0)))
         if shuffle and block_size > 1 and batch_size < _FEWEST_RUNS * block_size:
             notify.warn(
                 f"With block_size={block_size}, a batch of {batch_size} holds fewer than "
@@ -155,12 +155,12 @@ class H5Sequence(Loader):
         if index == 0 and (view := self._view_for_caller()) is not self:
             return H5Sequence.__getitem__(view, index)
         core = self._core
-        if type(index) is not int or not 0 <= index < core.plan.num_batches:
+        if type(index) is not int or not 0 <= index < core.row_order.num_batches:
             index = self._checked_index(index)
-        batch, rows = core.sources.batch(core.plan, core.epoch, index)
+        batch, rows = core.sources.batch(core.row_order, core.epoch, index)
         is_numeric = core.sources.is_numeric
         if overrides(self, "preprocess"):  # making the generator costs as much as a small batch
-            rng = core.plan.preprocess_rng(core.epoch, index)
+            rng = core.row_order.preprocess_rng(core.epoch, index)
             result = self.preprocess(batch, rng, self.training)
             batch = batches.validate_batch(result, len(batch), len(rows))
             is_numeric = False
@@ -189,13 +189,15 @@ class H5Sequence(Loader):
         With no index, all the rows of this view, in the order of `ordered()`.
         """
         if index is None:
-            return listed(pick(self._plan.members, self._plan.partition), "rows()").copy()
-        return self._plan.rows(self.epoch, self._checked_index(index)).copy()
+            return member_rows(
+                pick(self._core.row_order.members, self._core.row_order.partition), "rows()"
+            ).copy()
+        return self._core.row_order.rows(self.epoch, self._checked_index(index)).copy()
 
     def __len__(self) -> int:
         """The number of batches in an epoch."""
         self._view_for_caller()  # which warns if Keras is scoring a shuffled loader
-        return len(self._plan)
+        return len(self._core.row_order)
 
     def __iter__(self) -> Iterator[Batch]:
         """The batches of the present epoch. It does not move on to the next, as `epochs` does."""
@@ -204,7 +206,7 @@ class H5Sequence(Loader):
     @property
     def num_samples(self) -> int:
         """The number of rows in this view."""
-        return self._plan.num_samples
+        return self._core.row_order.num_samples
 
     @property
     def training(self) -> bool:
@@ -214,14 +216,16 @@ class H5Sequence(Loader):
     @property
     def batch_size(self) -> int:
         """The rows in a batch. It may be set; a loop that is under way keeps the size it began with."""
-        return self._plan.batch_size
+        return self._core.row_order.batch_size
 
     @batch_size.setter
     def batch_size(self, size: int) -> None:
         if is_initialised(self):  # subclasses often note it before calling `super().__init__`
             size = arguments.integer("batch_size", size, minimum=1)
             if size != self.batch_size:
-                set_row_order(self, _validated(self._plan.but(batch_size=size), self._sources))
+                set_row_order(
+                    self, _validated(self._core.row_order.replace(batch_size=size), self._sources)
+                )
 
     @property
     def shuffle(self) -> Any:
@@ -251,11 +255,11 @@ class H5Sequence(Loader):
     @epoch.setter
     def epoch(self, epoch: int) -> None:
         epoch = arguments.integer("epoch", epoch, minimum=0)
-        plan = self._plan
+        row_order = self._core.row_order
         # Only an endless chain goes on, in later epochs, from where it was resumed.
-        if plan.recut and (epoch <= plan.recut.epoch or not plan.chain_steps):
-            plan = plan.without_recut()
-        change(self, plan=plan, progress=Progress(Position(epoch)))
+        if row_order.recut and (epoch <= row_order.recut.epoch or not row_order.chain_steps):
+            row_order = row_order.without_recut()
+        change(self, row_order=row_order, progress=Progress(Position(epoch)))
 
     def on_epoch_begin(self) -> None:
         """Called before each training epoch by `fit` and `epochs`. Override it as you need."""
@@ -324,8 +328,8 @@ class H5Sequence(Loader):
 
     def ordered(self: Self, *, drop_remainder: bool = False) -> Self:
         """A view with each row once, in order, and `training=False`."""
-        plan = self._plan.ordered(arguments.flag("drop_remainder", drop_remainder))
-        return view_of(self, _validated(plan, self._sources), is_training=False)
+        row_order = self._core.row_order.ordered(arguments.flag("drop_remainder", drop_remainder))
+        return view_of(self, _validated(row_order, self._sources), is_training=False)
 
     def subset(self: Self, indices: slice | ArrayLike) -> Self:
         """A view of the rows at a slice, index list or mask of positions in this view."""
@@ -335,7 +339,7 @@ class H5Sequence(Loader):
             if positions.ndim != 1:
                 raise IndexError(f"`indices` must be 1-D, but has shape {positions.shape}.")
             positions = positions.copy()  # the caller may reuse the array
-        return self._view_of_rows(pick(self._plan.members, positions))
+        return self._view_of_rows(pick(self._core.row_order.members, positions))
 
     def split(
         self: Self,
@@ -359,7 +363,9 @@ class H5Sequence(Loader):
         """
         self._require_fixed_rows("split")
         rules = rules_of(self, shuffle, stratify, groups)
-        train, validation = split_members(self._sources, self._plan, validation_split, rules)
+        train, validation = split_members(
+            self._sources, self._core.row_order, validation_split, rules
+        )
         return self._pair_of_views(train, validation)
 
     def folds(
@@ -377,7 +383,7 @@ class H5Sequence(Loader):
         self._require_fixed_rows("folds")
         count = arguments.integer("count", count, minimum=2)
         rules = rules_of(self, shuffle, stratify, groups)
-        pairs = fold_members(self._sources, self._plan, count, rules)
+        pairs = fold_members(self._sources, self._core.row_order, count, rules)
         return [self._pair_of_views(train, validation) for train, validation in pairs]
 
     def bucket(self: Self, count: int = 8) -> Self:
@@ -387,13 +393,13 @@ class H5Sequence(Loader):
         """
         sizes = self._sources.sizes_to_bucket()
         bucketing = Bucketing(sizes, arguments.integer("count", count, minimum=1))
-        if self._plan.mix:
+        if self._core.row_order.mix:
             raise ValueError(
                 "mix() and bucket() each decide what a batch holds. Use one of the two."
             )
-        if self._plan.is_ordered:  # predictions must stay in row order
-            return self._view(self._plan)
-        return self._view(self._plan.but(bucketing=bucketing))
+        if self._core.row_order.is_ordered:  # predictions must stay in row order
+            return self._view(self._core.row_order)
+        return self._view(self._core.row_order.replace(bucketing=bucketing))
 
     def resample(self: Self, weights: ArrayLike | Literal["balanced"]) -> Self:
         """A view that trains on rows that are drawn with replacement.
@@ -431,7 +437,9 @@ class H5Sequence(Loader):
         count = arguments.integer("count", count, minimum=1)
         if index >= count:
             raise ValueError(f"`index` must be less than count={count}, but got {index}.")
-        return self._view(self._plan.but(shards=(*self._plan.shards, (index, count))))
+        return self._view(
+            self._core.row_order.replace(shards=(*self._core.row_order.shards, (index, count)))
+        )
 
     # Whole passes
 
@@ -475,7 +483,7 @@ class H5Sequence(Loader):
             f"{name}: {source.shape[1:]} {source.dtype}" for name, source in self._sources.named
         )
         noun = "batch" if len(self) == 1 else "batches"
-        order = "shuffled" if self._plan.is_random else "in order"
+        order = "shuffled" if self._core.row_order.is_random else "in order"
         return (
             f"<{type(self).__name__}: {self.num_samples:,} samples, {len(self):,} {noun} of "
             f"{self.batch_size:,}, {order}; {stored}>"
@@ -484,17 +492,13 @@ class H5Sequence(Loader):
     # Inside
 
     @property
-    def _plan(self) -> RowOrder:
-        return self._core.plan
-
-    @property
     def _sources(self) -> Sources:
         return self._core.sources
 
     def _get_setting(self, name: str) -> Any:
         if name in vars(self):
             return vars(self)[name]
-        return getattr(self._plan, name)
+        return getattr(self._core.row_order, name)
 
     def _set_setting(self, name: str, given: Any, check: Callable[[str, Any], Any]) -> None:
         """Set `seed` or `shuffle`, unless a subclass is using that name for something of its own."""
@@ -503,64 +507,66 @@ class H5Sequence(Loader):
             return
         value = check(name, given)
         self.__dict__.pop(name, None)
-        if value != getattr(self._plan, name):
-            stays_ordered = self._plan.is_ordered and name == "seed"
-            set_row_order(self, self._plan.but(**{name: value}, is_ordered=stays_ordered))
+        if value != getattr(self._core.row_order, name):
+            stays_ordered = self._core.row_order.is_ordered and name == "seed"
+            set_row_order(
+                self, self._core.row_order.replace(**{name: value}, is_ordered=stays_ordered)
+            )
 
     def _view_for_caller(self: Self) -> Self:
         """The view to serve if Keras reads this loader directly, and not through a `KerasDataset`.
 
         That happens in a layer's `adapt`, and if the user wraps the loader in another dataset.
         """
-        if self._plan.is_ordered:
+        if self._core.row_order.is_ordered:
             return self
         if lifecycle.keras_function_reading(self) == "adapt":
             return self.ordered()
-        if self._plan.is_random:
+        if self._core.row_order.is_random:
             lifecycle.warn_if_wrapped()
         return self
 
     def _checked_index(self, index: int) -> int:
-        count = len(self._plan)
+        count = len(self._core.row_order)
         if type(index) is not int:
             index = arguments.integer("index", index)
         if not -count <= index < count:
             raise IndexError(f"Batch {index} is out of range for a loader of {count:,} batches.")
         return index % count
 
-    def _view(self: Self, plan: RowOrder) -> Self:
-        return view_of(self, _validated(plan, self._sources))
+    def _view(self: Self, row_order: RowOrder) -> Self:
+        return view_of(self, _validated(row_order, self._sources))
 
     def _view_of_rows(self: Self, members: Members) -> Self:
-        return self._view(self._plan.but(members=members))
+        return self._view(self._core.row_order.replace(members=members))
 
     def _pair_of_views(self: Self, train: Members, validation: Members) -> tuple[Self, Self]:
         return self._view_of_rows(train), self.ordered()._view_of_rows(validation)
 
     def _require_fixed_rows(self, method: str) -> None:
-        if self._plan.shards or self._plan.draw or self._plan.mix:
+        if self._core.row_order.shards or self._core.row_order.draw or self._core.row_order.mix:
             raise ValueError(
                 f"`{method}` cannot follow `resample` or `shard`, nor `mix`, whose rows change "
                 f"with each epoch. Call `{method}` first."
             )
 
 
-def _validated(plan: RowOrder, sources: Sources) -> RowOrder:
-    """`plan`, if it has batches and one of them fits in memory. Otherwise it raises."""
-    if not plan.has_batches:
+def _validated(row_order: RowOrder, sources: Sources) -> RowOrder:
+    """`row_order`, if it has batches and one of them fits in memory. Otherwise it raises."""
+    if not row_order.has_batches:
         raise ValueError(
-            f"A loader needs at least one batch, but this one has {plan.num_samples or 'no'} "
-            f"rows of {sources.label('x')}, at batch_size={plan.batch_size} with "
-            f"drop_remainder={plan.drop_remainder}. Pick more rows, or keep the short batch."
+            f"A loader needs at least one batch, but this one has {row_order.num_samples or 'no'} "
+            f"rows of {sources.label('x')}, at batch_size={row_order.batch_size} with "
+            f"drop_remainder={row_order.drop_remainder}. Pick more rows, or keep the short batch."
         )
-    if plan.mix and plan.batch_size % plan.mix.together:
+    if row_order.mix and row_order.batch_size % row_order.mix.together:
         raise ValueError(
-            f"Under mix(together={plan.mix.together}), `batch_size` must be a multiple of that, "
-            f"but is {plan.batch_size}."
+            f"Under mix(together={row_order.mix.together}), `batch_size` must be a multiple of that, "
+            f"but is {row_order.batch_size}."
         )
-    largest = plan.batch_size
-    if not plan.chain_steps:
-        largest = min(largest, plan.num_samples)
+    largest = row_order.batch_size
+    if not row_order.chain_steps:
+        largest = min(largest, row_order.num_samples)
     for _, source in sources.named:
         if isinstance(source, Padded):
             require_room(source, largest)
@@ -569,4 +575,4 @@ def _validated(plan: RowOrder, sources: Sources) -> RowOrder:
         f"A batch of {largest:,} rows of {sources.label('x')}",
         "Lower `batch_size`, or read part of each sample with `select` or patches().",
     )
-    return plan
+    return row_order

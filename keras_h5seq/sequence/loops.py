@@ -26,12 +26,12 @@ class _BatchCounter:
         fit_to_share(loader, Share(), count, is_permuted=False)
         core = core_of(loader)
         start = core.progress.start
-        self.span = Span(core.plan, start, length=count - start.batches, per_epoch=count)
+        self.span = Span(core.row_order, start, length=count - start.batches, per_epoch=count)
         self.handed = 0
 
     def __call__(self) -> tuple[RowOrder, Position]:
         batches = self.span.start.batches + self.handed
-        return self.span.plan, Position(self.span.start.epoch, batches, steps=batches)
+        return self.span.row_order, Position(self.span.start.epoch, batches, steps=batches)
 
 
 def one_pass(loader: Loader) -> Iterator[Any]:
@@ -47,9 +47,13 @@ def one_pass(loader: Loader) -> Iterator[Any]:
         if counter.span.start.batches == 0:
             passes += 1
         note_progress(loader, passes=passes, is_resumed=False)
-        if core.plan.recut and core.plan.recut.epoch == core.epoch and not core.plan.chain_steps:
-            change(loader, plan=core.plan.without_recut())  # the next pass is a whole one
-        if passes == _SUSPECT_PASSES and core.plan.is_random:
+        if (
+            core.row_order.recut
+            and core.row_order.recut.epoch == core.epoch
+            and not core.row_order.chain_steps
+        ):
+            change(loader, row_order=core.row_order.without_recut())  # the next pass is a whole one
+        if passes == _SUSPECT_PASSES and core.row_order.is_random:
             notify.warn(
                 "This is the third pass over a shuffled loader in one epoch, and nothing has "
                 "reshuffled it, so each pass had the same batches. Loop over loader.epochs(count), "

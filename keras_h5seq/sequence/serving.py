@@ -16,7 +16,7 @@ from keras_h5seq.prefetch.prefetch import Prefetch
 from keras_h5seq.sequence import batches
 from keras_h5seq.sequence.core import Loader, core_of, has_hooks, overrides, setting_of, view_of
 from keras_h5seq.sequence.runs import Run
-from keras_h5seq.sequence.sources import order_of
+from keras_h5seq.sequence.sources import read_order_of
 from keras_h5seq.workers.ahead import ReadAhead
 from keras_h5seq.workers.failures import add_note
 
@@ -63,9 +63,9 @@ class Steps:
         """A step's batch and its rows, for a message."""
         epoch, index = self.span.place(step)
         text = f"batch {index} of epoch {epoch}"
-        if index >= len(self.span.plan):  # a subclass with a `__len__` of its own
+        if index >= len(self.span.row_order):  # a subclass with a `__len__` of its own
             return text
-        rows = self.span.plan.rows(epoch, index).tolist()
+        rows = self.span.row_order.rows(epoch, index).tolist()
         named = str(rows[:_ROWS_NAMED])
         if len(rows) > _ROWS_NAMED:
             named += f" and {len(rows) - _ROWS_NAMED:,} more"
@@ -103,11 +103,11 @@ class Steps:
             else:
                 if self._is_current(epoch):
                     return batch
-        return view_of(self.loader, self.span.plan, epoch)[index]
+        return view_of(self.loader, self.span.row_order, epoch)[index]
 
     def _is_current(self, epoch: int) -> bool:
         core = core_of(self.loader)
-        return core.plan is self.span.plan and core.epoch == epoch
+        return core.row_order is self.span.row_order and core.epoch == epoch
 
 
 class Loop:
@@ -124,7 +124,7 @@ class Loop:
         self._steps = steps
         self._sources = core.sources
         self._setting = setting_of(steps.loader)
-        self._order = order_of(span.plan, span)
+        self._order = read_order_of(span.row_order, span)
         steps_taken = span.start.batches // span.share.count
         self._first = span.start.epoch * self._order.per_epoch + steps_taken
         self._is_closed = False
@@ -174,7 +174,7 @@ class Loop:
     def _new_prefetch(self, step: int) -> Prefetch:
         span = self._steps.span
         numbers = range(self._first + step, self._first + span.length)
-        is_bucketed = span.plan.bucketing is not None
+        is_bucketed = span.row_order.bucketing is not None
         return self._run.new_prefetch(self._order, numbers, self._setting, is_bucketed=is_bucketed)
 
     def _renew_prefetch(self, step: int) -> None:
@@ -194,14 +194,14 @@ def take_without_prefetch(steps: Steps, step: int) -> Any:
     """One batch outside of any loop. Unlike `loader[i]`, such requests never start a prefetch."""
     span = steps.span
     with contextlib.closing(Run(core_of(steps.loader).sources, loops=0)) as run:
-        run.hold_off(order_of(span.plan, span))
+        run.hold_off(read_order_of(span.row_order, span))
         return steps(step)
 
 
 def prepare(loader: Loader) -> None:
     """Before an epoch: notice changed files, and make the copies that it needs."""
     core = core_of(loader)
-    core.sources.prepare(core.plan)
+    core.sources.prepare(core.row_order)
 
 
 def finish_epoch(loader: Loader) -> None:

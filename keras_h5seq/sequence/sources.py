@@ -31,25 +31,25 @@ from keras_h5seq.sequence import nests
 from keras_h5seq.sequence.parts import LoaderSource
 
 
-def order_of(plan: RowOrder, span: Span | None = None) -> ReadOrder:
+def read_order_of(row_order: RowOrder, span: Span | None = None) -> ReadOrder:
     """The order in which a loop over `span` asks for rows; by default, a plain loop."""
     share = span.share if span else Share()
-    per_epoch = max(1, len(plan) // share.count)
+    per_epoch = max(1, len(row_order) // share.count)
     is_predictable = True
     if span:
-        # A subclass's own `__len__` may promise more batches than the plan has.
+        # A subclass's own `__len__` may promise more batches than the row order has.
         # A subclass's own `__len__` may promise more batches than there are.
         per_epoch = max(1, min(per_epoch, span.per_epoch))
-    shards = math.prod(count for _, count in plan.shards)
-    per_pass = len(plan)
-    if plan.is_random:
-        per_pass = math.ceil(len(plan.members) / plan.batch_size)
+    shards = math.prod(count for _, count in row_order.shards)
+    per_pass = len(row_order)
+    if row_order.is_random:
+        per_pass = math.ceil(len(row_order.members) / row_order.batch_size)
     return ReadOrder(
-        name=plan.name,
-        rows=plan.rows_of_batches,
+        name=row_order.name,
+        rows=row_order.rows_of_batches,
         per_epoch=per_epoch,
         per_pass=per_pass,
-        is_random=plan.is_random,
+        is_random=row_order.is_random,
         is_predictable=is_predictable,
         first_index=share.index,
         index_step=share.count,
@@ -110,11 +110,11 @@ class Sources:
     def overlaps(self) -> list[Overlap]:
         return [overlap for lazy in self._lazies for overlap in lazy.overlaps()]
 
-    def batch(self, plan: RowOrder, epoch: int, index: int) -> tuple[Any, Rows]:
+    def batch(self, row_order: RowOrder, epoch: int, index: int) -> tuple[Any, Rows]:
         """All parts of a batch, and its row numbers. It uses whatever was read ahead for it."""
         context = None
         for prefetch in self.registry.running:
-            if prefetch.order.name != plan.name:
+            if prefetch.order.name != row_order.name:
                 continue
             number = prefetch.order.number_of(epoch, index)
             if number is None:
@@ -124,11 +124,11 @@ class Sources:
                 return self.as_parts(lazy_values, rows), rows
             if not (context and context.prefetched):
                 context = prefetch.context_for(number)
-        context = context or self._indexing_loop(plan).context_for(epoch, index)
-        rows = plan.rows(epoch, index)
+        context = context or self._indexing_loop(row_order).context_for(epoch, index)
+        rows = row_order.rows(epoch, index)
         sources = self
-        if plan.bucketing is not None:
-            sources = self.in_buckets(plan)[plan.bucket_of(rows[0])]
+        if row_order.bucketing is not None:
+            sources = self.in_buckets(row_order)[row_order.bucket_of(rows[0])]
         return sources.as_parts(_read_all(sources._lazies, rows, context), rows), rows
 
     def as_parts(self, lazy_values: Sequence[Array], rows: Rows) -> Any:
@@ -158,16 +158,16 @@ class Sources:
             "padded. Pass x=H5Array(..., ragged=True).pad()."
         )
 
-    def in_buckets(self, plan: RowOrder) -> list[Sources]:
+    def in_buckets(self, row_order: RowOrder) -> list[Sources]:
         """For each bucket, these sources padded only as far as its rows need."""
-        buckets = plan.buckets
+        buckets = row_order.buckets
         assert buckets is not None
         known = self._narrowed or weakref.WeakKeyDictionary()
         if buckets not in known:
             narrowed = []
             for number in range(len(buckets.counts)):
                 positions = np.flatnonzero(buckets.numbers == number)
-                narrowed.append(self._narrowed_to(take(plan.members, positions)))
+                narrowed.append(self._narrowed_to(take(row_order.members, positions)))
             known[buckets] = narrowed
             self._narrowed = known
         return known[buckets]
@@ -199,11 +199,11 @@ class Sources:
             return source.label
         return "the array in memory"
 
-    def prepare(self, plan: RowOrder) -> None:
+    def prepare(self, row_order: RowOrder) -> None:
         """Notice changed files and make copies here, once, and not in each worker."""
         for stored in self.stored:
             stored.refresh()
-        self.arrays.prepare_copies(order_of(plan))
+        self.arrays.prepare_copies(read_order_of(row_order))
 
     def join_arrays(self) -> None:
         """Until `close`, keep anyone else from removing the arrays' temporary copies."""
@@ -227,11 +227,11 @@ class Sources:
         self._is_flat = self.is_numeric and all(isinstance(part, Lazy) for part in parts)
         self._narrowed = None
 
-    def _indexing_loop(self, plan: RowOrder) -> IndexingLoop:
-        loop = self.registry.indexed.get(plan.name)
+    def _indexing_loop(self, row_order: RowOrder) -> IndexingLoop:
+        loop = self.registry.indexed.get(row_order.name)
         if loop is None:
             self.join_arrays()
-            loop = self.registry.begin_indexing(self.arrays, order_of(plan))
+            loop = self.registry.begin_indexing(self.arrays, read_order_of(row_order))
         return loop
 
     def _narrowed_to(self, rows: Rows) -> Sources:

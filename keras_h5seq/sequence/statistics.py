@@ -35,7 +35,7 @@ def targets_of(loader: Loader) -> Any:
         sources = core_of(loader).sources
         stored = [source for _, source in nests.leaves(_targets_in(sources.parts), "y")]
         values_in_row = sum(math.prod(source.shape[1:]) for source in stored)
-        blocks = _blocks(core_of(view).plan, values_in_row)
+        blocks = _blocks(core_of(view).row_order, values_in_row)
         pieces = (_read_and_cast(sources, rows, _Y) for rows in blocks)
     return _collected(pieces, view.num_samples)
 
@@ -51,7 +51,9 @@ def stats_of(loader: Loader, axis: Axis, preprocessed: bool | None) -> StatsOfIn
         )
     core = core_of(loader)
     x = core.sources.parts[_X]
-    results = [_of_source(name, source, core.plan, axis) for name, source in nests.leaves(x, "x")]
+    results = [
+        _of_source(name, source, core.row_order, axis) for name, source in nests.leaves(x, "x")
+    ]
     return _nested_like(x, results)
 
 
@@ -112,19 +114,19 @@ def _of_batches(view: Loader, axis: Axis) -> StatsOfInputs:
     return _nested_like(x, [running.result() for running in stats.values()])
 
 
-def _of_source(name: str, source: LoaderSource, plan: RowOrder, axis: Axis) -> Stats:
+def _of_source(name: str, source: LoaderSource, row_order: RowOrder, axis: Axis) -> Stats:
     """The statistics of one stored input, without any padding."""
     if isinstance(source, Lazy):
         source = source.unpadded() or source
         if source.is_ragged:
-            return _of_ragged_source(name, source, plan, axis)
+            return _of_ragged_source(name, source, row_order, axis)
     stats = RunningStats(name, source.shape, source.dtype, axis)
-    for block in _read_blocks(source, plan, math.prod(source.shape[1:])):
+    for block in _read_blocks(source, row_order, math.prod(source.shape[1:])):
         stats.add(block)
     return stats.result()
 
 
-def _of_ragged_source(name: str, source: Lazy, plan: RowOrder, axis: Axis) -> Stats:
+def _of_ragged_source(name: str, source: Lazy, row_order: RowOrder, axis: Axis) -> Stats:
     shapes = source.shapes()
     varies = (shapes != shapes[0]).any(axis=0)
     shape = (len(shapes), *np.where(varies, 1, shapes[0]).tolist())
@@ -133,7 +135,7 @@ def _of_ragged_source(name: str, source: Lazy, plan: RowOrder, axis: Axis) -> St
         raise ValueError(
             f"`axis` must name axes that all samples of `{name}` have alike, but got {axis!r}."
         )
-    for block in _read_blocks(source, plan, int(shapes.prod(axis=1).max())):
+    for block in _read_blocks(source, row_order, int(shapes.prod(axis=1).max())):
         for sample in block:
             stats.add(sample[None])
     return stats.result()
@@ -146,17 +148,17 @@ def _feature_axis(axis: Axis, sample_shapes: Rows | None) -> Axis:
     return axis
 
 
-def _read_blocks(source: LoaderSource, plan: RowOrder, values_in_row: int) -> Iterator[Array]:
-    with notify.progress("Computing statistics", len(plan.partition)) as advance:
-        for rows in _blocks(plan, values_in_row):
+def _read_blocks(source: LoaderSource, row_order: RowOrder, values_in_row: int) -> Iterator[Array]:
+    with notify.progress("Computing statistics", len(row_order.partition)) as advance:
+        for rows in _blocks(row_order, values_in_row):
             yield source[rows]
             advance(len(rows))
 
 
-def _blocks(plan: RowOrder, values_in_row: int) -> Iterator[Rows]:
+def _blocks(row_order: RowOrder, values_in_row: int) -> Iterator[Rows]:
     """The rows of a view's `ordered()`, in blocks that fit in memory even as float64."""
     row_bytes = 8 * max(1, values_in_row)
-    blocks = plan.ordered().but(batch_size=max(1, 2 * BLOCK_BYTES // row_bytes))
+    blocks = row_order.ordered().replace(batch_size=max(1, 2 * BLOCK_BYTES // row_bytes))
     return (blocks.rows(0, index) for index in range(len(blocks)))
 
 

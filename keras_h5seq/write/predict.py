@@ -44,10 +44,10 @@ def predict_to_h5(
         )
     filters = output.filter_options(compression)
     overwrite = arguments.flag("overwrite", overwrite)
-    view = loader if core_of(loader).plan.is_ordered else loader.ordered()
-    plan = core_of(view).plan
+    view = loader if core_of(loader).row_order.is_ordered else loader.ordered()
+    row_order = core_of(view).row_order
     target = os.path.expanduser(path)
-    count = min(view.num_samples, len(plan) * plan.batch_size)
+    count = min(view.num_samples, len(row_order) * row_order.batch_size)
     start = 0
     with (
         output.new_file(target, overwrite, "overwrite=True") as (file, check),

@@ -16,7 +16,7 @@ from keras_h5seq.readers.source import SourceReads, owned
 from keras_h5seq.rows import Array, Rows, as_rows
 
 
-def taken(base: Lazy, rows: Any, within: Any = None) -> Taken:
+def take_rows(base: Lazy, rows: Any, within: Any = None) -> Taken:
     if within is None:
         warn_of_repeated_files(base)
     else:
@@ -42,7 +42,7 @@ class Taken(View):
         self.shape = (*picks.shape, *base.shape[1:])
         self.classes = base.classes
         first_picks = picks.reshape(len(picks), -1)[:, 0]
-        self.catalog = base.catalog and base.catalog.taken(first_picks)
+        self.catalog = base.catalog and base.catalog.take(first_picks)
         if picks.ndim == 1:
             self.element = base.element
             self.rank = base.rank

@@ -39,7 +39,7 @@ class FitCounter:
         steps = self._final_steps
         if steps is None:
             steps = self._call.steps_taken()
-        return self._span.plan, self._span.after(min(steps, self._span.length))
+        return self._span.row_order, self._span.after(min(steps, self._span.length))
 
     def stop(self, error: BaseException) -> None:
         self._final_steps = self._call.steps_taken(error)
@@ -66,7 +66,7 @@ class KerasDataset(keras.utils.PyDataset):
         self._error: Exception | None = None
         self._span = self._next_span()
         prepare(loader)
-        warn_about_call(call, self._span, core_of(loader).plan)
+        warn_about_call(call, self._span, core_of(loader).row_order)
         self._run: Run | None = None
         if self._is_training:
             self._run = Run(core_of(loader).sources, call.epochs, call.has_ended)
@@ -84,14 +84,14 @@ class KerasDataset(keras.utils.PyDataset):
     @property
     def _steps(self) -> Steps:
         loader = self._loader
-        if not self._is_training and self._span.plan is not core_of(loader).plan:
-            loader = view_of(self._ordered_view(), self._span.plan)
+        if not self._is_training and self._span.row_order is not core_of(loader).row_order:
+            loader = view_of(self._ordered_view(), self._span.row_order)
         return Steps(loader, self._span, is_for_keras=True)
 
     @property
     def num_batches(self) -> int:
         span = self._span
-        if self._is_building and span.plan.buckets:  # see `bucket_samples`
+        if self._is_building and span.row_order.buckets:  # see `bucket_samples`
             return max(2, span.per_epoch)
         if self._loop:
             return span.length
@@ -140,8 +140,8 @@ class KerasDataset(keras.utils.PyDataset):
 
     def _probe(self, step: int) -> Any:
         """A batch outside of an epoch: to learn the shapes, or to fill a buffer after an error."""
-        plan = self._span.plan
-        if plan.buckets is None or not self._is_building:
+        row_order = self._span.row_order
+        if row_order.buckets is None or not self._is_building:
             return take_without_prefetch(self._steps, step)
         self._shapes_to_show = self._shapes_to_show or bucket_samples(self._steps)
         return self._shapes_to_show[step % len(self._shapes_to_show)]
@@ -161,7 +161,7 @@ class KerasDataset(keras.utils.PyDataset):
         return bundle_size(self._batch_bytes())
 
     def _batch_bytes(self) -> int:
-        return self._span.plan.batch_size * core_of(self._loader).sources.row_bytes
+        return self._span.row_order.batch_size * core_of(self._loader).sources.row_bytes
 
     def _stop_reading(self) -> bool:
         """Close the loop, and return whether there was one."""
@@ -183,7 +183,7 @@ class KerasDataset(keras.utils.PyDataset):
 
     def _ordered_view(self) -> Loader:
         loader = self._loader
-        if not core_of(loader).plan.is_ordered:
+        if not core_of(loader).row_order.is_ordered:
             loader = loader.ordered()
         return loader
 

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_h5seq.order.members import listed, take
+from keras_h5seq.order.members import member_rows, take
 from keras_h5seq.order.span import Position, Span
 from keras_h5seq.sequence.core import view_of
 from keras_h5seq.sequence.serving import Steps
@@ -18,10 +18,10 @@ def bucket_samples(steps: Steps) -> list[Any]:
 
     TensorFlow fixes each size on which the first two batches that it sees agree.
     """
-    plan = steps.span.plan
-    assert plan.buckets is not None
-    _, first_positions = np.unique(plan.buckets.numbers, return_index=True)
-    batches = [_batch_of(row, steps) for row in take(plan.members, first_positions).tolist()]
+    row_order = steps.span.row_order
+    assert row_order.buckets is not None
+    _, first_positions = np.unique(row_order.buckets.numbers, return_index=True)
+    batches = [_batch_of(row, steps) for row in take(row_order.members, first_positions).tolist()]
     leaves = zip(*map(keras.tree.flatten, batches), strict=True)
     smallest, largest = zip(*map(_extremes, leaves), strict=True)
     return [keras.tree.pack_sequence_as(batches[0], list(side)) for side in (smallest, largest)]
@@ -29,10 +29,10 @@ def bucket_samples(steps: Steps) -> list[Any]:
 
 def _batch_of(row: int, steps: Steps) -> Any:
     """A batch that holds only this row, padded as its bucket is in the whole view."""
-    plan = steps.span.plan
+    row_order = steps.span.row_order
     epoch = steps.span.start.epoch
-    chances = (listed(plan.members, "bucket()") == row).astype(np.float64)
-    only_this_row = plan.but(shards=(), steps=1).resampled(chances)
+    chances = (member_rows(row_order.members, "bucket()") == row).astype(np.float64)
+    only_this_row = row_order.replace(shards=(), steps=1).resampled(chances)
     span = Span(only_this_row, Position(epoch), length=1, per_epoch=1)
     return Steps(view_of(steps.loader, only_this_row, epoch), span, is_for_keras=True)(0)
 

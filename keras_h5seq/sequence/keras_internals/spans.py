@@ -19,13 +19,13 @@ _BYTES_A_STEP = 40
 
 def training_span(loader: Loader, call: Call) -> Span:
     """The steps of the next epoch of `fit`. A resumed epoch is cut to fit the devices first."""
-    plan = core_of(loader).plan
+    row_order = core_of(loader).row_order
     share = call.share
-    if plan.shards:  # the user has dealt the rows out already
+    if row_order.shards:  # the user has dealt the rows out already
         share = Share(devices=share.devices)
     per_epoch = _steps_in_a_pass(loader, share, call)
     # Random batches are left in order: the short one comes last, as it does with arrays.
-    is_permuted = call.wants_shuffle and not plan.is_random
+    is_permuted = call.wants_shuffle and not row_order.is_random
     fit_to_share(loader, share, per_epoch, is_permuted)
     core = core_of(loader)
     if call.steps_per_epoch and call.steps_per_epoch < per_epoch:
@@ -36,19 +36,21 @@ def training_span(loader: Loader, call: Call) -> Span:
     else:
         start = core.progress.start
         length = per_epoch - start.batches // share.count
-    return Span(core.plan, start, length, per_epoch, share, is_permuted)
+    return Span(core.row_order, start, length, per_epoch, share, is_permuted)
 
 
 def _steps_in_a_pass(loader: Loader, share: Share, call: Call) -> int:
-    plan = core_of(loader).plan
-    if plan.buckets and (share.count > 1 or (share.devices > 1 and not plan.drop_remainder)):
+    row_order = core_of(loader).row_order
+    if row_order.buckets and (
+        share.count > 1 or (share.devices > 1 and not row_order.drop_remainder)
+    ):
         raise ValueError(
             "Under keras.distribution, all devices need batches of one shape. Give a bucketed "
             "loader drop_remainder=True and, with several processes, a shard() each."
         )
     batch_count: int = loader.num_batches
-    short_rows = plan.num_samples % plan.batch_size
-    has_short_batch = short_rows > 0 and not plan.chain_steps and not plan.drop_remainder
+    short_rows = row_order.num_samples % row_order.batch_size
+    has_short_batch = short_rows > 0 and not row_order.chain_steps and not row_order.drop_remainder
     if has_short_batch and not share.can_split(short_rows):
         batch_count -= 1
     steps = batch_count // share.count
@@ -59,8 +61,8 @@ def _steps_in_a_pass(loader: Loader, share: Share, call: Call) -> int:
     )
     if steps == 0:
         raise ValueError(
-            f"Each of {share.count} processes needs a full batch of {plan.batch_size:,}, but "
-            f"the loader has only {plan.num_samples:,} rows. Lower `batch_size`."
+            f"Each of {share.count} processes needs a full batch of {row_order.batch_size:,}, but "
+            f"the loader has only {row_order.num_samples:,} rows. Lower `batch_size`."
         )
     return steps
 
@@ -69,13 +71,13 @@ def scoring_span(ordered: Loader, call: Call) -> Span:
     """One pass of `evaluate` or `predict` over this process's share of an ordered view."""
     view = ordered
     if call.share.count > 1:
-        view = view_of(ordered, _own_share(core_of(ordered).plan, call))
+        view = view_of(ordered, _own_share(core_of(ordered).row_order, call))
     count = view.num_batches
-    return Span(core_of(view).plan, Position(view.epoch), length=count, per_epoch=count)
+    return Span(core_of(view).row_order, Position(view.epoch), length=count, per_epoch=count)
 
 
-def _own_share(plan: RowOrder, call: Call) -> RowOrder:
-    rows = len(plan.members)
+def _own_share(row_order: RowOrder, call: Call) -> RowOrder:
+    rows = len(row_order.members)
     devices = call.share.count * call.share.devices
     if rows % devices and (rows < devices or call.kind == "predict"):
         raise ValueError(
@@ -84,16 +86,16 @@ def _own_share(plan: RowOrder, call: Call) -> RowOrder:
         )
     # Equal shares of every step, the short last one too. They replace any shard of the user's,
     # whose `ordered()` would differ in length; metrics are global either way.
-    members = pick(plan.members, range(rows - rows % devices))
+    members = pick(row_order.members, range(rows - rows % devices))
     shards = ((call.share.index, call.share.count),)
-    return plan.but(members=members, shards=shards, is_ordered=False)
+    return row_order.replace(members=members, shards=shards, is_ordered=False)
 
 
-def warn_about_call(call: Call, span: Span, plan: RowOrder) -> None:
-    """Warn where `span` serves the loader's rows, those of `plan`, otherwise than users expect."""
-    if left_out := len(plan.members) - len(span.plan.members):
+def warn_about_call(call: Call, span: Span, row_order: RowOrder) -> None:
+    """Warn where `span` serves the loader's rows, those of `row_order`, otherwise than users expect."""
+    if left_out := len(row_order.members) - len(span.row_order.members):
         notify.warn(
-            f"{len(plan.members):,} rows do not divide among "
+            f"{len(row_order.members):,} rows do not divide among "
             f"{call.share.count * call.share.devices} devices, so evaluation leaves out the last "
             f"{left_out}."
         )

@@ -14,7 +14,7 @@ import numpy as np
 
 from keras_h5seq.array.adapters import InMemory
 from keras_h5seq.array.lazy import Lazy
-from keras_h5seq.order.members import Members, listed, row_ranges_of
+from keras_h5seq.order.members import Members, member_rows, row_ranges_of
 from keras_h5seq.order.row_order import RowOrder
 from keras_h5seq.readers.composed import ArraySource
 from keras_h5seq.readers.selection import Selection
@@ -68,7 +68,7 @@ def _runs_of(members: Members) -> tuple[Array, Array]:
         starts = ranges.starts
         stops = starts + ranges.lengths
     else:
-        starts = listed(members, "A state")
+        starts = member_rows(members, "A state")
         stops = starts + 1
     is_break = starts[1:] != stops[:-1]
     return starts[np.append(True, is_break)], stops[np.append(is_break, True)]

@@ -23,12 +23,12 @@ _WAS_PERMUTED = "fit(shuffle=True) had reordered the batches of this unshuffled 
 
 def state_of(core: Core) -> dict[str, Any]:
     """What `get_state` returns."""
-    plan = core.plan
+    row_order = core.row_order
     position = core.progress.position
     if counter := core.progress.counter:
-        plan, position = counter()
-    state = _state_at(plan, position)
-    state["rows"] = fingerprints.of_rows(plan)
+        row_order, position = counter()
+    state = _state_at(row_order, position)
+    state["rows"] = fingerprints.of_rows(row_order)
     state["data"] = fingerprints.of_data(core.sources)
     return state
 
@@ -36,50 +36,58 @@ def state_of(core: Core) -> dict[str, Any]:
 def restore(loader: Loader, state: Any, strict: bool) -> None:
     """What `set_state` does."""
     core = core_of(loader)
-    state = _in_present_version(state, core.plan)
+    state = _in_present_version(state, core.row_order)
     misfit = _misfit(state, core)
     if not misfit:
-        _resume(loader, core.plan, state)
+        _resume(loader, core.row_order, state)
     elif strict:
         raise ValueError(f"{misfit} {_AFRESH}")
     else:
-        change(loader, plan=core.plan.without_recut(), progress=Progress(Position(state["epoch"])))
+        change(
+            loader,
+            row_order=core.row_order.without_recut(),
+            progress=Progress(Position(state["epoch"])),
+        )
 
 
-def set_row_order(loader: Loader, plan: RowOrder) -> None:
+def set_row_order(loader: Loader, row_order: RowOrder) -> None:
     """Give the loader other batches. A position that `set_state` has set still holds, if it can."""
     core = core_of(loader)
     position = core.progress.position
     if core.progress.is_resumed:
-        if _order_of(plan) == _order_of(core.plan):
-            _resume(loader, plan, _state_at(core.plan, position))
+        if _order_settings(row_order) == _order_settings(core.row_order):
+            _resume(loader, row_order, _state_at(core.row_order, position))
             return
         if position.batches:
             _warn_afresh("a new `seed` or `shuffle` gives the rows another order")
     progress = Progress(Position(position.epoch), counter=core.progress.counter)
-    change(loader, plan=plan, progress=progress)
+    change(loader, row_order=row_order, progress=progress)
 
 
 def fit_to_share(loader: Loader, share: Share, per_epoch: int, is_permuted: bool) -> None:
     """Cut the rest of a resumed epoch for the processes and devices that `fit` has."""
     core = core_of(loader)
-    plan = core.plan
+    row_order = core.row_order
     position = core.progress.position
     if not (core.progress.is_resumed and position.batches):
         return
     has_same_permutation = is_permuted and position.permuted == per_epoch
-    was_cut_for_one_device = share != Share() and plan.is_recut_at(position.epoch, position.batches)
+    was_cut_for_one_device = share != Share() and row_order.is_recut_at(
+        position.epoch, position.batches
+    )
     if position.permuted and not has_same_permutation:
         _warn_afresh(_WAS_PERMUTED)
         position = Position(position.epoch)
     elif position.batches % share.count or was_cut_for_one_device:
-        served = plan.served(position.epoch, position.batches)
-        rows_left = (len(plan) - position.batches) * plan.step_rows
-        plan, position = recut(plan, position, served, rows_left, share, per_epoch)
-    change(loader, plan=plan, progress=dataclasses.replace(core.progress, position=position))
+        served = row_order.served(position.epoch, position.batches)
+        rows_left = (len(row_order) - position.batches) * row_order.step_rows
+        row_order, position = recut(row_order, position, served, rows_left, share, per_epoch)
+    change(
+        loader, row_order=row_order, progress=dataclasses.replace(core.progress, position=position)
+    )
 
 
-def _state_at(plan: RowOrder, position: Position) -> dict[str, Any]:
+def _state_at(row_order: RowOrder, position: Position) -> dict[str, Any]:
     """A state without its fingerprints."""
     return {
         "version": VERSION,
@@ -87,38 +95,38 @@ def _state_at(plan: RowOrder, position: Position) -> dict[str, Any]:
         "batches": position.batches,
         "steps": position.steps,
         "permuted": position.permuted,
-        "served": plan.served(position.epoch, position.batches),
-        "left": max(0, len(plan) - position.batches) * plan.step_rows,
-        "recut": plan.is_recut_at(position.epoch, position.batches),
-        **_order_of(plan),
-        **_cut_of(plan),
+        "served": row_order.served(position.epoch, position.batches),
+        "left": max(0, len(row_order) - position.batches) * row_order.step_rows,
+        "recut": row_order.is_recut_at(position.epoch, position.batches),
+        **_order_settings(row_order),
+        **_batch_settings(row_order),
     }
 
 
-def _order_of(plan: RowOrder) -> dict[str, Any]:
+def _order_settings(row_order: RowOrder) -> dict[str, Any]:
     """What fixes the order of rows."""
     return {
-        "seed": plan.seed,
-        "num_samples": len(plan.members),
-        "shuffle": plan.shuffle,
-        "block_size": plan.block_size,
-        "resampled": plan.draw is not None or plan.mix is not None,
-        "buckets": plan.bucketing and plan.bucketing.bucket_count,
+        "seed": row_order.seed,
+        "num_samples": len(row_order.members),
+        "shuffle": row_order.shuffle,
+        "block_size": row_order.block_size,
+        "resampled": row_order.draw is not None or row_order.mix is not None,
+        "buckets": row_order.bucketing and row_order.bucketing.bucket_count,
     }
 
 
-def _cut_of(plan: RowOrder) -> dict[str, Any]:
+def _batch_settings(row_order: RowOrder) -> dict[str, Any]:
     """What fixes how the order of rows is cut into batches."""
     return {
-        "batch_size": plan.batch_size,
-        "drop_remainder": plan.drop_remainder,
-        "steps_per_epoch": plan.steps,
+        "batch_size": row_order.batch_size,
+        "drop_remainder": row_order.drop_remainder,
+        "steps_per_epoch": row_order.steps,
         # Not which shard, so that one process may save the state for all.
-        "shards": [count for _, count in plan.shards],
+        "shards": [count for _, count in row_order.shards],
     }
 
 
-def _in_present_version(given: Any, plan: RowOrder) -> dict[str, Any]:
+def _in_present_version(given: Any, row_order: RowOrder) -> dict[str, Any]:
     """A state that was stored by any release, checked and with all that this one needs."""
     if not isinstance(given, Mapping):
         raise TypeError(f"`state` must be a dict from get_state(), but got {given!r:.80}.")
@@ -129,7 +137,7 @@ def _in_present_version(given: Any, plan: RowOrder) -> dict[str, Any]:
             f"versions up to {VERSION}. Pass a dict from get_state(); if it is one, upgrade the "
             "package."
         )
-    names = [*_COUNTS, *_order_of(plan), *_cut_of(plan)]
+    names = [*_COUNTS, *_order_settings(row_order), *_batch_settings(row_order)]
     if state["version"] > 1:
         names += _ADDED_IN_VERSION_2
     for name in names:
@@ -138,14 +146,14 @@ def _in_present_version(given: Any, plan: RowOrder) -> dict[str, Any]:
     for name in _COUNTS:
         arguments.integer(name, state[name], minimum=0)
     if state["version"] == 1:
-        return _from_version_1(state, plan)
+        return _from_version_1(state, row_order)
     return state
 
 
-def _from_version_1(state: dict[str, Any], plan: RowOrder) -> dict[str, Any]:
+def _from_version_1(state: dict[str, Any], row_order: RowOrder) -> dict[str, Any]:
     """Add what version 2 has, but for the fingerprints, which cannot be known."""
     step_rows = state["batch_size"]
-    if not plan.is_ordered:
+    if not row_order.is_ordered:
         step_rows *= math.prod(state["shards"])
     served = state["batches"] * step_rows
     if steps := state["steps_per_epoch"]:
@@ -158,19 +166,19 @@ def _from_version_1(state: dict[str, Any], plan: RowOrder) -> dict[str, Any]:
 
 def _misfit(state: dict[str, Any], core: Core) -> str | None:
     """Why the state is not of this loader's rows and data; None if it is."""
-    plan = core.plan
-    for name, value in _order_of(plan).items():
+    row_order = core.row_order
+    for name, value in _order_settings(row_order).items():
         if state[name] != value:
             return (
                 f"This state was saved with {name}={state[name]!r:.80}, but the loader has "
                 f"{name}={value!r}, so it would serve other rows. Build the loader as it was."
             )
-    if (state["steps_per_epoch"] is None) != (plan.steps is None):
+    if (state["steps_per_epoch"] is None) != (row_order.steps is None):
         return (
             f"This state was saved with steps_per_epoch={state['steps_per_epoch']!r:.80}, but the "
-            f"loader has steps_per_epoch={plan.steps}. Give one to both runs, or to neither."
+            f"loader has steps_per_epoch={row_order.steps}. Give one to both runs, or to neither."
         )
-    if "rows" in state and state["rows"] != fingerprints.of_rows(plan):
+    if "rows" in state and state["rows"] != fingerprints.of_rows(row_order):
         return (
             "This state was saved on a view of other rows, such as another fold, split or subset. "
             "Give each view a state and a backup folder of its own."
@@ -183,43 +191,47 @@ def _misfit(state: dict[str, Any], core: Core) -> str | None:
     return None
 
 
-def _resume(loader: Loader, plan: RowOrder, state: dict[str, Any]) -> None:
+def _resume(loader: Loader, row_order: RowOrder, state: dict[str, Any]) -> None:
     """Give the loader this row order, at the position that `state` holds."""
     position = Position(state["epoch"], state["batches"], state["steps"], state["permuted"])
-    if plan.recut:
-        plan = plan.without_recut()
-    if all(state[name] == value for name, value in _cut_of(plan).items()):
+    if row_order.recut:
+        row_order = row_order.without_recut()
+    if all(state[name] == value for name, value in _batch_settings(row_order).items()):
         # A subclass may have a `__len__` of its own.
-        count = len(loader) if plan is core_of(loader).plan else len(plan)
+        count = len(loader) if row_order is core_of(loader).row_order else len(row_order)
         if position.batches > count:
             raise ValueError(
                 f"This state is {position.batches:,} batches into an epoch of {count:,}. Pass it "
                 "as get_state() gave it."
             )
         if state["recut"]:
-            plan = plan.but(recut=Recut(position.epoch, position.batches, state["served"]))
-    elif obstacle := _obstacle_to_recut(plan, state):
+            row_order = row_order.replace(
+                recut=Recut(position.epoch, position.batches, state["served"])
+            )
+    elif obstacle := _obstacle_to_recut(row_order, state):
         if position.batches and not state["left"]:  # the epoch was over
-            position = Position(position.epoch, len(plan))
+            position = Position(position.epoch, len(row_order))
         elif position.batches:
             _warn_afresh(obstacle)
             position = Position(position.epoch)
         else:
             position = Position(position.epoch)
     else:
-        plan, position = recut(plan, position, state["served"], state["left"], Share(), len(plan))
-    change(loader, plan=plan, progress=Progress(position, is_resumed=True))
+        row_order, position = recut(
+            row_order, position, state["served"], state["left"], Share(), len(row_order)
+        )
+    change(loader, row_order=row_order, progress=Progress(position, is_resumed=True))
 
 
-def _obstacle_to_recut(plan: RowOrder, state: dict[str, Any]) -> str | None:
+def _obstacle_to_recut(row_order: RowOrder, state: dict[str, Any]) -> str | None:
     """Why batches that are cut otherwise cannot go on where the state's left off; None if they can."""
-    if plan.bucketing and plan.draw is None:
+    if row_order.bucketing and row_order.draw is None:
         return "the batches of a bucket() view depend on the batch size and the shards"
-    if plan.mix and state["batch_size"] != plan.batch_size:
+    if row_order.mix and state["batch_size"] != row_order.batch_size:
         return "the batches of a mix() view depend on the batch size"
     if state["permuted"]:
         return _WAS_PERMUTED
-    if plan.is_ordered and state["shards"] != _cut_of(plan)["shards"]:
+    if row_order.is_ordered and state["shards"] != _batch_settings(row_order)["shards"]:
         return "each shard of an ordered() view has a fixed part of the rows"
     return None
 

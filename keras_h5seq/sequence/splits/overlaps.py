@@ -9,7 +9,7 @@ import numpy as np
 from keras_h5seq.array.lazy import Overlap
 from keras_h5seq.array.views.patches import Patches
 from keras_h5seq.array.views.windows import Windows
-from keras_h5seq.order.members import Members, RowRanges, listed, row_ranges_of
+from keras_h5seq.order.members import Members, RowRanges, member_rows, row_ranges_of
 from keras_h5seq.rows import Array, Rows, grouped
 from keras_h5seq.sequence.sources import Sources
 
@@ -69,9 +69,9 @@ def _nothing_left(pieces: Windows | Patches) -> ValueError:
 
 def _outside_by_rows(overlap: Overlap, train: Members, validation: Members) -> Members:
     """The training rows that touch no validation row, found by looking at each."""
-    rows = listed(train, "A split")
+    rows = member_rows(train, "A split")
     train_pieces = rows
-    held_pieces = listed(validation, "A split")
+    held_pieces = member_rows(validation, "A split")
     if overlap.picks is not None:
         train_pieces = overlap.picks[train_pieces]
         held_pieces = overlap.picks[held_pieces]

@@ -24,12 +24,12 @@ from keras_h5seq.sequence.splits.overlaps import apart
 from keras_h5seq.sequence.splits.units import Pair, Rules, Units, units_of
 
 
-def split_members(sources: Sources, plan: RowOrder, fraction: Any, rules: Rules) -> Pair:
+def split_members(sources: Sources, row_order: RowOrder, fraction: Any, rules: Rules) -> Pair:
     """The training rows and the validation rows, each in the view's order."""
     if not isinstance(fraction, numbers.Real) or not 0 < float(fraction) < 1:
         raise ValueError(f"`validation_split` must lie between 0 and 1, but got {fraction!r}.")
     fraction = float(fraction)
-    members = plan.members
+    members = row_order.members
     cut = splits.training_count(len(members), fraction)
     if rules.groups is None and cut in (0, len(members)):
         raise ValueError(
@@ -37,7 +37,7 @@ def split_members(sources: Sources, plan: RowOrder, fraction: Any, rules: Rules)
             "Use another fraction, or more data."
         )
     units = units_of(sources, members, rules)
-    rng = _generator(plan, rules)
+    rng = _generator(row_order, rules)
     if units is None:
         train = pick(members, range(cut))
         validation = pick(members, range(cut, len(members)))
@@ -51,16 +51,16 @@ def split_members(sources: Sources, plan: RowOrder, fraction: Any, rules: Rules)
     return apart(sources, train, validation, is_scattered=rules.scatters_rows)
 
 
-def fold_members(sources: Sources, plan: RowOrder, count: int, rules: Rules) -> list[Pair]:
+def fold_members(sources: Sources, row_order: RowOrder, count: int, rules: Rules) -> list[Pair]:
     """The training rows and the validation rows of each of `count` folds."""
-    members = plan.members
+    members = row_order.members
     if count > len(members):
         raise ValueError(f"{count:,} folds need as many rows, but there are only {len(members):,}.")
     units = units_of(sources, members, rules)
     if units is None:
         pairs = _consecutive_folds(members, count)
     else:
-        pairs = _dealt_folds(units, count, _generator(plan, rules))
+        pairs = _dealt_folds(units, count, _generator(row_order, rules))
     return [apart(sources, *pair, is_scattered=rules.scatters_rows) for pair in pairs]
 
 
@@ -81,9 +81,9 @@ def _dealt_folds(units: Units, count: int, rng: np.random.Generator | None) -> l
     return [units.fold(held.get(fold, nothing)) for fold in range(count)]
 
 
-def _generator(plan: RowOrder, rules: Rules) -> np.random.Generator | None:
+def _generator(row_order: RowOrder, rules: Rules) -> np.random.Generator | None:
     if rules.shuffle:
-        return generator(plan.seed, Stream.SPLIT)
+        return generator(row_order.seed, Stream.SPLIT)
     return None
 
 

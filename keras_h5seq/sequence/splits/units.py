@@ -11,7 +11,7 @@ import numpy as np
 from keras_h5seq import arguments
 from keras_h5seq.array.lazy import Overlap
 from keras_h5seq.array.views.patches import Patches
-from keras_h5seq.order.members import Members, Remainder, RowRanges, listed, row_ranges_of
+from keras_h5seq.order.members import Members, Remainder, RowRanges, member_rows, row_ranges_of
 from keras_h5seq.rows import Array, Rows, bounds_of, spanned
 from keras_h5seq.sequence.core import Loader
 from keras_h5seq.sequence.sources import Sources
@@ -123,13 +123,13 @@ def units_of(sources: Sources, members: Members, rules: Rules) -> Units | None:
             rows, lengths = _cut_by_sample(patches, ranges)
             samples = patches.samples_of(rows)
         else:
-            rows = listed(members, "A split")
+            rows = member_rows(members, "A split")
             samples = _samples_of(patch_overlaps, rows)
         if samples.min() < samples.max():
             return _labelled(sources, rules, rows, lengths, samples)
     if not rules.shuffle and not rules.labels_at and rules.groups is None:
         return None
-    return _labelled(sources, rules, listed(members, "A split"), lengths=None, samples=None)
+    return _labelled(sources, rules, member_rows(members, "A split"), lengths=None, samples=None)
 
 
 def _labelled(

@@ -11,7 +11,7 @@ from keras_h5seq import arguments
 from keras_h5seq.array.views.within import files_called
 from keras_h5seq.names import as_text, listing
 from keras_h5seq.opening.catalog import Catalog
-from keras_h5seq.order.members import listed
+from keras_h5seq.order.members import member_rows
 from keras_h5seq.order.mixing import Mix
 from keras_h5seq.order.row_order import RowOrder
 from keras_h5seq.rows import Array, Rows
@@ -21,7 +21,7 @@ from keras_h5seq.sequence.splits.labels import classes_of
 
 def resampled(loader: Loader, weights: Any) -> RowOrder:
     """The row order of `loader.resample(weights)`."""
-    plan = core_of(loader).plan
+    row_order = core_of(loader).row_order
     if isinstance(weights, str):
         if weights != "balanced":
             raise ValueError(f"`weights` must be 'balanced' or one per row, but got {weights!r}.")
@@ -29,16 +29,18 @@ def resampled(loader: Loader, weights: Any) -> RowOrder:
         classes = classes_of(_unsharded(loader).targets(), "resample('balanced')")
         _, codes, counts = np.unique(classes, return_inverse=True, return_counts=True)
         weights = (len(classes) / (len(counts) * counts))[codes]
-    count = len(plan.members)
+    count = len(row_order.members)
     if np.shape(weights)[:1] != (count,):  # then they are for a shard's own rows
-        count = len(plan.partition)
-    return plan.resampled(_as_chances("weights", arguments.one_per_row("weights", weights, count)))
+        count = len(row_order.partition)
+    return row_order.resampled(
+        _as_chances("weights", arguments.one_per_row("weights", weights, count))
+    )
 
 
 def mixed(loader: Loader, by: Any, shares: Any, together: int) -> RowOrder:
     """The row order of `loader.mix(by, shares, together=together)`."""
-    plan = core_of(loader).plan
-    if plan.bucketing:
+    row_order = core_of(loader).row_order
+    if row_order.bucketing:
         raise ValueError("mix() and bucket() each decide what a batch holds. Use one of the two.")
     if isinstance(shares, Mapping):
         share_of = {as_text(label): share for label, share in shares.items()}
@@ -49,18 +51,20 @@ def mixed(loader: Loader, by: Any, shares: Any, together: int) -> RowOrder:
             f"`shares` must be 'balanced' or a dict from label to share, but got {shares!r:.80}."
         )
     if isinstance(by, str):
-        catalog, labels = core_of(loader).sources.origins(listed(plan.members, "mix()"), "by", by)
+        catalog, labels = core_of(loader).sources.origins(
+            member_rows(row_order.members, "mix()"), "by", by
+        )
         if share_of:
             labels, share_of = _by_full_names(by, catalog, labels, share_of)
     else:
         labels = np.asarray(by)
         if labels.ndim > 1 and labels.size > len(labels):  # one-hot
             labels = classes_of(labels, "`by`")
-    codes = arguments.codes_of("by", labels, len(plan.members))
+    codes = arguments.codes_of("by", labels, len(row_order.members))
     _, first_rows = np.unique(codes, return_index=True)
     distinct = list(map(as_text, labels.ravel()[first_rows]))
     mix = Mix(codes, _shares_in_order(distinct, share_of), together)
-    return plan.but(mix=mix, draw=None, is_ordered=False)
+    return row_order.replace(mix=mix, draw=None, is_ordered=False)
 
 
 def _by_full_names(
@@ -91,7 +95,7 @@ def _shares_in_order(labels: list[Any], share_of: dict[Any, Any] | None) -> Arra
 
 def class_weight(loader: Loader) -> dict[int, float]:
     """The weights that even out the classes; under `resample` and `mix`, as they are drawn."""
-    chances = core_of(loader).plan.chances()
+    chances = core_of(loader).row_order.chances()
     if chances is not None:  # they are for the rows of all shards
         loader = _unsharded(loader)
     classes = classes_of(loader.targets(), "class_weight()")
@@ -109,7 +113,7 @@ def class_weight(loader: Loader) -> dict[int, float]:
 
 
 def _unsharded(loader: Loader) -> Loader:
-    return view_of(loader, core_of(loader).plan.but(shards=()))
+    return view_of(loader, core_of(loader).row_order.replace(shards=()))
 
 
 def _as_chances(name: str, values: Array) -> Array:

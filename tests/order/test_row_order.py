@@ -11,8 +11,8 @@ from keras_h5seq.order.row_order import RowOrder
 from keras_h5seq.order.span import Position, Share, Span
 
 
-def epoch_of(plan, epoch=0):
-    return np.concatenate([plan.rows(epoch, index) for index in range(len(plan))])
+def epoch_of(row_order, epoch=0):
+    return np.concatenate([row_order.rows(epoch, index) for index in range(len(row_order))])
 
 
 @given(st.integers(1, 200), st.integers(1, 40), st.integers(1, 5), st.integers(0, 3))
@@ -22,13 +22,13 @@ def test_an_epoch_holds_each_row_once(size, batch_size, block_size, epoch):
 
 
 def test_unshuffled_batches_are_slices():
-    plan = RowOrder(range(10), 4, shuffle=False)
-    assert [plan.rows(3, index).tolist() for index in range(3)] == [
+    row_order = RowOrder(range(10), 4, shuffle=False)
+    assert [row_order.rows(3, index).tolist() for index in range(3)] == [
         [0, 1, 2, 3],
         [4, 5, 6, 7],
         [8, 9],
     ]
-    assert len(plan.but(drop_remainder=True)) == 2
+    assert len(row_order.replace(drop_remainder=True)) == 2
 
 
 def test_seed_and_epoch_are_mixed_not_added():
@@ -40,8 +40,8 @@ def test_seed_and_epoch_are_mixed_not_added():
 
 @given(st.integers(1, 60), st.integers(1, 20), st.integers(1, 9))
 def test_in_a_chain_no_row_returns_before_all_were_seen(size, batch_size, steps):
-    plan = RowOrder(range(size), batch_size, steps=steps)
-    chain = np.concatenate([epoch_of(plan, epoch) for epoch in range(8)])
+    row_order = RowOrder(range(size), batch_size, steps=steps)
+    chain = np.concatenate([epoch_of(row_order, epoch) for epoch in range(8)])
     assert len(chain) == 8 * steps * batch_size
     for start in range(0, len(chain), size):
         one_pass = chain[start : start + size]
@@ -52,7 +52,7 @@ def test_in_a_chain_no_row_returns_before_all_were_seen(size, batch_size, steps)
 def test_shards_step_as_one_loader_with_a_larger_batch(size, batch_size, count, steps):
     assume(size >= count)
     whole = RowOrder(range(size), batch_size * count, steps=steps)
-    shards = [whole.but(batch_size=batch_size, shards=((k, count),)) for k in range(count)]
+    shards = [whole.replace(batch_size=batch_size, shards=((k, count),)) for k in range(count)]
     assert len({(len(shard), shard.num_samples) for shard in shards}) == 1
     together = [shard.rows(2, index) for index in range(len(shards[0])) for shard in shards]
     kept = None if steps else size - size % count
@@ -62,13 +62,13 @@ def test_shards_step_as_one_loader_with_a_larger_batch(size, batch_size, count, 
 
 def test_a_shard_of_a_shard_stays_inside_it():
     parent = RowOrder(range(103), 4, shards=((1, 2),))
-    children = [epoch_of(parent.but(shards=((1, 2), (k, 3)))) for k in range(3)]
+    children = [epoch_of(parent.replace(shards=((1, 2), (k, 3)))) for k in range(3)]
     assert sorted(np.concatenate(children)) == sorted(epoch_of(parent))
 
 
 def test_draws_follow_the_weights():
-    plan = RowOrder(range(10, 14), 1000, steps=40).resampled(np.array([0.0, 1, 3, 0]))
-    counts = np.bincount(epoch_of(plan), minlength=14)[10:] / 40_000
+    row_order = RowOrder(range(10, 14), 1000, steps=40).resampled(np.array([0.0, 1, 3, 0]))
+    counts = np.bincount(epoch_of(row_order), minlength=14)[10:] / 40_000
     np.testing.assert_allclose(counts, [0, 0.25, 0.75, 0], rtol=0.03)
 
 
@@ -79,20 +79,25 @@ def test_picking_composes_as_slices_do(first, second, as_array):
 
 
 def test_a_used_plan_pickles_without_its_permutation():
-    plan = RowOrder(range(10**6), 32)
-    rows = plan.rows(0, 5)
-    assert len(pickle.dumps(plan)) < 1000
-    assert np.array_equal(pickle.loads(pickle.dumps(plan)).rows(0, 5), rows)
+    row_order = RowOrder(range(10**6), 32)
+    rows = row_order.rows(0, 5)
+    assert len(pickle.dumps(row_order)) < 1000
+    assert np.array_equal(pickle.loads(pickle.dumps(row_order)).rows(0, 5), rows)
 
 
 @pytest.mark.parametrize(("count", "devices"), [(2, 1), (4, 1), (1, 2)])
 def test_the_rest_of_an_epoch_is_cut_anew_for_the_processes_of_fit(count, devices):
-    plan = RowOrder(range(100), batch_size=6)
-    order, per_epoch = np.concatenate([plan.rows(0, n) for n in range(len(plan))]), 16 // count
+    row_order = RowOrder(range(100), batch_size=6)
+    order, per_epoch = (
+        np.concatenate([row_order.rows(0, n) for n in range(len(row_order))]),
+        16 // count,
+    )
     shares = [Share(index, count, devices) for index in range(count)]
-    plan, start = recut(plan, Position(0), 21, 0, shares[0], per_epoch)
-    spans = [Span(plan, start, per_epoch - start.batches // count, per_epoch, s) for s in shares]
-    batches = [plan.rows(*span.place(n)) for n in range(spans[0].length) for span in spans]
+    row_order, start = recut(row_order, Position(0), 21, 0, shares[0], per_epoch)
+    spans = [
+        Span(row_order, start, per_epoch - start.batches // count, per_epoch, s) for s in shares
+    ]
+    batches = [row_order.rows(*span.place(n)) for n in range(spans[0].length) for span in spans]
     assert {len(each) for each in batches} == {6}
     assert (
         np.concatenate(batches).tolist() == order[21 : 21 + 79 // (6 * count) * 6 * count].tolist()
