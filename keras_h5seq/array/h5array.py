@@ -238,11 +238,11 @@ class H5Array:
     # Shapes and values, as in NumPy. The sample axis stays first, and keeps its length.
 
     def transpose(self, *axes: Any) -> H5Array:
-        """A lazy `ndarray.transpose`. The sample axis stays first, as in `transpose(0, 2, 3, 1)`."""
+        """A lazy `ndarray.transpose` that keeps the sample axis first: `transpose(0, 2, 3, 1)`."""
         return array_of(Transposed(self._lazy, _unpacked(axes)))
 
     def reshape(self, *shape: Any) -> H5Array:
-        """A lazy `ndarray.reshape` that keeps the number of samples, as in `reshape(-1, 28, 28)`."""
+        """A lazy `ndarray.reshape` that keeps the number of samples: `reshape(-1, 28, 28)`."""
         return array_of(reshaped(self._lazy, _unpacked(shape)))
 
     def astype(self, dtype: DTypeLike) -> H5Array:
@@ -373,7 +373,7 @@ class H5Array:
         return array_of(Patches(self._lazy, size, stride))
 
     def stitch(self, values: ArrayLike | H5Array) -> H5Array:
-        """For patches: each whole sample again, from `values` for each patch. Overlaps are averaged."""
+        """Put samples together from `values` for each of these patches. Overlaps are averaged."""
         if not isinstance(self._lazy, Patches):
             raise ValueError(f"{self!r} holds no patches. Call stitch() on what patches() gave.")
         return array_of(Stitched(self._lazy, _as_lazy(values)))

@@ -24,7 +24,7 @@ _LAZY_WAYS = {
 
 
 def called_eagerly(function: Any, arguments: Any, options: dict[str, Any], kind: type) -> Any:
-    """Call `function` with a stand-in for each array of that `kind`, which hides its lazy methods."""
+    """Call `function` with each array of that `kind` wrapped, to hide its lazy methods."""
     loaded: list[int] = []
 
     def replaced(value: Any) -> Any:

@@ -31,7 +31,7 @@ def open_stored(requests: Sequence[ArrayRequest]) -> list[Stored]:
 
 
 class Stored(Lazy):
-    """The array of `requests[number]`. The other requests have a say in which files are left out."""
+    """The array of `requests[number]`. A file that is left out for one is left out for all."""
 
     has_own_values = True
 

@@ -35,7 +35,7 @@ class _Geometry(NamedTuple):
 
 
 class ChunkCache(CachedSource):
-    """A copy whose blocks are chunks. Boxes come from `tiled` through it; whole rows, from `source`."""
+    """A copy of decoded chunks of `tiled`, which serves boxes. Whole rows come from `source`."""
 
     def __init__(self, source: Source, tiled: Source, path: CachePath | None, label: str) -> None:
         super().__init__(source, path, label)
@@ -98,7 +98,7 @@ class ChunkCache(CachedSource):
         return [np.ndarray(shape, dtype, store.data, offset) for shape, offset in places]
 
     def _chunks_under(self, selection: Selection, box_shape: tuple[int, ...]) -> tuple[Rows, Rows]:
-        """For each box, a line with the numbers of the chunks under it, and their places in the grid.
+        """For each box, the numbers of the chunks under it, and their places in the grid.
 
         Boxes that touch fewer chunks than others repeat some, so that all lines have one length.
         """

@@ -98,7 +98,7 @@ def message_of(error: BaseException) -> str:
 
 
 def survey_of(file: File, shown: str) -> Survey:
-    """Describe a file, which is `shown` by that name. Raises only if it cannot be opened or walked."""
+    """Describe a file under the name `shown`. Raises only if it cannot be opened or walked."""
     survey = Survey(file, is_matlab=False, datasets=[], members=[], shown=shown)
     with contextlib.closing(ScannedFile(file, {})) as scanned:
         try:

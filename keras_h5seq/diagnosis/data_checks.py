@@ -112,7 +112,7 @@ def constant(name: str, values: Array) -> Iterator[str]:
 
 
 def unwritten(sample: Sample) -> Iterator[str]:
-    """Rows that hold one value throughout, usually 0, as HDF5 gives those that were never written."""
+    """Rows that hold one value throughout, as those that were never written do."""
     for name, values in sample.stored.items():
         rows = values.reshape(len(values), -1)
         is_mask = values.dtype == bool and rows[:, 0].all()

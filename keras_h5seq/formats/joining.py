@@ -38,7 +38,7 @@ def joined(
 
 
 def _with_one_rank(readers: Sequence[Source], name: Namer) -> list[Source]:
-    """Raise unless all samples have as many axes. MATLAB's `[]` is given whatever number that is."""
+    """Raise unless all samples have equally many axes. MATLAB's `[]` is given that many."""
     first = _positions_with_values(readers)[0]
     rank = readers[first].sample_rank
     alike = []

@@ -45,7 +45,7 @@ def hides_variable(dataset: Dataset, file: ScannedFile, options: object) -> bool
 
 
 def variable_behind(dataset: Dataset, file: ScannedFile) -> Dataset:
-    """The variable that shares a bare dimension's name, and that netCDF has stored under another."""
+    """A variable that netCDF has stored under another name, since a dimension has its own."""
     group, slash, name = dataset.key.rpartition("/")
     aside = f"{group}{slash}{_RENAMED}{name}"
     if not file.tree.has_link(aside):

@@ -18,7 +18,7 @@ Attrs = Mapping[str, Any]
 
 @dataclasses.dataclass(frozen=True)
 class Unpack:
-    """Reads stored values as `signed`, casts them to `dtype`, and scales them. `missing` become NaN."""
+    """Reads values as `signed`, casts them to `dtype` and scales them. `missing` become NaN."""
 
     signed: np.dtype[Any]
     dtype: np.dtype[Any]

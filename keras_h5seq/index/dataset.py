@@ -126,7 +126,7 @@ class Dataset:
 
     @property
     def used_filters(self) -> list[Filter]:
-        """The filters that some chunk went through. An optional one may have been skipped in all."""
+        """The filters that some chunk went through. All may have skipped an optional one."""
         skipped = 0
         if self.index and self.filters:
             skipped = int(np.bitwise_and.reduce(self.index.masks))

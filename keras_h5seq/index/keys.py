@@ -45,7 +45,7 @@ def refuse_keras_model(tree: Tree) -> None:
 
 
 def only_dataset(tree: Tree, fields: list[str] | None) -> str:
-    """The key to read where the user gave none: the only dataset, or "/" for `fields` to pick from."""
+    """The key to use if none was given: the only dataset, or "/" for `fields` to pick from."""
     found = {name: tree.get(name) for name in walk(tree, most=_SURVEYED)}
     # netCDF adds a dataset for each dimension.
     names = [name for name, node in found.items() if not getattr(node, "is_scale", False)]

@@ -41,7 +41,7 @@ class ScanTask(NamedTuple):
 
 
 def scan(tasks: list[ScanTask]) -> Generator[tuple[File, Answers], None, None]:
-    """Each file's answers, in any order. This process scans too, and starts helpers if it is slow."""
+    """Each file's answers, in any order. This process scans, and starts helpers if it is slow."""
     todo = collections.deque(tasks)
     done: queue.SimpleQueue[tuple[File, Answers]] = queue.SimpleQueue()
     helpers: list[_Helper] = []
@@ -83,7 +83,7 @@ def _most_helpers(tasks: list[ScanTask]) -> int:
 
 
 class _Helper:
-    """A scanning process, and the thread that feeds it tasks from `todo`, `share_size` at a time."""
+    """A scanning process, and the thread that feeds it `share_size` tasks at a time."""
 
     def __init__(
         self,

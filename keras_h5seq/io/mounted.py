@@ -173,7 +173,7 @@ class MountedFile(MirroredFile, LocalFile):
         return self.handle("descriptor", lambda: _Descriptor(LocalFile.open(self)))
 
     def _place_for_mirror(self) -> CachePath | None:
-        """Where the mirror goes, if anywhere. It is mapped, so it must not lie on a mount itself."""
+        """The mirror's path, if any. A mirror is mapped, so it must not lie on a mount itself."""
         cache = self.cache
         if not cache or not self.size:
             return None

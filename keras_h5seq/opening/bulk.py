@@ -68,7 +68,7 @@ def _kinds(found: DatasetList) -> tuple[list[Dataset], Rows]:
 
 
 def _are_plain(kinds: list[Dataset]) -> bool:
-    """Whether the stored bytes are the values, with no convention to apply and no units to compare."""
+    """Whether the stored bytes are the values, with no convention or units to attend to."""
     if len({str(kind.attrs.get("units")) for kind in kinds}) > 1:
         return False
     return all(

@@ -15,7 +15,7 @@ from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Source, Wrapper
 from keras_h5seq.rows import Array, Box, Rows, objects, size_of
 
-# Rows smaller than this are quicker to read whole than to crop, and so are runs of bytes within them.
+# A row, or a run of bytes in one, that is smaller than this is quicker to read whole than to crop.
 _SMALLEST_CROPPED_ROW = 4096
 _SMALLEST_RUN = 256
 _WHOLE = slice(None)

@@ -12,7 +12,7 @@ from keras_h5seq.rows import Rows
 
 
 def by_row(classes: Rows, count: int, rng: np.random.Generator | None) -> Rows:
-    """Each class is cut into stretches, or with `rng` dealt at random. Folds differ by a row at most."""
+    """Cut each class into stretches, or with `rng` at random. Folds differ by a row at most."""
     order = order_by_class(classes, rng)
     turns = np.arange(len(classes)) % count
     folds = np.empty(len(classes), np.int64)

@@ -28,7 +28,7 @@ _BLOCK = 2**12
 
 
 class _Schedule(NamedTuple):
-    """For each batch and each of its runs: the label, and how many runs of that label came before."""
+    """For each run of each batch: its label, and how many runs of that label came before."""
 
     labels: Array
     ranks: Array

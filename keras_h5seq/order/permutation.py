@@ -116,7 +116,7 @@ def permutation(size: int, block_size: int, seed: int, number: int) -> Permutati
 
 
 class PermutationCache:
-    """Remembers the permutations of the passes in flight. All views share one, which pickles empty."""
+    """The permutations of the passes in flight. All views share one, which pickles empty."""
 
     def __init__(self) -> None:
         self.permutation = functools.lru_cache(maxsize=3)(permutation)

@@ -17,7 +17,7 @@ def recut(
     share: Share,
     per_epoch: int,
 ) -> tuple[RowOrder, Position]:
-    """A row order whose epoch ends with the rows not yet served, and the position where those begin.
+    """A row order whose epoch ends with the rows not yet served, and where those begin.
 
     Args:
         served: How far the order of rows has come, as `RowOrder.served` counts.

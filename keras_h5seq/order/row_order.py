@@ -78,7 +78,7 @@ class RowOrder:
     permutations: PermutationCache = dataclasses.field(default_factory=PermutationCache, repr=False)
 
     def replace(self, **changes: Any) -> RowOrder:
-        """Another row order with these changes. It has a new name, and a recut only if given one."""
+        """A row order with these changes. It has a new name, and a recut only if given one."""
         changes.setdefault("recut", None)
         return dataclasses.replace(self, name=os.urandom(12), **changes)
 

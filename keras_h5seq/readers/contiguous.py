@@ -61,7 +61,7 @@ class Contiguous(Layout):
         self._strides = tuple(usual if length == 1 else stride for length, stride, usual in axes)
         self._is_dense = self._strides == dense
         self._row_stride = self._strides[0]
-        # The first byte of a row, counted from its first value, and the bytes that it is spread over.
+        # A row's first byte, counted from its first value, and the bytes that it spans.
         self._row_start, self._row_span = footprint(row_shape, self._strides[1:], dtype.itemsize)
 
         # With samples along an inner axis, each row is spread over the whole dataset. That is as

@@ -33,7 +33,7 @@ _quick_decoding = threading.Lock()
 
 
 class Layout(Source):
-    """The base of stored data. A subclass sets `range_reader`, and does the arithmetic in `plan`."""
+    """The base of stored data. A subclass sets `range_reader`, and implements `plan`."""
 
     range_reader: RangeReader
 

@@ -107,7 +107,7 @@ def _decompressed(data: Any, compressor: Filter, target: Array, declared_size: i
 
 
 def _unshuffled(data: Any, itemsize: int, target: Array) -> Any:
-    """Undo the filter that stores the first bytes of all items, then all second bytes, and so on."""
+    """Undo the filter that stores all items' first bytes, then their second, and so on."""
     if itemsize <= 1:
         return data
     shuffled = np.frombuffer(data, np.uint8)

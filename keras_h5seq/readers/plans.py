@@ -98,7 +98,7 @@ def dense_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
 
 
 def footprint(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> tuple[int, int]:
-    """The first byte of a strided box, counted from its first value, and the bytes that it spans."""
+    """A strided box's first byte, counted from its first value, and the bytes that it spans."""
     reaches = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
     first_byte = sum(reach for reach in reaches if reach < 0)
     return first_byte, sum(map(abs, reaches)) + itemsize

@@ -188,11 +188,11 @@ class H5Sequence(Loader):
 
         With no index, all the rows of this view, in the order of `ordered()`.
         """
+        row_order = self._core.row_order
         if index is None:
-            return member_rows(
-                pick(self._core.row_order.members, self._core.row_order.partition), "rows()"
-            ).copy()
-        return self._core.row_order.rows(self.epoch, self._checked_index(index)).copy()
+            members = pick(row_order.members, row_order.partition)
+            return member_rows(members, "rows()").copy()
+        return row_order.rows(self.epoch, self._checked_index(index)).copy()
 
     def __len__(self) -> int:
         """The number of batches in an epoch."""
@@ -215,7 +215,7 @@ class H5Sequence(Loader):
 
     @property
     def batch_size(self) -> int:
-        """The rows in a batch. It may be set; a loop that is under way keeps the size it began with."""
+        """The rows in a batch. It may be set, and a new size holds from the next loop."""
         return self._core.row_order.batch_size
 
     @batch_size.setter
@@ -223,9 +223,8 @@ class H5Sequence(Loader):
         if is_initialised(self):  # subclasses often note it before calling `super().__init__`
             size = arguments.integer("batch_size", size, minimum=1)
             if size != self.batch_size:
-                set_row_order(
-                    self, _validated(self._core.row_order.replace(batch_size=size), self._sources)
-                )
+                row_order = self._core.row_order.replace(batch_size=size)
+                set_row_order(self, _validated(row_order, self._sources))
 
     @property
     def shuffle(self) -> Any:
@@ -238,7 +237,7 @@ class H5Sequence(Loader):
 
     @property
     def seed(self) -> Any:
-        """What sets the row order and the `rng` of `preprocess`. A new value holds from the next loop."""
+        """The seed of the row order and of `rng`. A new seed holds from the next loop."""
         return self._get_setting("seed")
 
     @seed.setter
@@ -363,9 +362,8 @@ class H5Sequence(Loader):
         """
         self._require_fixed_rows("split")
         rules = rules_of(self, shuffle, stratify, groups)
-        train, validation = split_members(
-            self._sources, self._core.row_order, validation_split, rules
-        )
+        row_order = self._core.row_order
+        train, validation = split_members(self._sources, row_order, validation_split, rules)
         return self._pair_of_views(train, validation)
 
     def folds(
@@ -393,13 +391,14 @@ class H5Sequence(Loader):
         """
         sizes = self._sources.sizes_to_bucket()
         bucketing = Bucketing(sizes, arguments.integer("count", count, minimum=1))
-        if self._core.row_order.mix:
+        row_order = self._core.row_order
+        if row_order.mix:
             raise ValueError(
                 "mix() and bucket() each decide what a batch holds. Use one of the two."
             )
-        if self._core.row_order.is_ordered:  # predictions must stay in row order
-            return self._view(self._core.row_order)
-        return self._view(self._core.row_order.replace(bucketing=bucketing))
+        if row_order.is_ordered:  # predictions must stay in row order
+            return self._view(row_order)
+        return self._view(row_order.replace(bucketing=bucketing))
 
     def resample(self: Self, weights: ArrayLike | Literal["balanced"]) -> Self:
         """A view that trains on rows that are drawn with replacement.
@@ -437,9 +436,9 @@ class H5Sequence(Loader):
         count = arguments.integer("count", count, minimum=1)
         if index >= count:
             raise ValueError(f"`index` must be less than count={count}, but got {index}.")
-        return self._view(
-            self._core.row_order.replace(shards=(*self._core.row_order.shards, (index, count)))
-        )
+        row_order = self._core.row_order
+        shards = (*row_order.shards, (index, count))
+        return self._view(row_order.replace(shards=shards))
 
     # Whole passes
 
@@ -501,17 +500,16 @@ class H5Sequence(Loader):
         return getattr(self._core.row_order, name)
 
     def _set_setting(self, name: str, given: Any, check: Callable[[str, Any], Any]) -> None:
-        """Set `seed` or `shuffle`, unless a subclass is using that name for something of its own."""
+        """Set `seed` or `shuffle`, unless a subclass uses that name for something of its own."""
         if given is None or not is_initialised(self):
             self.__dict__[name] = given
             return
         value = check(name, given)
         self.__dict__.pop(name, None)
-        if value != getattr(self._core.row_order, name):
-            stays_ordered = self._core.row_order.is_ordered and name == "seed"
-            set_row_order(
-                self, self._core.row_order.replace(**{name: value}, is_ordered=stays_ordered)
-            )
+        row_order = self._core.row_order
+        if value != getattr(row_order, name):
+            stays_ordered = row_order.is_ordered and name == "seed"
+            set_row_order(self, row_order.replace(**{name: value}, is_ordered=stays_ordered))
 
     def _view_for_caller(self: Self) -> Self:
         """The view to serve if Keras reads this loader directly, and not through a `KerasDataset`.
@@ -544,7 +542,8 @@ class H5Sequence(Loader):
         return self._view_of_rows(train), self.ordered()._view_of_rows(validation)
 
     def _require_fixed_rows(self, method: str) -> None:
-        if self._core.row_order.shards or self._core.row_order.draw or self._core.row_order.mix:
+        row_order = self._core.row_order
+        if row_order.shards or row_order.draw or row_order.mix:
             raise ValueError(
                 f"`{method}` cannot follow `resample` or `shard`, nor `mix`, whose rows change "
                 f"with each epoch. Call `{method}` first."
@@ -561,8 +560,8 @@ def _validated(row_order: RowOrder, sources: Sources) -> RowOrder:
         )
     if row_order.mix and row_order.batch_size % row_order.mix.together:
         raise ValueError(
-            f"Under mix(together={row_order.mix.together}), `batch_size` must be a multiple of that, "
-            f"but is {row_order.batch_size}."
+            f"Under mix(together={row_order.mix.together}), `batch_size` must be a multiple of "
+            f"that, but is {row_order.batch_size}."
         )
     largest = row_order.batch_size
     if not row_order.chain_steps:

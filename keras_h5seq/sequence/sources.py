@@ -145,7 +145,7 @@ class Sources:
         return nests.mapped(values_of, self.parts)
 
     def read(self, rows: Rows, part: int | slice = slice(None)) -> Any:
-        """New arrays of `rows`, of all parts or of one, such as 0 for `x`. Strings come as objects."""
+        """Read `rows` of all parts, or of one such as 0 for `x`. Strings come as objects."""
         return nests.mapped(lambda source: _with_text_as_objects(source[rows]), self.parts[part])
 
     def sizes_to_bucket(self) -> Array:

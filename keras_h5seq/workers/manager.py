@@ -94,7 +94,7 @@ def _leave_the_parents_workers() -> None:
 
 
 def start_method(job: Job) -> str:
-    """How the job's processes start. Asking does not fix the choice, as the program may yet make it."""
+    """How the job's processes start. Asking leaves the program free to choose later."""
     chosen = job.start_method() or multiprocessing.get_start_method(allow_none=True)
     return chosen or multiprocessing.get_all_start_methods()[0]
 

@@ -81,7 +81,7 @@ class Pool:
         return task
 
     def result(self, task: Task, most_lent: int) -> Any:
-        """Wait for a batch. At most `most_lent` batches stay in shared memory; others are copied."""
+        """Wait for a batch. Beyond `most_lent` batches in shared memory, it is copied."""
         began = time.monotonic()
         while task.reply is None:
             self._collect()

@@ -100,7 +100,7 @@ def _write_rows(
 
 
 def _storable(values: Any) -> Array:
-    """`values` in a type that HDF5 has. It lacks bfloat16 and float8, which float32 holds exactly."""
+    """`values` in a type that HDF5 has. bfloat16 and float8 become float32, exactly."""
     array: Array = np.asarray(values)
     if array.dtype.name.startswith(("bfloat", "float8")):
         return array.astype(np.float32)

@@ -118,7 +118,7 @@ def _create(
     dtype = planned.dtype
     grows = False
     if planned.is_pandas:
-        # PyTables reads tables and pickles only if they are chunked, and booleans by their own type.
+        # PyTables needs its tables and pickles chunked, and its booleans in their own type.
         grows = source.maxshape[:1] == (None,)
         dtype = h5py.Datatype(source.id.get_type().copy())
     layout = output.fast_layout(planned.shape, planned.dtype, filters, grows=grows)
@@ -187,7 +187,7 @@ def _write(target: h5py.Dataset, box: Box, values: Array, is_pandas: bool) -> No
 
 
 def _write_unconverted(target: h5py.Dataset, box: Box, values: Array) -> None:
-    """Write bytes as they are. Converting to PyTables' string type would cut a full string short."""
+    """Write bytes as they are. Converting to PyTables' type would cut a full string short."""
     size = size_of(box)
     space = target.id.get_space()
     space.select_hyperslab(tuple(cut.start for cut in box), size)

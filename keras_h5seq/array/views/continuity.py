@@ -34,7 +34,7 @@ def warn_of_breaks(base: Lazy, cuts: Rows) -> None:
 
 
 def _time_spans(catalog: Catalog, cache: CacheSetting) -> list[TimeSpan | None]:
-    """The time that each dataset covers, where its rows are time steps. Empty if the first's are not."""
+    """The time that each dataset covers. Empty unless the rows of the first are time steps."""
     files = [catalog.files[owner] for owner in catalog.owners.tolist()]
     spans: list[TimeSpan | None] = []
     with Manifest(list(dict.fromkeys(files)), cache) as manifest:

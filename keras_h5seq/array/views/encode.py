@@ -59,7 +59,7 @@ class _Numbering:
             raise ValueError(f"`classes` must all differ, but got {listing(known)}.")
 
     def __call__(self, labels: Array, locate: Callable[[int], str], rows: range | Rows) -> Array:
-        """The number of each label. `rows` are those of the labels, which `locate` puts in words."""
+        """The number of each label. For errors, `locate` names one of their `rows`."""
         distinct, places = _distinct(labels)
         numbers = np.empty(len(distinct), np.int64)
         for place, label in enumerate(map(as_text, distinct)):

@@ -131,7 +131,8 @@ class Images(View):
                 raise ValueError(
                     f"The picture in {self.base.locate(row)} has {channels} channels of {dtype}, "
                     f"but the first has {self._channels} of {self.value_dtype}. With "
-                    'color_mode="raw" they must be alike: pass another, or leave it out with take().'
+                    'color_mode="raw" they must be alike: pass another, or leave it out with '
+                    "take()."
                 )
         try:
             if self._mode:

@@ -95,7 +95,7 @@ def files_called(names: list[Any], catalog: Catalog) -> list[int]:
 
 
 def warn_of_repeated_files(base: Lazy) -> None:
-    """Warn if a file is listed several times, as when a catalogue's column was passed as `files`."""
+    """Warn if `files` names one file several times, as a column of a catalogue would."""
     catalog = base.catalog
     if catalog is None or catalog.picks is not None or np.diff(catalog.bounds).max() < 2:
         return

@@ -32,7 +32,7 @@ BOOKKEEPING = re.compile(
 
 @dataclasses.dataclass(frozen=True)
 class Item:
-    """One entry over all the files. `key` matches all its datasets, and `shapes` has one for each."""
+    """One entry over all files. `key` matches its datasets, and `shapes` has one for each."""
 
     entry: SurveyEntry
     key: str

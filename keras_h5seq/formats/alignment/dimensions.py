@@ -47,7 +47,8 @@ def axis_order(dataset: Dataset, file: ScannedFile, alignment: Alignment) -> lis
     if len(first_names) == len(names) and has_moved:
         raise ValueError(
             f"{first_label} has the dimensions {first_names}, but {dataset.label} has {names}, so "
-            "they cannot be lined up by name. Load them as arrays of their own, and transpose() one."
+            "they cannot be lined up by name. Load them as arrays of their own, and transpose() "
+            "one."
         )
     return as_stored
 

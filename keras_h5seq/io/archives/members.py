@@ -59,7 +59,7 @@ class Archive:
         return containers.entries_of(self.file, self.kind)
 
     def member(self, entry: ArchiveEntry, name: str, copy: CachePath | None = None) -> Member:
-        """The member as a `File`. `name` is for messages; `copy` is where it was unpacked before."""
+        """The member as a `File`. `name` is for messages, and `copy` an earlier unpacking."""
         member = self._members.get(entry.name)
         if member is None:
             if entry.start is None:

@@ -28,7 +28,7 @@ from keras_h5seq.sequence.serving import Loop, Steps, finish_epoch, prepare, tak
 
 
 class FitCounter:
-    """Gives where `fit` stands. It counts steps taken, since Keras asks for batches ahead of them."""
+    """Gives where `fit` stands, by the steps taken: Keras asks for batches ahead of those."""
 
     def __init__(self, span: Span, call: Call) -> None:
         self._span = span

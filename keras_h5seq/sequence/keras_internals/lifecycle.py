@@ -68,7 +68,7 @@ class Call:
         self._steps = 0
 
     def install(self, dataset: Any, on_error: Callable[[BaseException], None]) -> None:
-        """Have Keras read `dataset`, in order and whole. `on_error` hears of what ends a loop early."""
+        """Have Keras read all of `dataset` in order. `on_error` gets what ends a loop early."""
         adapter: Any = self._adapter()
         iterator: Any = self._iterator()
         adapter.py_dataset = dataset
@@ -115,7 +115,7 @@ class Call:
         return frame is None
 
     def set_epoch_length(self, steps: int, *, is_final: bool = False) -> None:
-        """Set the steps of the epoch that is beginning. `is_final` overrides `fit(steps_per_epoch=)`."""
+        """Set the coming epoch's steps. `is_final` overrides `fit(steps_per_epoch=)`."""
         if iterator := self._iterator():
             iterator._num_batches = steps
             iterator._steps_seen = 0

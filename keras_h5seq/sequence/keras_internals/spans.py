@@ -92,7 +92,7 @@ def _own_share(row_order: RowOrder, call: Call) -> RowOrder:
 
 
 def warn_about_call(call: Call, span: Span, row_order: RowOrder) -> None:
-    """Warn where `span` serves the loader's rows, those of `row_order`, otherwise than users expect."""
+    """Warn where `span` serves the rows of the loader's `row_order` in a surprising way."""
     if left_out := len(row_order.members) - len(span.row_order.members):
         notify.warn(
             f"{len(row_order.members):,} rows do not divide among "

@@ -224,7 +224,7 @@ def _resume(loader: Loader, row_order: RowOrder, state: dict[str, Any]) -> None:
 
 
 def _obstacle_to_recut(row_order: RowOrder, state: dict[str, Any]) -> str | None:
-    """Why batches that are cut otherwise cannot go on where the state's left off; None if they can."""
+    """Why a loader with other batch settings cannot go on from the state. None if it can."""
     if row_order.bucketing and row_order.draw is None:
         return "the batches of a bucket() view depend on the batch size and the shards"
     if row_order.mix and state["batch_size"] != row_order.batch_size:
