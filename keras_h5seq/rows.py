@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 Array = NDArray[Any]
 Rows = NDArray[np.int64]
@@ -36,12 +36,12 @@ def as_rows(rows: range | Rows) -> Rows:
     return rows
 
 
-def bounds_of(counts: Any) -> Rows:
+def bounds_of(counts: ArrayLike) -> Rows:
     """Where each of several runs begins when they are laid end to end, and where the last ends."""
     return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
 
 
-def run_of(bounds: Rows, rows: Any) -> Rows:
+def run_of(bounds: Rows, rows: ArrayLike) -> Rows:
     """The number of the run that holds each row."""
     numbers: Rows = bounds.searchsorted(rows, side="right") - 1
     return numbers
@@ -57,7 +57,7 @@ class RunFinder:
         stops: The row after the last of each run.
     """
 
-    def __init__(self, counts: Any) -> None:
+    def __init__(self, counts: ArrayLike) -> None:
         counts = np.asarray(counts, np.int64)
         self.stops = np.cumsum(counts)
         num_rows = int(counts.sum())
@@ -100,7 +100,7 @@ def grouped(labels: NDArray[np.integer[Any]]) -> Iterator[tuple[int, NDArray[np.
         yield int(sorted_labels[start]), order[start:stop]
 
 
-def objects(items: Any) -> Array:
+def objects(items: Iterable[Any]) -> Array:
     """A 1-D object array of `items`, even if they are arrays of one shape."""
     return np.fromiter(items, object)
 
@@ -117,7 +117,7 @@ def with_trailing_axes(values: Array, rank: int) -> Array:
     return values.reshape(values.shape + (1,) * (rank - values.ndim))
 
 
-def box_at(corner: Any, size: Any) -> Box:
+def box_at(corner: Iterable[int], size: Iterable[int]) -> Box:
     return tuple(slice(start, start + length) for start, length in zip(corner, size, strict=True))
 
 

@@ -6,6 +6,7 @@ import dataclasses
 import json
 import os
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from rich.console import Console
@@ -33,7 +34,7 @@ def printable(text: str) -> str:
 
 
 def like_files(
-    typed: list[str], locking: bool | None, options: Any
+    typed: list[str], locking: bool | None, options: Mapping[str, Any] | None
 ) -> tuple[list[list[Survey]], list[str]]:
     """Each set of like files, and why some could not be opened."""
     errors = []
@@ -63,7 +64,9 @@ def like_files(
     return list(alike.values()), errors
 
 
-def inspect_files(typed: list[str], locking: bool | None, options: Any, as_json: bool) -> list[str]:
+def inspect_files(
+    typed: list[str], locking: bool | None, options: Mapping[str, Any] | None, as_json: bool
+) -> list[str]:
     """Print a report for each set of like files. Returns why some could not be opened."""
     sets, errors = like_files(typed, locking, options)
     if as_json:

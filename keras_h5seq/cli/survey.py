@@ -22,7 +22,7 @@ from keras_h5seq.index.dataset import Filter
 from keras_h5seq.index.describe import filters_of
 from keras_h5seq.index.keys import refuse_keras_model
 from keras_h5seq.index.manifest import ScannedFile
-from keras_h5seq.index.tree import Tree
+from keras_h5seq.index.tree import ObjectID, Tree
 from keras_h5seq.index.walk import walk
 from keras_h5seq.io.cache_paths import digest_of
 from keras_h5seq.io.file import File
@@ -156,7 +156,7 @@ def _group_and_leaf(name: str) -> tuple[str, str]:
     return group or "/", leaf
 
 
-def _form_of(identifier: Any) -> Form:
+def _form_of(identifier: ObjectID) -> Form:
     if identifier is None:
         return Form("broken", None)
     if not isinstance(identifier, h5py.h5d.DatasetID):

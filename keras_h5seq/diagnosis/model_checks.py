@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import keras
 import numpy as np
 
 from keras_h5seq.diagnosis.sample import Sample
@@ -44,7 +45,7 @@ class Head:
         return self.loss.startswith(_REGRESSIONS)
 
 
-def scales_its_inputs(model: Any) -> bool:
+def scales_its_inputs(model: keras.Model) -> bool:
     """Whether a layer that takes raw values comes before the first that has a kernel."""
     for layer in getattr(model, "layers", []):
         kind = type(layer).__name__
@@ -55,7 +56,7 @@ def scales_its_inputs(model: Any) -> bool:
     return False
 
 
-def examine(model: Any, sample: Sample) -> tuple[dict[str, Head], list[str]]:
+def examine(model: keras.Model, sample: Sample) -> tuple[dict[str, Head], list[str]]:
     """The head for each array of `y`, and the problems found on the way."""
     x = nests.mapped(lambda leaf: leaf[:_ROWS_TRIED], sample.batch[0])
     problems = []
@@ -93,7 +94,7 @@ def examine(model: Any, sample: Sample) -> tuple[dict[str, Head], list[str]]:
     return heads, problems
 
 
-def _input_misfit(model: Any, x: Any, error: Exception) -> str:
+def _input_misfit(model: keras.Model, x: Any, error: Exception) -> str:
     shapes = nests.mapped(lambda leaf: str((None, *leaf.shape[1:])), x)
     wanted = "the model's input"
     if inputs := getattr(model, "inputs", None):
@@ -105,7 +106,7 @@ def _input_misfit(model: Any, x: Any, error: Exception) -> str:
     )
 
 
-def _predict(model: Any, x: Any) -> Any:
+def _predict(model: keras.Model, x: Any) -> Any:
     """The model's outputs for `x`; None if that cannot be known without building the model."""
     if model.built:
         return model.predict_on_batch(x)

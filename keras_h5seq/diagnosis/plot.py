@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -18,15 +19,16 @@ _MOST_LINES = 8
 _MOST_BARS = 64
 
 
-def draw(sample: Sample, classes: dict[str, Array]) -> Any:
+def draw(sample: Sample, classes: dict[str, Array]) -> Figure:
     """A figure with the first input's samples above, and its ranges and the first target below."""
     inputs = sample.part("x")
     if not inputs:
         raise ValueError("There is nothing to plot: `x` holds no real numbers.")
     name, x = next(iter(inputs.items()))
     target, y = next(iter(sample.part("y").items()), ("y", None))
-    figure: Any = Figure(figsize=(11, 6), layout="constrained")
-    top, bottom = figure.subfigures(2, 1, height_ratios=(2, 3))
+    figure = Figure(figsize=(11, 6), layout="constrained")
+    halves: Any = figure.subfigures(2, 1, height_ratios=(2, 3))
+    top, bottom = halves
 
     top.suptitle(f"Samples of {name}, each {x.shape[1:]} {x.dtype}", parse_math=False)
     shown = np.unique(np.linspace(0, len(x) - 1, _SHOWN).astype(int))
@@ -49,14 +51,14 @@ def draw(sample: Sample, classes: dict[str, Array]) -> Any:
     return figure
 
 
-def _draw_class_counts(axes: Any, name: str, classes: Array) -> None:
+def _draw_class_counts(axes: Axes, name: str, classes: Array) -> None:
     axes.bar(*np.unique(classes, return_counts=True))
     axes.xaxis.set_major_locator(MaxNLocator(20, integer=True))
     axes.set(xlabel="class", ylabel="rows sampled")
     axes.set_title(f"Class counts of {name}", parse_math=False)
 
 
-def _draw_histogram(axes: Any, name: str, values: Array) -> None:
+def _draw_histogram(axes: Axes, name: str, values: Array) -> None:
     axes.hist(values[np.isfinite(values)].astype(float), bins=50)
     axes.set(xlabel="value", ylabel="count")
     axes.set_title(f"Values of {name}", parse_math=False)
@@ -67,7 +69,7 @@ def _with_gaps(values: Array) -> Array:
     return np.where(np.isfinite(values), values, np.nan).astype(np.float32)
 
 
-def _draw_sample(axes: Any, values: Array) -> None:
+def _draw_sample(axes: Axes, values: Array) -> None:
     """Draw a sample as a picture in colour or in gray, or else as one or more lines."""
     values = _drawable(values)
     if values.ndim == 3:
@@ -104,7 +106,7 @@ def _is_picture(flat: Array, side: int) -> bool:
     return bool(centred[side:] @ centred[:-side] > 0.3 * (centred @ centred))
 
 
-def _draw_ranges(axes: Any, name: str, x: Array) -> None:
+def _draw_ranges(axes: Axes, name: str, x: Array) -> None:
     columns = np.ma.masked_invalid(features(x).astype(np.float32))
     low = columns.min(axis=0).filled(np.nan)
     mean = columns.mean(axis=0).filled(np.nan)

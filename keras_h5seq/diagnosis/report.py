@@ -6,8 +6,8 @@ import dataclasses
 import os
 import textwrap
 from collections.abc import Iterator
-from typing import Any
 
+import keras
 import numpy as np
 
 from keras_h5seq import H5Sequence, arguments
@@ -58,7 +58,7 @@ class Report:
         draw(self._sample, self._classes).savefig(os.path.expanduser(path), dpi=110)
 
 
-def check(loader: H5Sequence, model: Any = None, *, full: bool = False) -> Report:
+def check(loader: H5Sequence, model: keras.Model | None = None, *, full: bool = False) -> Report:
     """Examine a bounded random sample of what `loader` gives, after `preprocess`.
 
     ```python

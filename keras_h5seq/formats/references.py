@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Any
 
 import h5py
 import numpy as np
@@ -82,7 +81,7 @@ def targets(tree: Tree, key: str) -> list[str | None]:
             f"{key!r} in {tree.path} is a link to references in another file. Name that file."
         )
 
-    def note(name: bytes, info: Any) -> None:
+    def note(name: bytes, info: h5py.h5l.LinkInfo) -> None:
         if info.type == h5py.h5l.TYPE_HARD:
             names.setdefault(info.u, decoded(name))
 

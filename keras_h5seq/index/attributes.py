@@ -9,7 +9,7 @@ import h5py
 import numpy as np
 from h5py import h5a
 
-from keras_h5seq.index.tree import Tree
+from keras_h5seq.index.tree import ObjectID, Tree
 from keras_h5seq.io.h5py_files import HDF5_ERRORS
 from keras_h5seq.names import decoded, encoded
 
@@ -24,7 +24,7 @@ CONVENTION_ATTRS = frozenset(
 )
 
 
-def attrs_of(identifier: Any) -> dict[str, Any]:
+def attrs_of(identifier: ObjectID) -> dict[str, Any]:
     """Those of an object's attributes that a convention gives meaning to, as plain data."""
     if not h5a.get_num_attrs(identifier):
         return {}
@@ -57,7 +57,7 @@ def inherited(tree: Tree, name: str, keys: list[str]) -> list[Any]:
     return [nearest(key) for key in keys]
 
 
-def _read(identifier: Any, name: bytes) -> Any:
+def _read(identifier: ObjectID, name: bytes) -> Any:
     try:
         if name == b"DIMENSION_LIST":  # references, of which only the presence matters
             return {}

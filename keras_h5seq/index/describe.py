@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import h5py
 from h5py import h5d, h5g, h5i, h5p, h5t
@@ -20,7 +20,7 @@ from keras_h5seq.index.descriptions import (
     dataset_form,
     other_form,
 )
-from keras_h5seq.index.tree import Tree
+from keras_h5seq.index.tree import ObjectID, Tree
 from keras_h5seq.io.by_path import file_of
 from keras_h5seq.io.file import File
 from keras_h5seq.io.h5py_files import HDF5_ERRORS
@@ -45,7 +45,7 @@ class Describer:
         self._file_number = h5g.get_objinfo(tree.id).fileno
         self._has_user_block = bool(tree.id.get_create_plist().get_userblock())
 
-    def describe(self, identifier: Any, key: str) -> Description:
+    def describe(self, identifier: ObjectID, key: str) -> Description:
         status = h5g.get_objinfo(identifier)
         file = self._tree.file
         if status.fileno != self._file_number:  # an external link led to another file

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import h5py
 from h5py import h5a
 
-from keras_h5seq.index.tree import Tree
+from keras_h5seq.index.tree import ObjectID, Tree
 from keras_h5seq.index.walk import walk
 from keras_h5seq.io.h5py_files import HDF5_ERRORS, damaged
 from keras_h5seq.names import encoded, is_pattern, listing, shortened, suggestion
@@ -16,7 +14,7 @@ from keras_h5seq.names import encoded, is_pattern, listing, shortened, suggestio
 _SURVEYED = 2000
 
 
-def key_of(tree: Tree, identifier: Any) -> str:
+def key_of(tree: Tree, identifier: ObjectID) -> str:
     """A name that leads to an open dataset in its own file. h5py's name may be that of a link."""
     guess = h5py.Dataset(identifier).name
     if guess and tree.open(guess) == identifier:

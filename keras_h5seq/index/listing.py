@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from h5py import h5d
 
 from keras_h5seq.index import keys
 from keras_h5seq.index.describe import Describer, Description
 from keras_h5seq.index.descriptions import Location
-from keras_h5seq.index.tree import Tree
+from keras_h5seq.index.tree import ObjectID, Tree
 from keras_h5seq.index.walk import candidates
 from keras_h5seq.io.h5py_files import HDF5_ERRORS
 from keras_h5seq.names import encoded, is_pattern, natural_sorted, spellings
@@ -80,7 +80,7 @@ def _matches(tree: Tree, pattern: str) -> dict[str, Description]:
     return found
 
 
-def _open(tree: Tree, name: str) -> Any:
+def _open(tree: Tree, name: str) -> ObjectID | None:
     """As `tree.open`, but first in the way that is quickest for a dataset."""
     if tree.file.is_confined:
         return tree.open(name)

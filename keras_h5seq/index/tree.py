@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import os
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import h5py
-from h5py import h5a, h5f, h5g, h5l, h5o
+from h5py import h5a, h5d, h5f, h5g, h5l, h5o, h5t
 
 from keras_h5seq.io.file import File
 from keras_h5seq.io.h5py_files import HDF5_ERRORS, damaged
 from keras_h5seq.names import decoded, encoded, natural_key
+
+ObjectID: TypeAlias = h5d.DatasetID | h5g.GroupID | h5t.TypeID
 
 # HDF5 follows at most this many soft links on the way to one object.
 _MOST_HOPS = 16
@@ -33,7 +35,7 @@ class Tree:
         self.file = file
         self.path = file.path
 
-    def open(self, key: str, start: Any = None) -> Any:
+    def open(self, key: str, start: h5g.GroupID | None = None) -> ObjectID | None:
         """The identifier of the object at `key`; None if it is missing or its link is broken."""
         try:
             if self.file.is_confined and self.leads_outside(key, start):
@@ -48,7 +50,7 @@ class Tree:
             return None
         return self.root[encoded(key)]
 
-    def has_link(self, key: str, start: Any = None) -> bool:
+    def has_link(self, key: str, start: h5g.GroupID | None = None) -> bool:
         try:
             if self.file.is_confined and self.leads_outside(key.rpartition("/")[0], start):
                 return False
@@ -59,11 +61,11 @@ class Tree:
     def is_symbolic(self, key: str) -> bool:
         return bool(self.id.links.get_info(encoded(key)).type != h5l.TYPE_HARD)
 
-    def links(self, group: Any, key: str) -> list[Link]:
+    def links(self, group: h5g.GroupID, key: str) -> list[Link]:
         """The links in `group`, in natural order. `key` names the group in errors."""
         found: list[Link] = []
 
-        def note(name: bytes, info: Any) -> None:
+        def note(name: bytes, info: h5l.LinkInfo) -> None:
             address = info.u if info.type == h5l.TYPE_HARD else None
             found.append(Link(decoded(name), address))
 
@@ -73,7 +75,7 @@ class Tree:
             raise damaged(f"The group {key or '/'!r} in {self.path}", error) from error
         return sorted(found, key=lambda link: natural_key(link.name))
 
-    def leads_outside(self, key: str, start: Any = None) -> bool:
+    def leads_outside(self, key: str, start: h5g.GroupID | None = None) -> bool:
         """Whether the way to `key` takes an external link."""
         links = (start or self.id).links
         walked = b"/" if key.startswith("/") else b""  # through hard links only
@@ -103,7 +105,9 @@ class Tree:
     def require_self_contained(self, key: str) -> None:
         """Raise if reading anything under the group at `key` might lead to another file."""
         names: list[bytes] = []
-        self.open(key).links.visit(names.append)
+        group = self.open(key)
+        assert group is not None
+        group.links.visit(names.append)
         for relative_name in names:
             name = f"{key}/{decoded(relative_name)}".lstrip("/")
             node = self.get(name)
@@ -115,14 +119,14 @@ class Tree:
                     "to another, nor is one in an archive. Pass the file that holds the data."
                 )
 
-    def home_of(self, identifier: Any) -> str:
+    def home_of(self, identifier: ObjectID) -> str:
         """Empty for an object of this file; else the path of the file that a link has led to."""
         if h5g.get_objinfo(identifier).fileno == h5g.get_objinfo(self.id).fileno:
             return ""
         return os.path.realpath(os.fsdecode(h5f.get_name(identifier)))
 
 
-def address_of(identifier: Any) -> int:
+def address_of(identifier: ObjectID) -> int:
     return int(h5g.get_objinfo(identifier).objno[0])
 
 
@@ -131,7 +135,7 @@ def is_own_dataset(node: object) -> bool:
     return isinstance(node, h5py.Dataset) and not node.is_virtual and not node.external
 
 
-def is_frame(identifier: Any) -> bool:
+def is_frame(identifier: ObjectID) -> bool:
     """Whether this is a group that pandas wrote, which counts as one dataset."""
     if not isinstance(identifier, h5g.GroupID) or not h5a.exists(identifier, b"pandas_type"):
         return False

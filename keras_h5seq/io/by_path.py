@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-from typing import Any
 
 import h5py
 
@@ -34,7 +33,7 @@ def file_at(
     return LocalFile.shared(path, locking, fingerprint, writer, "auto")
 
 
-def file_of(identifier: Any, locking: bool | None, cache: CacheSetting) -> LocalFile:
+def file_of(identifier: h5py.h5d.DatasetID, locking: bool | None, cache: CacheSetting) -> LocalFile:
     """The file that really holds an open object: a link may have led elsewhere."""
     holder = h5py.h5i.get_file_id(identifier)
     writer = 0

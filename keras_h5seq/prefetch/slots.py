@@ -65,7 +65,7 @@ class SlotTable:
         nbytes = capacity * array.width * (2 * _ENTRY_BYTES + array.reader.row_bytes)
         return math.ceil(nbytes / _ALIGNMENT) * _ALIGNMENT
 
-    def pack(self, rows: Rows, numbers: Any) -> Rows:
+    def pack(self, rows: Rows, numbers: Rows | int) -> Rows:
         """One integer for each row and its number, a slot or a position. They sort by row."""
         packed: Rows = rows << self._shift | numbers
         return packed

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from keras_h5seq import notify
 from keras_h5seq.order.row_order import RowOrder
 from keras_h5seq.order.span import Position, Share, Span
+from keras_h5seq.sequence.batches import Batch
 from keras_h5seq.sequence.core import Loader, change, core_of, note_progress, setting_of
 from keras_h5seq.sequence.resuming.state import fit_to_share
 from keras_h5seq.sequence.runs import Run
@@ -34,7 +34,7 @@ class _BatchCounter:
         return self.span.row_order, Position(self.span.start.epoch, batches, steps=batches)
 
 
-def one_pass(loader: Loader) -> Iterator[Any]:
+def one_pass(loader: Loader) -> Iterator[Batch]:
     """The batches of the rest of the present epoch. The loader stays in that epoch."""
     counter = _BatchCounter(loader)
     note_progress(loader, counter=counter)
@@ -65,7 +65,7 @@ def one_pass(loader: Loader) -> Iterator[Any]:
     yield from _batches(loader, counter, note_pass)
 
 
-def epochs(loader: Loader, count: int) -> Iterator[Iterator[Any]]:
+def epochs(loader: Loader, count: int) -> Iterator[Iterator[Batch]]:
     """The batches of each of the next `count` epochs, with the loader's hooks fired as in `fit`."""
     with contextlib.closing(Run(core_of(loader).sources, loops=count)) as run:
         for _ in range(count):
@@ -80,14 +80,14 @@ def epochs(loader: Loader, count: int) -> Iterator[Iterator[Any]]:
             ending.close()
 
 
-def _then(batches: Iterator[Any], finish: Callable[[], None]) -> Iterator[Any]:
+def _then(batches: Iterator[Batch], finish: Callable[[], None]) -> Iterator[Batch]:
     yield from batches
     finish()
 
 
 def _batches(
     loader: Loader, counter: _BatchCounter, at_last: Callable[[], None], run: Run | None = None
-) -> Iterator[Any]:
+) -> Iterator[Batch]:
     """The batches of the counter's span. `at_last` is called just before the last is handed out."""
     setting = setting_of(loader)
     is_whole = run is not None

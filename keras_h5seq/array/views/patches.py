@@ -57,7 +57,7 @@ class Patches(View):
             return rows // int(self._bounds[1])
         return run_of(self._bounds, rows)
 
-    def shape_of(self, samples: Any) -> Rows:
+    def shape_of(self, samples: Rows | int) -> Rows:
         """The shape of one sample or of several, along the axes that patches move on."""
         return self.sample_shapes[samples % len(self.sample_shapes), : len(self.size)]
 

@@ -48,7 +48,7 @@ class Backup(keras.callbacks.BackupAndRestore):
         self._unsaved_steps = 0
         self._last_step = -1
 
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: dict[str, float] | None = None) -> None:
         if not self.model.built:
             raise ValueError(
                 "backup() needs a model that is built before fit(). Start it with keras.Input, or "
@@ -65,13 +65,13 @@ class Backup(keras.callbacks.BackupAndRestore):
                     raise
                 self._restore(previous)
 
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_begin(self, epoch: int, logs: dict[str, float] | None = None) -> None:
         self._epoch = epoch
         self._last_step = -1
         # Keras would start every later `fit` of this model at the restored epoch too.
         lifecycle.begin_fit_at(self.model, None)
 
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+    def on_train_batch_end(self, batch: int, logs: dict[str, float] | None = None) -> None:
         counter = core_of(self._loader).progress.counter
         if self._last_step < 0 and not isinstance(counter, FitCounter):
             raise ValueError(
@@ -83,12 +83,12 @@ class Backup(keras.callbacks.BackupAndRestore):
         if self.save_freq != "epoch" and self._unsaved_steps >= self.save_freq:
             self._save()
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: dict[str, float] | None = None) -> None:
         # A save at the epoch's last step is repeated, to take in what callbacks have done since.
         if self.save_freq == "epoch" or self._unsaved_steps == 0:
             self._save()
 
-    def on_train_end(self, logs: Any = None) -> None:
+    def on_train_end(self, logs: dict[str, float] | None = None) -> None:
         lifecycle.begin_fit_at(self.model, None)
         if self.delete_checkpoint:  # another process of the same run may be at it too
             shutil.rmtree(self._folder, ignore_errors=True)
@@ -164,7 +164,7 @@ def _record_in(path: Path) -> dict[str, Any]:
     return record
 
 
-def _seeds(model: Any) -> list[Any]:
+def _seeds(model: keras.Model) -> list[Any]:
     """The random states of layers such as Dropout, which a weights file leaves out."""
     variables = model.non_trainable_variables
     return [variable for variable in variables if "seed_generator" in variable.path]

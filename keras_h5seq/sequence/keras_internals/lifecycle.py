@@ -203,7 +203,7 @@ def warn_if_wrapped() -> None:
         )
 
 
-def begin_fit_at(model: Any, epoch: int | None) -> None:
+def begin_fit_at(model: keras.Model, epoch: int | None) -> None:
     """From `on_train_begin`, override `fit(initial_epoch=)`, as `BackupAndRestore` does."""
     if not hasattr(model, "_initial_epoch"):
         raise RuntimeError(
