@@ -15,7 +15,7 @@ from keras_h5seq.array.adapters import InMemory
 from keras_h5seq.array.in_memory import in_memory
 from keras_h5seq.array.lazy import Lazy, View
 from keras_h5seq.array.views.labels import PerDataset
-from keras_h5seq.names import as_text, decoded, listing
+from keras_h5seq.names import as_text, listing
 from keras_h5seq.opening.catalog import Catalog
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.composed import ArraySource
@@ -144,8 +144,6 @@ def _table_of(values: Any, keys: Any) -> tuple[Lazy, list[Any]]:
 def _plain(labels: Array) -> list[Any]:
     """Labels as Python values, with text as `str`."""
     values: list[Any] = labels.tolist()
-    if labels.dtype.kind == "S":
-        return list(map(decoded, values))
     if set(map(type, values)) <= {str, int, float}:
         return values
     return list(map(as_text, values))
