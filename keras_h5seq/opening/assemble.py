@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import pickle
-import uuid
 from collections.abc import Sequence
 
 import numpy as np
@@ -36,7 +35,6 @@ class Contents:
 
     Attributes:
         forms: A digest of the shapes of all the datasets, if they may differ; else empty.
-        piece_key: Lets worker processes keep this object from epoch to epoch.
     """
 
     reader: Source
@@ -44,7 +42,6 @@ class Contents:
     changes: FileChangeDetector
     cache_config: CacheConfig
     forms: str
-    piece_key: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
 
 
 def assemble_all(requests: Sequence[ArrayRequest], *, is_quiet: bool = False) -> list[Contents]:

@@ -1,4 +1,4 @@
-"""Sending a job to a process that lasts, without sending its large parts in every epoch."""
+"""Sending a job to a process that lasts, without sending its large arrays in every epoch."""
 
 from __future__ import annotations
 
@@ -22,11 +22,7 @@ received: dict[Hashable, Any] = {}
 
 @dataclasses.dataclass(frozen=True)
 class SerializedJob:
-    """A pickle that refers to `pieces` by key. A worker needs each piece only once.
-
-    A piece is a large array, keyed by its content, or a frozen dataclass that names itself in a
-    field called `piece_key`.
-    """
+    """A pickle that refers to large arrays, its `pieces`, by key. A worker gets each only once."""
 
     body: bytes
     pieces: dict[Hashable, Any]
@@ -69,8 +65,6 @@ def _packed(job: object, kind: type[_ByName]) -> SerializedJob:
 
 def _key_of(item: Any) -> Hashable | None:
     """The key of a piece; None for anything else."""
-    if "piece_key" in getattr(type(item), "__dataclass_fields__", ()):
-        return str(item.piece_key)
     if type(item) not in (np.ndarray, np.memmap) or item.nbytes < _LARGE or item.dtype.hasobject:
         return None
     if isinstance(item, np.memmap) and item.mode == "r":  # it cannot change, and may be huge

@@ -79,10 +79,8 @@ class Worker:
                 target=child.serve, args=arguments, name="keras_h5seq worker", daemon=True
             )
             self.process.start()
-        # The finalizer holds the pieces, which own the temporary files. So those files outlive the
-        # process that may write them.
         ends = (self.connection, self._descriptors)
-        self.stop = weakref.finalize(self, _stop, self.process, ends, os.getpid(), self._pieces)
+        self.stop = weakref.finalize(self, _stop, self.process, ends, os.getpid())
 
     def give(self, task: Task, pieces_in_use: set[Hashable]) -> None:
         """Ask for a batch, after sending its job and its slot if the worker lacks them."""
@@ -129,7 +127,7 @@ class Worker:
             self._known_slots.add(slot.number)
 
 
-def _stop(process: Any, ends: tuple[Any, ...], parent: int, pieces: object) -> None:
+def _stop(process: Any, ends: tuple[Any, ...], parent: int) -> None:
     if os.getpid() == parent:  # a fork inherits the finalizer
         process.kill()
         process.join()
