@@ -38,7 +38,7 @@ def read_order_of(row_order: RowOrder, span: Span | None = None) -> ReadOrder:
     is_predictable = True
     if span:
         # A subclass's own `__len__` may promise more batches than the row order has.
-        # A subclass's own `__len__` may promise more batches than there are.
+        is_predictable = span.per_epoch <= per_epoch and not span.is_permuted
         per_epoch = max(1, min(per_epoch, span.per_epoch))
     shards = math.prod(count for _, count in row_order.shards)
     per_pass = len(row_order)

@@ -95,10 +95,11 @@ def test_the_loaders_own_steps_per_epoch(path):
     assert np.array_equal(np.reshape(model.epochs, (2, 2, ROWS)).sum(axis=1), np.ones((2, ROWS)))
 
 
-def test_fit_shuffle_on_an_unshuffled_loader_warns(path):
+@pytest.mark.parametrize("workers", [1, 2])
+def test_fit_shuffle_on_an_unshuffled_loader_warns_and_reorders_batches(path, workers):
     model = Recorder(ROWS)
     with pytest.warns(UserWarning, match=r"Pass shuffle=False to fit\(\)"):
-        model.record(H5Sequence(path, "x", "y", batch_size=4, shuffle=False, workers=2))
+        model.record(H5Sequence(path, "x", "y", batch_size=4, shuffle=False, workers=workers))
     assert (model.epochs[0] == 1).all()
     assert not np.array_equal(model.steps[0], np.arange(ROWS) // 4)
 
