@@ -39,4 +39,5 @@ def test_groups_that_leave_a_class_on_one_side_are_named():
 
 def test_inspect_does_not_call_a_label_no_label(tmp_path, capsys):
     main(["inspect", str(write(tmp_path / "a.h5", label=np.arange(9)))])
-    assert "'label' is the largest array, though by its name no input" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "'label' is the largest dataset, but its name does not suggest an input" in printed

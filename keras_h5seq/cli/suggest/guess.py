@@ -154,10 +154,10 @@ def _why_joined(x: Item, axis: int) -> str:
         return f"{x.key!r} is a sparse matrix"
     if x.is_label or BOOKKEEPING.search(x.leaf):
         return (
-            f"{x.key!r} is the largest array, though by its name no input; the inputs may lie "
-            "elsewhere"
+            f"{x.key!r} is the largest dataset, but its name does not suggest an input, so the "
+            "inputs may lie elsewhere"
         )
-    return f"{x.key!r} is the largest array that is no label"
+    return f"{x.key!r} is the input, because it is the largest dataset not named like a label"
 
 
 def _target(x: Item, companions: list[Item], sample_count: int) -> Item | None:
