@@ -36,7 +36,7 @@ def rows_within(base: Lazy, rows: Any, within: Any) -> Rows:
     owners = np.array([known[name] for name in names.flat], np.int64)
     owners = with_trailing_axes(owners.reshape(names.shape), numbers.ndim)
     owners = np.broadcast_to(owners, numbers.shape)
-    starts, stops = _rows_of_batches_file(catalog)
+    starts, stops = _bounds_of_files(catalog)
     counts = (stops - starts)[owners]
     numbers = numbers.astype(np.int64)
     is_outside = (numbers < -counts) | (numbers >= counts)
@@ -51,7 +51,7 @@ def rows_within(base: Lazy, rows: Any, within: Any) -> Rows:
     return found
 
 
-def _rows_of_batches_file(catalog: Catalog) -> tuple[Rows, Rows]:
+def _bounds_of_files(catalog: Catalog) -> tuple[Rows, Rows]:
     """Where the first run of datasets from each file starts and stops."""
     run_starts = np.flatnonzero(np.diff(catalog.owners, prepend=-1))
     run_stops = np.append(run_starts[1:], len(catalog.keys))
