@@ -18,7 +18,8 @@ from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.prefetch.order import Grouping, ReadOrder
 from keras_h5seq.prefetch.prefetch import ENDLESS, ReadyBatch, RowPrefetch
 
-# Smaller groups spend longer in Python: with half of this, rows of 3 KB came a sixth slower.
+# Smaller groups spend longer in Python, but stay in the processor's cache. With half of this, rows
+# of 3 KB came a sixth slower on one machine, and a tenth quicker on another.
 _GROUP_BYTES = 2**23
 # A batch is a view of its group, and so keeps the memory of this many batches alive.
 _MOST_BATCHES = 64
