@@ -20,7 +20,7 @@ from keras_h5seq.rows import Array, bounds_of, round_up, spanned
 _ALIGNMENT = 16
 
 
-class _Part(NamedTuple):
+class _Section(NamedTuple):
     """Where one of a sparse matrix's three arrays lies in the copy."""
 
     dtype: np.dtype[Any]
@@ -50,9 +50,9 @@ class TransposedCopy(CachedSource):
         self.shape = source.shape[::-1]
         value_count = int(source.pointers[-1])
         index_dtype = np.dtype("i4" if source.shape[0] < 2**31 else "i8")
-        self._pointers = _Part(np.dtype("i8"), self.shape[0] + 1, offset=0)
-        self._data = _Part(self.dtype, value_count, offset=self._pointers.end)
-        self._indices = _Part(index_dtype, value_count, offset=self._data.end)
+        self._pointers = _Section(np.dtype("i8"), self.shape[0] + 1, offset=0)
+        self._data = _Section(self.dtype, value_count, offset=self._pointers.end)
+        self._indices = _Section(index_dtype, value_count, offset=self._data.end)
 
     def store_size(self) -> StoreSize:
         return StoreSize(1, self._indices.end)

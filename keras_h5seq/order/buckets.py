@@ -22,7 +22,7 @@ class Cut:
     shards: int
 
 
-class _Schedule(NamedTuple):
+class _BucketSchedule(NamedTuple):
     """One pass over all buckets.
 
     Attributes:
@@ -104,7 +104,7 @@ class Buckets:
             return full_steps, np.zeros_like(rest)
         return full_steps, rest // cut.shards
 
-    def _make_schedule(self, cut: Cut, seed: int | None, pass_number: int) -> _Schedule:
+    def _make_schedule(self, cut: Cut, seed: int | None, pass_number: int) -> _BucketSchedule:
         rng = None
         if seed is not None:
             rng = generator(seed, Stream.BUCKETS, pass_number)
@@ -120,4 +120,6 @@ class Buckets:
             sizes.append(own_sizes)
             starts.append(bucket_start + np.arange(len(own_sizes)) * cut.batch_size * cut.shards)
         turns = rng.permutation(self.step_count(cut)) if rng else slice(None)
-        return _Schedule(positions, np.concatenate(starts)[turns], np.concatenate(sizes)[turns])
+        return _BucketSchedule(
+            positions, np.concatenate(starts)[turns], np.concatenate(sizes)[turns]
+        )

@@ -27,7 +27,7 @@ _MOST_SIMPLE_SHARES = 1000
 _BLOCK = 2**12
 
 
-class _Schedule(NamedTuple):
+class _MixSchedule(NamedTuple):
     """For each run of each batch: its label, and how many runs of that label came before."""
 
     labels: Array
@@ -54,7 +54,7 @@ class Mix:
         self.weights = _whole_numbers(shares)
         self.together = together
         self._blocks = Recent[Rows](4)
-        self._schedules = Recent[_Schedule](2)
+        self._schedules = Recent[_MixSchedule](2)
 
     def chances(self) -> Array:
         """The share of all draws that each position gets."""
@@ -91,7 +91,7 @@ class Mix:
 
     def _make_schedule(
         self, seed: int, runs: int, turn: int, batches_in_cycle: int, cycles: int
-    ) -> _Schedule:
+    ) -> _MixSchedule:
         rng = generator(seed, Stream.MIX, turn)
         quotas = self.weights * batches_in_cycle * runs // self.weights.sum()  # runs in a cycle
         all_labels = np.tile(np.arange(len(quotas), dtype=np.int32), (cycles, 1))
@@ -105,7 +105,7 @@ class Mix:
         label_starts = bounds_of(run_counts)[:-1].repeat(run_counts)
         ranks = np.empty(labels.size, np.int32)
         ranks[labels.argsort(axis=None, kind="stable")] = np.arange(labels.size) - label_starts
-        return _Schedule(labels, ranks.reshape(labels.shape))
+        return _MixSchedule(labels, ranks.reshape(labels.shape))
 
     def _positions_of_runs(self, seed: int, labels: Rows, ranks: Rows) -> Rows:
         """The positions for the runs with these labels, each the `rank`-th of its label."""

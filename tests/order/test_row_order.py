@@ -78,7 +78,7 @@ def test_picking_composes_as_slices_do(first, second, as_array):
     assert list(pick(members, range(len(members))[second])) == list(range(20))[first][second]
 
 
-def test_a_used_plan_pickles_without_its_permutation():
+def test_a_used_row_order_pickles_without_its_permutation():
     row_order = RowOrder(range(10**6), 32)
     rows = row_order.rows(0, 5)
     assert len(pickle.dumps(row_order)) < 1000

@@ -56,7 +56,7 @@ class ArchiveEntry:
     info: Any = None
 
 
-Unpack = Callable[[ArchiveEntry, Write], None]
+UnpackEntry = Callable[[ArchiveEntry, Write], None]
 
 
 def entries_of(file: File, kind: str) -> list[ArchiveEntry]:
@@ -97,7 +97,7 @@ def _tar_entries(file: File, stream: FileObject) -> list[ArchiveEntry]:
 
 
 @contextlib.contextmanager
-def unpacker(file: File, kind: str) -> Iterator[Unpack]:
+def unpacker(file: File, kind: str) -> Iterator[UnpackEntry]:
     """Yield a function that unpacks one entry. Unpack a compressed tar's entries in their order."""
     if kind == "http":
         assert isinstance(file, RemoteFile)

@@ -235,7 +235,7 @@ class UnpackedMember(Member):
                     mapped_by[self._local] = self.copy.path
         return self._local
 
-    def write_copy(self, unpack: containers.Unpack, advance: Callable[[int], None]) -> None:
+    def write_copy(self, unpack: containers.UnpackEntry, advance: Callable[[int], None]) -> None:
         copy = self.copy
         with (
             copy.draft() as (descriptor, draft),
