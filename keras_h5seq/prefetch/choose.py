@@ -66,7 +66,11 @@ def _chosen(arrays: LoaderArrays, course: Course, may_group: bool, may_fork: boo
         grouping = Grouping(order, size)
         survey = _survey(arrays, _course_of_groups(course, grouping))
         if not (may_fork and survey.decision.capacity):
-            return BatchGroups(grouping, arrays, _built(arrays, survey), course.batches.stop)
+            rows = _built(arrays, survey)
+            # A group asks a server for many rows at once. Requests for the coming groups as well
+            # would crowd out the preload, which brings the same rows far more cheaply.
+            rows.announced_while_loading = ()
+            return BatchGroups(grouping, arrays, rows, course.batches.stop)
     return _built(arrays, _survey(arrays, course))
 
 

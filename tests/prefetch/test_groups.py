@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 from helpers import assert_same, changes_open_files, forks, numbered, write
 
+from benchmarks.server import Server
 from keras_h5seq import H5Array, H5Sequence
 from keras_h5seq.io.local import LocalFile
 from keras_h5seq.prefetch.groups import BatchGroups
+from keras_h5seq.prefetch.preload import Preload
 from keras_h5seq.workers import auto
 from keras_h5seq.workers.job import Setting
 
@@ -116,3 +118,20 @@ def test_the_loop_reads_no_groups_if_auto_has_chosen_processes(tmp_path, monkeyp
         for index, (x,) in enumerate(loader):
             assert_same(x, X[loader.rows(index)])
     read_group.assert_not_called()
+
+
+def test_a_server_is_not_asked_for_later_groups_while_it_is_being_preloaded(tmp_path, monkeypatch):
+    # The preload runs, but fetches nothing. So all that is sent was asked for row by row.
+    monkeypatch.setattr(Preload, "_load", lambda preload: preload.threads.stop.wait())
+    values = numbered(1024, 8192)
+    write(tmp_path / "wide.h5", x=values)
+    group_bytes = 64 * 2 * values[0].nbytes
+    with (
+        Server(tmp_path) as server,
+        H5Sequence(f"{server.url}/wide.h5", "x", batch_size=2) as loader,
+    ):
+        server.sent = 0
+        for batches in loader.epochs(1):
+            (x,) = next(iter(batches))
+            assert_same(x, values[loader.rows(0)])
+            assert group_bytes / 2 < server.sent < 2 * group_bytes
