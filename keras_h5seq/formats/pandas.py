@@ -14,6 +14,7 @@ import numpy as np
 from keras_h5seq.formats.fields import Field
 from keras_h5seq.formats.pickles import load_data
 from keras_h5seq.formats.values import Categories
+from keras_h5seq.io.bitfields import read_attribute, read_box
 from keras_h5seq.io.h5py_files import HDF5_ERRORS, damaged
 from keras_h5seq.rows import Array
 
@@ -167,7 +168,7 @@ def _fixed_block(group: h5py.Group, name: str) -> FrameBlock:
     pandas_dtype = _text(node, "value_type")
     if node.id.get_type().get_class() == h5py.h5t.BITFIELD:
         pandas_dtype = "bool"
-    axis = 0 if node.attrs.get("transposed", 0) else node.ndim - 1
+    axis = 0 if read_attribute(node, "transposed") else node.ndim - 1
     return FrameBlock(name, axis=axis, convert=_conversion(pandas_dtype))
 
 
@@ -187,7 +188,7 @@ def _fixed_labels(group: h5py.Group, name: str, label: str) -> list[Hashable]:
             "them could run code from the file. Save the frame again with "
             "frame.rename(columns=str), or with format='table'."
         )
-    labels = dataset[()].tolist()
+    labels = read_box(dataset).tolist()
     if _text(dataset, "kind") == "category":
         categories = _fixed_labels(group, f"{name}_categories", label)
         return _decoded_codes(labels, categories)
@@ -239,7 +240,7 @@ def _table_conversion(group: h5py.Group, field: str, label: str) -> Callable[[Ar
         return _categories(group, field, label)
     if table.dtype[field].base.kind == "S":
         missing = _text(table, f"{field}_nan_rep")
-        if missing is None and not group.attrs.get("data_col_nan_rep", 0):
+        if missing is None and not read_attribute(group, "data_col_nan_rep"):
             missing = _text(group, "nan_rep") or "nan"
         return _TextColumn(_encoding(group), missing)
     return _conversion(_text(table, f"{field}_dtype"))
@@ -249,7 +250,7 @@ def _categories(group: h5py.Group, field: str, label: str) -> Categories:
     series = group.get(f"meta/{field}/meta")
     if series is None:  # every value is missing
         return Categories.of(np.zeros(0), has_gaps=True, label=label)
-    values = series["table"]["values"]
+    values = read_box(series["table"])["values"]
     if convert := _table_conversion(series, "values", label):
         values = convert(values)
     has_gaps = values.dtype.kind not in "iub" or _has_missing_codes(group["table"], field)

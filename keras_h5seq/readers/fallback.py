@@ -9,6 +9,7 @@ import h5py
 import numpy as np
 
 from keras_h5seq.index.dataset import Dataset, axis_first
+from keras_h5seq.io.bitfields import has_bitfields, read_box
 from keras_h5seq.io.file import File
 from keras_h5seq.io.h5py_files import (
     HDF5_ERRORS,
@@ -54,6 +55,7 @@ class Fallback(Source):
             rows_worth_a_call = max(1, _CALL_BYTES // max(1, self.row_bytes))
             self.chunk = (rows_worth_a_call, *self.shape[1:])
         is_plain = axis == 0 and dataset.rank > 0 and not self.dtype.hasobject
+        is_plain = is_plain and not has_bitfields(h5py.h5t.decode(dataset.datatype))
         # Rows that share no chunk are read with one plain index each, h5py's quickest way.
         self._reads_row_by_row = is_plain and self.band == 1 and self.row_bytes <= BLOCK_BYTES
 
@@ -140,10 +142,10 @@ class Fallback(Source):
         rank = self._dataset.rank
         if rank == 0:
             scalar = np.empty(self.shape, self.dtype)
-            scalar[0] = dataset[()]
+            scalar[0] = read_box(dataset)
             return scalar[(span, *box)]
         index = (*box[: self._axis], span, *box[self._axis :])
-        slab: Array = dataset[index[:rank]][(..., *index[rank:])]
+        slab: Array = read_box(dataset, index[:rank])[(..., *index[rank:])]
         if self._axis:
             return np.moveaxis(slab, self._axis, 0)
         return slab

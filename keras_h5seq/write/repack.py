@@ -15,6 +15,7 @@ from keras_h5seq import machine, notify
 from keras_h5seq.index.dataset import Dataset
 from keras_h5seq.index.locating import open_files
 from keras_h5seq.index.paths import find_files
+from keras_h5seq.io.bitfields import read_box
 from keras_h5seq.io.h5py_files import HDF5_ERRORS, damaged, open_hdf5
 from keras_h5seq.io.remote.urls import Url
 from keras_h5seq.names import counted, encoded
@@ -161,7 +162,7 @@ def _copy(
     axis = planned.axis
     for box in _boxes(source, axis or 0):
         try:
-            values = np.asarray(source[box or ...])
+            values = np.asarray(read_box(source, box or ...))
         except HDF5_ERRORS as error:
             raise damaged(label, error) from error
         if axis is None:

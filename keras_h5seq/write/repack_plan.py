@@ -24,6 +24,7 @@ from keras_h5seq.index.listing import list_objects
 from keras_h5seq.index.manifest import ScannedFile
 from keras_h5seq.index.queries import MetadataQuery
 from keras_h5seq.index.walk import walk
+from keras_h5seq.io.bitfields import read_attribute, read_box
 from keras_h5seq.io.file import File
 from keras_h5seq.readers.choose import readers_for
 from keras_h5seq.write import scales
@@ -145,12 +146,12 @@ def _output_for(
     readers_for(record)  # raises if it cannot be read
     dataset = file.tree.get(record.key)
     shape = dataset.shape
-    attrs = dataset.attrs
-    meaning = {name: _text_of(attrs[name]) for name in attrs if _DECISIVE.fullmatch(name)}
+    names = filter(_DECISIVE.fullmatch, dataset.attrs)
+    meaning = {name: _text_of(read_attribute(dataset, name)) for name in names}
     meaning["enum table"] = repr(sorted(enum_meanings(record.dtype), key=repr))
     output = functools.partial(Output, dtype=dataset.dtype, meaning=meaning, label=record.label)
     if is_fixed or not (shape or selection.stack):
-        meaning["values" if shape else "value"] = _text_of(dataset[()])
+        meaning["values" if shape else "value"] = _text_of(read_box(dataset))
         return output(shape, axis=0, is_joined=False)
     if selection.stack:
         return output((1, *shape), axis=None, is_joined=True)
