@@ -40,10 +40,10 @@ def read_box(dataset: h5py.Dataset, box: Box | EllipsisType = ()) -> Any:
     return values[()]
 
 
-def read_attribute(node: h5py.HLObject, name: str, default: Any = None) -> Any:
-    """`node.attrs.get(name, default)`, for an attribute of any type."""
+def read_attribute(node: h5py.HLObject, name: str) -> Any:
+    """`node.attrs.get(name)`, for an attribute of any type."""
     if name not in node.attrs:
-        return default
+        return None
     attribute = node.attrs.get_id(name)
     datatype = attribute.get_type()
     if not has_bitfields(datatype):

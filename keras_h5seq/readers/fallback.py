@@ -54,8 +54,8 @@ class Fallback(Source):
         elif not self.dtype.hasobject:
             rows_worth_a_call = max(1, _CALL_BYTES // max(1, self.row_bytes))
             self.chunk = (rows_worth_a_call, *self.shape[1:])
-        is_plain = axis == 0 and dataset.rank > 0 and not self.dtype.hasobject
-        is_plain = is_plain and not has_bitfields(h5py.h5t.decode(dataset.datatype))
+        has_special_type = self.dtype.hasobject or has_bitfields(h5py.h5t.decode(dataset.datatype))
+        is_plain = axis == 0 and dataset.rank > 0 and not has_special_type
         # Rows that share no chunk are read with one plain index each, h5py's quickest way.
         self._reads_row_by_row = is_plain and self.band == 1 and self.row_bytes <= BLOCK_BYTES
 
