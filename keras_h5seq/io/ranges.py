@@ -15,6 +15,8 @@ ByteSpan = tuple[int, int]
 _LARGEST_ITEM = 2**30
 # Shorter ranges are copied no quicker after `touch`: the processor overlaps their copies anyway.
 SHORTEST_TOUCHED = 1024
+# The processor remembers the addresses of only so many pages. Touching more pushes out the first.
+_MOST_TOUCHED = 1536
 
 
 def merged(starts: Rows, stops: Rows, gap: int) -> tuple[Rows, Rows]:
@@ -47,13 +49,14 @@ def gather(buffer: Any, offsets: Rows, size: int) -> Array:
 
 
 def touch(buffer: Any, offsets: Rows) -> None:
-    """Read one byte at each offset, so that the ranges that start there are quicker to copy.
+    """Read a byte of each of the first ranges, so that they are quicker to copy.
 
     The processor must look up each page of a mapped file. Here it looks up many at once, where a
-    copy would wait for one after another. Shuffled rows of 3 KB are then copied in a fifth less
-    time.
+    copy would wait for one after another. Depending on the processor, shuffled rows of 3 KB are
+    then copied in up to a fifth less time.
     """
-    np.frombuffer(buffer, np.uint8).take(offsets)
+    first_offsets = offsets.ravel()[:_MOST_TOUCHED]
+    np.frombuffer(buffer, np.uint8).take(first_offsets)
 
 
 @functools.lru_cache(maxsize=256)
