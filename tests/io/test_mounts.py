@@ -16,6 +16,8 @@ from helpers import THROUGH_H5PY, assert_same, numbered, shuffled, write
 
 from benchmarks.mount import CannotMount, SlowMount
 from keras_h5seq import H5Array, H5Sequence, write_h5
+from keras_h5seq.io.mounted import MountedFile
+from keras_h5seq.prefetch.preload import Preload
 
 VALUES = np.random.default_rng(0).random((600, 1024), "f4")
 ROWS = shuffled(600, 40)
@@ -178,3 +180,21 @@ def test_an_array_that_outlives_its_mount_is_dropped_quietly(mount, monkeypatch)
     del array
     gc.collect()
     assert ignored_errors == []
+
+
+def test_a_mount_is_asked_for_later_groups_while_it_is_being_preloaded(mount, monkeypatch):
+    monkeypatch.setattr(Preload, "_load", lambda preload: preload.threads.stop.wait())
+    announced = set()
+    monkeypatch.setattr(
+        MountedFile, "expect", lambda file, offsets, sizes: announced.update(offsets.tolist())
+    )
+    path = on(mount, x=VALUES)
+    with h5py.File(mount.source / path.name) as file:
+        first_offset = file["x"].id.get_offset()
+    with H5Sequence(path, "x", batch_size=2) as loader:
+        for batches in loader.epochs(1):
+            (x,) = next(iter(batches))
+            assert_same(x, VALUES[loader.rows(0)])
+            # A group has 64 batches, so batch 150 is in the third.
+            later_offsets = first_offset + loader.rows(150) * VALUES[0].nbytes
+            assert announced >= set(later_offsets.tolist())
