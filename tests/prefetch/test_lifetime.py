@@ -13,7 +13,7 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
-from helpers import assert_same, forks, numbered, write
+from helpers import assert_same, forks, numbered, run_python, write
 from models import classifier
 
 from keras_h5seq import H5Sequence, machine
@@ -137,6 +137,42 @@ def test_requests_of_keras_after_an_interrupted_fit_start_no_window(path, caplog
         assert_same(x, X[loader.rows(step)])
     assert_nothing_is_left(caplog)
     assert caplog.text.count("Reading 'x'") == 1
+
+
+@pytest.mark.once
+def test_garbage_collection_while_a_window_waits_for_fit_freezes_nothing(path, tmp_path):
+    """Freeing a `threading.local`, as Keras's garbage holds, takes the interpreter's own lock."""
+    code = """
+        import faulthandler, gc, logging, sys, threading, time
+        import keras
+        from models import classifier
+        from keras_h5seq import H5Sequence, machine
+
+        def free_a_local(phase, info):
+            threading.local()
+
+        def collect_at_every_chance(batch, logs):
+            if batch != 5:
+                return
+            faulthandler.dump_traceback_later(30, exit=True)
+            thresholds = gc.get_threshold()
+            gc.callbacks.append(free_a_local)
+            gc.set_threshold(1, 10**6)
+            time.sleep(1)
+            gc.set_threshold(*thresholds)
+            gc.callbacks.remove(free_a_local)
+            faulthandler.cancel_dump_traceback_later()
+
+        log = logging.getLogger("keras_h5seq")
+        log.addHandler(logging.StreamHandler(sys.stdout))
+        log.setLevel(logging.INFO)
+        callback = keras.callbacks.LambdaCallback(on_train_batch_end=collect_at_every_chance)
+        with machine.limits(free_memory=100_000):
+            loader = H5Sequence(sys.argv[1], "x", "y", batch_size=128)
+            classifier(64).fit(loader, epochs=2, callbacks=[callback], verbose=0)
+        assert gc.isenabled()
+    """
+    assert "through the shuffle window" in run_python(tmp_path, code, path)
 
 
 def test_indexing_from_eight_threads(path, caplog):

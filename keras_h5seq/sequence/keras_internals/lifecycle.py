@@ -18,7 +18,6 @@ import contextlib
 import inspect
 import itertools
 import math
-import sys
 import threading
 import traceback
 import weakref
@@ -31,6 +30,7 @@ import keras
 from keras_h5seq import notify
 from keras_h5seq.order.span import Share
 from keras_h5seq.sequence.core import Loader
+from keras_h5seq.sequence.keras_internals.stacks import innermost_frame
 
 _CALLS = ("fit", "evaluate", "predict")
 # What the adapter's and the epoch iterator's own code must be seen to use.
@@ -109,7 +109,7 @@ class Call:
 
     def has_ended(self) -> bool:
         """Whether the call has returned or raised. Any thread may ask."""
-        frame = sys._current_frames().get(self._thread)
+        frame = innermost_frame(self._thread)
         while frame and (id(frame), frame.f_code) != self._frame:
             frame = frame.f_back
         return frame is None
