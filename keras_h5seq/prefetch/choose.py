@@ -66,15 +66,9 @@ def _chosen(arrays: LoaderArrays, course: Course, may_group: bool, may_fork: boo
         grouping = Grouping(order, size)
         survey = _survey(arrays, _course_of_groups(course, grouping))
         if not (may_fork and survey.decision.capacity):
-            rows = _built(arrays, survey)
-            # A group asks a server for many rows at once. Requests for the coming groups as well
-            # would crowd out the preload, which brings the same rows far more cheaply. A mount's
-            # requests cost Python less: with them, its first epoch takes up to a sixth less time.
-            rows.announced_while_loading = [
-                stored for stored in rows.announced_while_loading if not _is_on_a_server(stored)
-            ]
+            rows = _built(arrays, survey, is_grouped=True)
             return BatchGroups(grouping, arrays, rows, course.batches.stop)
-    return _built(arrays, _survey(arrays, course))
+    return _built(arrays, _survey(arrays, course), is_grouped=False)
 
 
 def _is_on_a_server(stored: Source) -> bool:
@@ -112,7 +106,7 @@ def _survey(arrays: LoaderArrays, course: Course) -> ArraySurvey:
     return ArraySurvey(course, ranges, decision, total_budget)
 
 
-def _built(arrays: LoaderArrays, survey: ArraySurvey) -> RowPrefetch:
+def _built(arrays: LoaderArrays, survey: ArraySurvey, *, is_grouped: bool) -> RowPrefetch:
     course = survey.course
     choices = survey.choices
     prefetch = RowPrefetch(course.order)
@@ -131,9 +125,13 @@ def _built(arrays: LoaderArrays, survey: ArraySurvey) -> RowPrefetch:
     if course.order.is_predictable:
         prefetch.announcer = Announcer(course.order, arrays.sources, course.batches.stop)
         prefetch.announced = read_by(Way.ANNOUNCED)
-        prefetch.announced_while_loading = [
-            stored for stored in unloaded if choices[stored].workload.is_remote
-        ]
+        remote = [stored for stored in unloaded if choices[stored].workload.is_remote]
+        if is_grouped:
+            # A group asks a server for many rows at once. Requests for the coming groups as well
+            # would crowd out the preload, which brings the same rows far more cheaply. A mount's
+            # requests cost Python less, and shorten its first epoch.
+            remote = [stored for stored in remote if not _is_on_a_server(stored)]
+        prefetch.announced_while_loading = remote
     for stored, choice in choices.items():
         if choice.unkept:
             prefetch.is_stale = _watch_for_rate_limit(stored.files[-1])
