@@ -19,6 +19,7 @@ from keras_h5seq.prefetch.order import Grouping, ReadOrder
 from keras_h5seq.prefetch.policy import ArrayChoice, Decision, Way
 from keras_h5seq.prefetch.prefetch import Prefetch, RowPrefetch
 from keras_h5seq.prefetch.preload import Preload, was_just_loaded
+from keras_h5seq.prefetch.reloader import Reloader
 from keras_h5seq.prefetch.slots import HeldArray, WindowMemory
 from keras_h5seq.prefetch.window import Course, ShuffleWindow
 from keras_h5seq.prefetch.workload import workload_of
@@ -136,7 +137,10 @@ def _built(arrays: LoaderArrays, survey: ArraySurvey, *, is_grouped: bool) -> Ro
         if choice.unkept:
             prefetch.is_stale = _watch_for_rate_limit(stored.files[-1])
     if held := read_by(Way.WINDOW):
-        prefetch.window = _window_over(held, arrays, survey)
+        reloader = Reloader(
+            part for stored in read_by(Way.PRELOADED) for part in survey.ranges[stored]
+        )
+        prefetch.window = _window_over(held, arrays, survey, reloader)
         prefetch.window_memory = prefetch.window.memory
     return prefetch
 
@@ -147,7 +151,9 @@ def _watch_for_rate_limit(file: File) -> Callable[[], bool]:
     return lambda: file.request_bytes != request_bytes
 
 
-def _window_over(held: list[Source], arrays: LoaderArrays, survey: ArraySurvey) -> ShuffleWindow:
+def _window_over(
+    held: list[Source], arrays: LoaderArrays, survey: ArraySurvey, reloader: Reloader
+) -> ShuffleWindow:
     decision = survey.decision
     course = survey.course
     choices = survey.choices
@@ -155,7 +161,9 @@ def _window_over(held: list[Source], arrays: LoaderArrays, survey: ArraySurvey) 
         HeldArray(stored, stored.inputs[0], choices[stored].workload.batch_rows) for stored in held
     ]
     memory = WindowMemory(parts, decision.capacity, course.batches.start + decision.lead)
-    window = ShuffleWindow(memory, arrays.sources, course, is_in_order=decision.is_in_order)
+    window = ShuffleWindow(
+        memory, arrays.sources, course, reloader, is_in_order=decision.is_in_order
+    )
     budget.admit(window, survey.total_budget)
     return window
 

@@ -17,6 +17,7 @@ from keras_h5seq.io.changes import require_unchanged
 from keras_h5seq.prefetch import budget
 from keras_h5seq.prefetch.order import ReadOrder
 from keras_h5seq.prefetch.pace import Pace
+from keras_h5seq.prefetch.reloader import Reloader
 from keras_h5seq.prefetch.slots import WindowMemory
 from keras_h5seq.prefetch.stretch import Stretch
 from keras_h5seq.prefetch.threads import BackgroundThreads
@@ -59,7 +60,13 @@ class ShuffleWindow:
     """
 
     def __init__(
-        self, memory: WindowMemory, sources: Sequence[Source], course: Course, *, is_in_order: bool
+        self,
+        memory: WindowMemory,
+        sources: Sequence[Source],
+        course: Course,
+        reloader: Reloader,
+        *,
+        is_in_order: bool,
     ) -> None:
         self.memory = memory
         self.nbytes = memory.nbytes
@@ -68,6 +75,7 @@ class ShuffleWindow:
         self.threads = BackgroundThreads("shuffle window")
         self._sources = sources
         self._course = course
+        self._reloader = reloader
         self._pace = Pace(course.batches.start, self.threads.stop, course.is_abandoned)
         self._files = [file for table in memory.tables for file in table.array.stored.files]
         self._thread_count = min(max(machine.usable_cores(), _LEAST_THREADS), _MOST_THREADS)
@@ -137,7 +145,8 @@ class ShuffleWindow:
 
         require_unchanged(self._files)
         reads: collections.deque[Future[None]] = collections.deque()
-        for block in stretch.blocks(self._block_bytes(), is_backwards=is_backwards):
+        block_bytes = self._block_bytes()
+        for block in stretch.blocks(block_bytes, is_backwards=is_backwards):
             first_kept = batches.start + block.batches_filled - self.memory.capacity
             if first_kept > self.memory.first and not self._pace.wait_for_loop(first_kept):
                 return False
@@ -145,6 +154,7 @@ class ShuffleWindow:
                 return False
             self.memory.give_up_before(first_kept)
             reads.append(pool.submit(block.read, self.threads.stop))
+            self._reloader.note_streamed(block_bytes, self.threads.stop)
             if len(reads) > self._thread_count:
                 reads.popleft().result()
                 let_loop_reach(_between(_SHARE_WHEN_LISTED, 1, block.batches_filled / len(batches)))

@@ -1,5 +1,6 @@
 """The shuffle window gives the batches of reading in place, for a few passes over the bytes."""
 
+import collections
 import itertools
 import logging
 import os
@@ -12,6 +13,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from keras_h5seq import H5Array, H5Sequence, concatenate, machine
+from keras_h5seq.io import page_cache
 from keras_h5seq.prefetch import window
 from keras_h5seq.prefetch.stretch import Block
 
@@ -66,6 +68,31 @@ def test_plain_rows_take_a_few_passes(tmp_path, caplog, counts, workers, files):
         assert 3 * 3 < counts().bytes_read / X.nbytes < 3 * (PASSES + 1) + 3
     assert uses_the_window(caplog)
     assert caplog.text.count("Reading 'x'") == 1  # one window runs on from epoch to epoch
+
+
+@pytest.mark.parametrize("files", [1, 4])
+def test_labels_that_fit_are_loaded_again_as_the_passes_go_by(tmp_path, monkeypatch, files):
+    for k, rows in enumerate(np.split(Y, files)):
+        write(tmp_path / f"x{k}.h5", x=X[rows])
+        write(tmp_path / f"y{k}.h5", y=rows.astype("u2"))
+    label_bytes = collections.Counter()
+    load = page_cache.load
+
+    def counting_load(file, offsets, sizes):
+        name = os.path.basename(file.path)
+        if name.startswith("y"):
+            label_bytes[name] += np.sum(sizes)
+        load(file, offsets, sizes)
+
+    monkeypatch.setattr(page_cache, "load", counting_load)
+    inputs = H5Array(tmp_path / "x*.h5", "x")
+    labels = H5Array(tmp_path / "y*.h5", "y")
+    with H5Sequence(x=inputs, y=labels) as loader:
+        for x, y in next(loader.epochs(1)):
+            assert_same(x, X[y])
+    assert len(label_bytes) == files
+    # Once by the preload, and once in each of at least three passes.
+    assert min(label_bytes.values()) >= 4 * Y.astype("u2").nbytes // files
 
 
 @pytest.mark.parametrize("workers", WORKERS)
