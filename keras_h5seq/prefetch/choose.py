@@ -137,10 +137,10 @@ def _built(arrays: LoaderArrays, survey: ArraySurvey, *, is_grouped: bool) -> Ro
         if choice.unkept:
             prefetch.is_stale = _watch_for_rate_limit(stored.files[-1])
     if held := read_by(Way.WINDOW):
-        reloader = Reloader(
-            part for stored in read_by(Way.PRELOADED) for part in survey.ranges[stored]
-        )
-        prefetch.window = _window_over(held, arrays, survey, reloader)
+        preloaded_ranges = []
+        for stored in read_by(Way.PRELOADED):
+            preloaded_ranges += survey.ranges[stored]
+        prefetch.window = _window_over(held, arrays, survey, Reloader(preloaded_ranges))
         prefetch.window_memory = prefetch.window.memory
     return prefetch
 

@@ -17,7 +17,10 @@ _STREAMED_PER_RELOAD = 16
 
 
 class Reloader:
-    """Loads the local ones of some ranges again and again, which marks their pages as used."""
+    """Loads byte ranges again and again, so that Linux sees their pages as used.
+
+    Ranges in remote files are left out, since loading one again would not touch its pages.
+    """
 
     def __init__(self, ranges: Iterable[FileRanges]) -> None:
         self._ranges = [
