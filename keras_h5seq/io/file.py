@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Literal, TypeVar
 import h5py
 
 from keras_h5seq import machine
+from keras_h5seq.io.ranges import sliced
 from keras_h5seq.rows import Rows
 
 T = TypeVar("T")
@@ -67,8 +68,7 @@ class ByteSource(abc.ABC):
     def pieces(self, offsets: Rows, sizes: Rows) -> Iterator[bytes | memoryview]:
         """Each range in turn, for a decoder."""
         buffer, starts = self.view(offsets, sizes)
-        stops = starts + sizes
-        return map(buffer.__getitem__, map(slice, starts.tolist(), stops.tolist()))
+        return sliced(buffer, starts, sizes)
 
 
 class File(ByteSource):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,12 @@ def _ascending(offsets: Rows) -> Rows:
     if (offsets[:-1] <= offsets[1:]).all():
         return offsets
     return np.sort(offsets)
+
+
+def sliced(buffer: memoryview, starts: Rows, sizes: Rows | int) -> Iterator[memoryview]:
+    """Each range of the buffer in turn, with no copy."""
+    stops = starts + sizes
+    return map(buffer.__getitem__, map(slice, starts.tolist(), stops.tolist()))
 
 
 def gather(buffer: Any, offsets: Rows, size: int) -> Array:

@@ -15,7 +15,7 @@ from keras_h5seq import counters, system
 from keras_h5seq.io import page_cache
 from keras_h5seq.io.file import ByteSource
 from keras_h5seq.io.range_reader import RangeReader, Ranges
-from keras_h5seq.io.ranges import gather
+from keras_h5seq.io.ranges import gather, sliced
 from keras_h5seq.readers import filters
 from keras_h5seq.readers.plans import ChunkPlan, CopyPlan, ReadPlan, SpanPlan, footprint, run_length
 from keras_h5seq.readers.selection import Selection
@@ -76,9 +76,7 @@ def views(plan: SpanPlan, reader: RangeReader) -> list[memoryview]:
     buffer, starts = reader.view(*plan.ranges())
     reader.detector.update()
     counters.add(counters.BYTES_READ, int(plan.sizes.sum()))
-    buffer = buffer.toreadonly()
-    stops = starts + plan.sizes
-    return [buffer[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
+    return list(sliced(buffer.toreadonly(), starts, plan.sizes))
 
 
 def _copy(plan: CopyPlan, reader: RangeReader) -> Array:
@@ -154,22 +152,23 @@ def _decode_rows(plan: ChunkPlan, file: ByteSource, masks: Array, values: Array)
     row_bytes = dataset.chunk_bytes
     rows: Array = np.ndarray((len(offsets), row_bytes), np.uint8, values)
     buffer, starts = file.view(offsets, sizes)
-    stops = starts + sizes
-    stored = map(buffer.__getitem__, map(slice, starts.tolist(), stops.tolist()))
     # HDF5 stores a chunk as it is if no filter can shrink it, and marks all filters as skipped.
     all_skipped = 2 ** len(dataset.filters) - 1
+    is_plain = (masks == all_skipped) & (sizes == row_bytes)
+    plain = np.flatnonzero(is_plain)
+    for number, data in zip(plain.tolist(), sliced(buffer, starts[plain], row_bytes), strict=True):
+        rows[number].data[:] = data
+
     # All bytes leave the map before any is decoded. Decoding is slow, and reading a mapped file
     # that was cut short meanwhile would end the process. A `pread` of each took 6 us longer.
-    encoded = []
-    for number, (data, mask) in enumerate(zip(stored, masks.tolist(), strict=True)):
-        if mask == all_skipped and len(data) == row_bytes:
-            rows[number].data[:] = data
-        else:
-            encoded.append((number, data.tobytes(), mask))
+    encoded = np.flatnonzero(~is_plain)
+    sizes = sizes[encoded]
+    copied = memoryview(b"".join(sliced(buffer, starts[encoded], sizes)))
+    chunks = sliced(copied, sizes.cumsum() - sizes, sizes)
     decode = filters.decoder_for(dataset.filters)
-    for number, content, mask in encoded:
+    for number, data, mask in zip(encoded.tolist(), chunks, masks[encoded].tolist(), strict=True):
         try:
-            decode(content, mask, rows[number])
+            decode(data, mask, rows[number])
         except ValueError as error:
             raise DamagedChunk(number, error) from None
 
