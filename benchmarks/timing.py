@@ -35,21 +35,28 @@ class Result:
         return "\n".join(lines)
 
 
-def race(contenders, before_each=None, rounds=ROUNDS):
-    """The median rows per second of each contender, a function that reads a batch and counts it.
+def race(contenders, before_each=None):
+    """The median rows per second of each contender, a function that reads a batch and counts it."""
+    rates = rates_by_turn(contenders, before_each)
+    return {name: statistics.median(values) for name, values in rates.items()}
 
-    They take turns, so that a change in the machine's mood falls on all alike.
+
+def rates_by_turn(contenders, before_each=None, rounds=ROUNDS, seconds_a_turn=SECONDS_A_TURN):
+    """The rows per second of each contender in each round.
+
+    They take turns, so that a change in the machine's speed falls on all alike.
     """
     rates = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, read in contenders.items():
             if before_each:
                 before_each()
-            rows, began = 0, time.perf_counter()
-            while (elapsed := time.perf_counter() - began) < SECONDS_A_TURN:
+            rows = 0
+            began = time.perf_counter()
+            while (elapsed := time.perf_counter() - began) < seconds_a_turn:
                 rows += read()
             rates[name].append(rows / elapsed)
-    return {name: statistics.median(values) for name, values in rates.items()}
+    return rates
 
 
 def relay(count, contenders, before_each=None, rounds=3):

@@ -92,3 +92,11 @@ def test_the_scoreboard_marks_a_miss_and_a_slowdown():
     assert line({"now": 1.2, "old": Unfinished(4)}, 1.3) == "| a | 1.20 | over 4.0 | ≤ 1.3 | ok |"
     assert line({"now": 1.2, "old": 1}, 1.3).endswith("| **slower than old** |")
     assert line({"now": 0.6, "old": 0.65}, 0.7, is_speed=True).endswith("| **misses its target** |")
+
+
+def test_the_scoreboard_compares_turns_of_the_same_round():
+    from benchmarks.scoreboard.scores import paired_ratios
+
+    # The machine slows down between the two turns of the second round.
+    rates = {"now": [200, 200, 100], "old": [200, 100, 100]}
+    assert paired_ratios("old", rates, ["now"]) == {"now": 1}

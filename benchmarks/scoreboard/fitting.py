@@ -15,7 +15,7 @@ from benchmarks import workers
 from benchmarks.mount import CannotMount, SlowMount
 from benchmarks.reading import table, write, write_shards
 from benchmarks.remote import serving
-from benchmarks.scoreboard.scores import NOW, Score, ratios_to
+from benchmarks.scoreboard.scores import NOW, Score, paired_ratios, ratios_to
 from benchmarks.timing import evict
 from benchmarks.training import InMemory
 
@@ -67,13 +67,13 @@ def fit_on_many_files(folder, scale, packages):
     for _ in range(ROUNDS_ON_MANY_FILES if scale == 1 else 1):
         for name, data in contenders.items():
             times[name] += seconds_of_epochs(model, lambda data=data: data)
-    medians = {name: statistics.median(taken) for name, taken in times.items()}
+    over_arrays = paired_ratios("arrays", times, contenders)
     for count, target in targets.items():
-        ratios = {name: medians[count, name] / medians["arrays"] for name in packages}
+        ratios = {name: over_arrays[count, name] for name in packages}
         case = f"`fit` on 200,000 rows of 64 floats in {count:,} files, time over arrays"
         yield Score(case, ratios, target)
     case = "the same from a bare `PyDataset` over the arrays, for comparison"
-    yield Score(case, {NOW: medians["PyDataset"] / medians["arrays"]})
+    yield Score(case, {NOW: over_arrays["PyDataset"]})
 
 
 def fit_in_each_place(folder, scale, packages):

@@ -7,13 +7,14 @@ import h5py
 from benchmarks.contenders import iterating, row_by_row, with_h5py, with_numpy
 from benchmarks.decoding import CODECS
 from benchmarks.reading import photographs, pictures, table, write
-from benchmarks.scoreboard.scores import NOW, Score, ratios_to
-from benchmarks.timing import drain, race
+from benchmarks.scoreboard.scores import NOW, Score, paired_ratios
+from benchmarks.timing import drain, rates_by_turn
 
 # The release that decoded straight from a memory map, which was quick but not safe.
 DECODING_RECORD = "e5f3818"
-# Targets here are as close as 5%, which the median of the usual seven turns cannot tell.
-ROUNDS = 11
+# Targets here are as close as 5%, which the usual seven turns cannot tell.
+ROUNDS = 25
+SECONDS_A_TURN = 0.1
 
 
 @contextlib.contextmanager
@@ -30,6 +31,10 @@ def loops_over(loaders):
     return {name: iterating(loader) for name, loader in loaders.items()}
 
 
+def take_turns(contenders):
+    return rates_by_turn(contenders, rounds=ROUNDS, seconds_a_turn=SECONDS_A_TURN)
+
+
 def dense_rows(folder, scale, packages):
     digits = pictures(int(60_000 * scale), 28, 28)
     vectors = table(int(100_000 * scale), 768)
@@ -39,10 +44,8 @@ def dense_rows(folder, scale, packages):
     ]:
         path = write(folder / f"{batch_size}.h5", x, y, chunks=chunks)
         with warm_loaders(packages, path, batch_size=batch_size) as loaders:
-            rates = race(
-                {**loops_over(loaders), "NumPy": with_numpy(loaders[NOW], x, y)}, rounds=ROUNDS
-            )
-        ratios = ratios_to(rates["NumPy"], rates, packages)
+            rates = take_turns({**loops_over(loaders), "NumPy": with_numpy(loaders[NOW], x, y)})
+        ratios = paired_ratios("NumPy", rates, packages)
         yield Score(f"{case}, speed over NumPy's", ratios, target=0.7, is_speed=True)
 
 
@@ -55,10 +58,10 @@ def each_codec(folder, scale, packages):
             h5py.File(path) as file,
         ):
             plain_loop = with_h5py(loaders[NOW], [file], "xy", row_by_row)
-            rates = race({**loops_over(loaders), "h5py": plain_loop}, rounds=ROUNDS)
-        ratios = ratios_to(rates["h5py"], rates, packages)
+            rates = take_turns({**loops_over(loaders), "h5py": plain_loop})
+        ratios = paired_ratios("h5py", rates, packages)
         case = f"{codec} with `cache=False`, speed over"
         yield Score(f"{case} a plain h5py loop's", ratios, target=1, is_speed=True)
         if DECODING_RECORD in packages:
-            ratios = ratios_to(rates[DECODING_RECORD], rates, packages)
+            ratios = paired_ratios(DECODING_RECORD, rates, packages)
             yield Score(f"{case} {DECODING_RECORD}'s", ratios, target=0.95, is_speed=True)

@@ -1,6 +1,8 @@
 """One line of the scoreboard, and its verdict."""
 
 import dataclasses
+import operator
+import statistics
 
 import keras_h5seq
 from benchmarks import releases
@@ -59,6 +61,18 @@ def packages_for(commits):
 
 def ratios_to(base, figures, names):
     return {name: figures[name] / base for name in names}
+
+
+def paired_ratios(base, figures, names):
+    """For each name, the median over the rounds of its figure over `base`'s in the same round.
+
+    The machine's speed drifts by more than the closest targets allow. A ratio within one round is
+    free of that drift, where a ratio of two medians is not.
+    """
+    return {
+        name: statistics.median(map(operator.truediv, figures[name], figures[base]))
+        for name in names
+    }
 
 
 def table_head(commits):
