@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any
 
 import h5py
@@ -39,9 +40,16 @@ class InMemory(Lazy):
     def read(self, selection: Selection, context: BatchContext | None = None) -> Array:
         return self._reader.read(selection)
 
+    def dataset_names(self) -> list[Hashable]:
+        if isinstance(self._reader, ArraySource):  # one NumPy array may have been given twice
+            return [id(self._reader.values)]
+        return [id(self._reader)]
+
 
 class _Converted(View):
     """h5py's `astype`: a cast as HDF5 does it, which clips where NumPy would wrap round."""
+
+    traces_boxes = True
 
     def __init__(self, base: Lazy, dtype: np.dtype[Any]) -> None:
         super().__init__(base, dtype.str)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 
+from keras_h5seq.array.regions import Regions
 from keras_h5seq.cache.config import CacheConfig
 from keras_h5seq.io.file import File
 from keras_h5seq.opening.catalog import Catalog
@@ -14,18 +15,8 @@ from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Source, SourceReads
 from keras_h5seq.rows import Array, Rows
 
-
-class Overlap(NamedTuple):
-    """Windows or patches that an array's rows are, and which may share stored values.
-
-    Attributes:
-        pieces: The `Windows` or `Patches` view.
-        picks: Indexed by a row of the array, it gives the piece, or -1 for a row that is none of
-            them. It is None if the rows are those very pieces.
-    """
-
-    pieces: Any
-    picks: Any = None
+# Regions of the arrays that a view is made from.
+RegionsBeneath = Iterable[tuple["Lazy", Regions]]
 
 
 class Lazy(Source):
@@ -41,6 +32,12 @@ class Lazy(Source):
         has_own_values: Whether this very array brings values in, from a file or a table, and does
             not just compute them from its inputs. A sample of those identifies a loader's data.
         runs_user_code: Whether this very view calls a function of the user's.
+        made_from: The arrays whose values this view's rest on. A split follows them down.
+        has_pieces: Whether this very view cuts windows or patches.
+        slides: Whether it cuts them at a stride that is shorter than they are.
+        keeps_samples: Whether each row is made of one whole row of what the view is made from.
+        keeps_row_numbers: Whether, moreover, that row has the same number.
+        traces_boxes: Whether `regions_beneath` knows where the values in a part of a sample were.
     """
 
     catalog: Catalog | None
@@ -49,6 +46,12 @@ class Lazy(Source):
     picks: Rows | None = None
     has_own_values = False
     runs_user_code = False
+    made_from: Sequence[Lazy] = ()
+    has_pieces = False
+    slides = False
+    keeps_samples = True
+    keeps_row_numbers = True
+    traces_boxes = False
 
     @property
     def label(self) -> str:
@@ -87,9 +90,16 @@ class Lazy(Source):
             return self.catalog.cuts()
         return np.array([0, self.shape[0]])
 
-    def overlaps(self) -> list[Overlap]:
-        """The windows and patches that this array's rows are."""
-        return []
+    def regions_beneath(self, regions: Regions) -> RegionsBeneath:
+        """The regions of `made_from` that these rest on. By default they are the same regions."""
+        return [(source, regions) for source in self.made_from]
+
+    def dataset_names(self) -> list[Hashable]:
+        """For an array that is made from no other, a name for each run between its `cuts`.
+
+        Runs with the same name hold the same stored values, in whichever array they are.
+        """
+        raise NotImplementedError
 
     def unpadded(self) -> Lazy | None:
         """For a padded array, its rows as they were before, but cut to the padded shape."""
@@ -114,6 +124,7 @@ class View(Lazy):
     def __init__(self, base: Lazy, *step: object) -> None:
         self.base = base
         self.inputs = (base,)
+        self.made_from = (base,)
         self.catalog = base.catalog
         self.shape = base.shape
         self.dtype = base.dtype
@@ -124,6 +135,3 @@ class View(Lazy):
 
     def present_files(self) -> tuple[File, ...]:
         return self.base.present_files()
-
-    def overlaps(self) -> list[Overlap]:
-        return self.base.overlaps()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -101,6 +101,15 @@ class Stored(Lazy):
 
     def present_files(self) -> tuple[File, ...]:
         return self.files
+
+    def dataset_names(self) -> list[Hashable]:
+        request = self._requests[self._number]
+        part = repr((request.stack, request.axis, request.select, request.fields))
+        catalog = self.contents.catalog
+        files = [catalog.files[owner] for owner in catalog.owners.tolist()]
+        return [
+            (file.key, key.lstrip("/"), part) for file, key in zip(files, catalog.keys, strict=True)
+        ]
 
     def close(self) -> None:
         """Drop all handles. Remove the copies that no loader and no other array is using."""

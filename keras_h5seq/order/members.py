@@ -96,6 +96,20 @@ def row_ranges_of(members: Members) -> RowRanges | None:
     return None
 
 
+def runs_of(members: Members, purpose: str) -> RowRanges:
+    """The members as the longest runs of consecutive rows. `purpose` is as for `member_rows`."""
+    if ranges := row_ranges_of(members):
+        starts = ranges.starts
+        stops = starts + ranges.lengths
+    else:
+        starts = member_rows(members, purpose)
+        stops = starts + 1
+    is_edge = np.ones(len(starts) + 1, bool)
+    is_edge[1:-1] = starts[1:] != stops[:-1]
+    starts = starts[is_edge[:-1]]
+    return RowRanges(starts, stops[is_edge[1:]] - starts)
+
+
 def without(members: Members, positions: range) -> Members:
     """All the members but those at a run of positions."""
     ranges = row_ranges_of(members)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from keras_h5seq import users
-from keras_h5seq.array.lazy import Lazy, Overlap
+from keras_h5seq.array.lazy import Lazy
 from keras_h5seq.array.stored import Stored
 from keras_h5seq.opening.catalog import Catalog
 from keras_h5seq.order.buckets import Buckets
@@ -74,6 +74,7 @@ class Sources:
     Attributes:
         parts: `(x,)`, `(x, y)` or `(x, y, sample_weight)`, each a source or a nest of them.
         named: Every source, with a name such as `x['image']`.
+        lazies: Those of the sources that are not NumPy arrays.
         stored: The stored arrays beneath the sources.
         row_bytes: The bytes in one row of all sources together.
         is_numeric: Whether all sources hold numbers, so that Keras can take them as they are.
@@ -86,14 +87,14 @@ class Sources:
         self._set_parts(parts)
         _, first = self.named[0]
         self.num_rows = int(first.shape[0])
-        beneath = dict.fromkeys(descendants(self._lazies))
+        beneath = dict.fromkeys(descendants(self.lazies))
         self.stored = [source for source in beneath if isinstance(source, Stored)]
-        views = [view for view in descendants(self._lazies, self.stored) if isinstance(view, Lazy)]
+        views = [view for view in descendants(self.lazies, self.stored) if isinstance(view, Lazy)]
         self.runs_user_code = any(view.runs_user_code for view in views)
         self.arrays = LoaderArrays(
-            self._lazies,
+            self.lazies,
             {stored: stored.label for stored in self.stored},
-            functools.partial(_read_all, self._lazies),
+            functools.partial(_read_all, self.lazies),
             self.runs_user_code,
         )
         self.registry = Registry()
@@ -104,11 +105,7 @@ class Sources:
 
     @property
     def catalogs(self) -> list[Catalog]:
-        return [lazy.catalog for lazy in self._lazies if lazy.catalog]
-
-    @property
-    def overlaps(self) -> list[Overlap]:
-        return [overlap for lazy in self._lazies for overlap in lazy.overlaps()]
+        return [lazy.catalog for lazy in self.lazies if lazy.catalog]
 
     def batch(self, row_order: RowOrder, epoch: int, index: int) -> tuple[Any, Rows]:
         """All parts of a batch, and its row numbers. It uses whatever was read ahead for it."""
@@ -129,7 +126,7 @@ class Sources:
         sources = self
         if row_order.bucketing is not None:
             sources = self.in_buckets(row_order)[row_order.bucket_of(rows[0])]
-        return sources.as_parts(_read_all(sources._lazies, rows, context), rows), rows
+        return sources.as_parts(_read_all(sources.lazies, rows, context), rows), rows
 
     def as_parts(self, lazy_values: Sequence[Array], rows: Rows) -> Any:
         """A batch, from its values in each lazy array and its rows in those that are in memory."""
@@ -207,14 +204,14 @@ class Sources:
 
     def join_arrays(self) -> None:
         """Until `close`, keep anyone else from removing the arrays' temporary copies."""
-        for array in descendants(self._lazies, self.arrays.labels):
+        for array in descendants(self.lazies, self.arrays.labels):
             users.join(array, self)
 
     def close(self) -> None:
         self.registry.close()
-        for array in descendants(self._lazies, self.arrays.labels):
+        for array in descendants(self.lazies, self.arrays.labels):
             users.leave(array, self)
-        for lazy in self._lazies:
+        for lazy in self.lazies:
             lazy.close()
 
     def _set_parts(self, parts: tuple[Any, ...]) -> None:
@@ -223,7 +220,7 @@ class Sources:
         leaves = [source for _, source in self.named]
         self.row_bytes = sum(math.prod(leaf.shape[1:]) * leaf.dtype.itemsize for leaf in leaves)
         self.is_numeric = all(leaf.dtype.kind in "biufc" for leaf in leaves)
-        self._lazies = [leaf for leaf in leaves if isinstance(leaf, Lazy)]
+        self.lazies = [leaf for leaf in leaves if isinstance(leaf, Lazy)]
         self._is_flat = self.is_numeric and all(isinstance(part, Lazy) for part in parts)
         self._narrowed = None
 

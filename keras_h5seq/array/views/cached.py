@@ -14,6 +14,8 @@ from keras_h5seq.rows import Array, Rows
 class Cached(View):
     """The dense rows of `base`, through a `RowCache` that is replaced after a rescan."""
 
+    traces_boxes = True
+
     def __init__(self, base: Lazy) -> None:
         super().__init__(base)
         self._renew()  # now, so that workers agree on the path

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from keras_h5seq.array.lazy import Lazy, Overlap
+from keras_h5seq.array.lazy import Lazy, RegionsBeneath
+from keras_h5seq.array.regions import Regions
 from keras_h5seq.io.file import File
 from keras_h5seq.opening.catalog import concatenated
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.composed import Joined
 from keras_h5seq.readers.selection import Selection
-from keras_h5seq.rows import Array, Rows, run_of
+from keras_h5seq.rows import Array, Rows, grouped, run_of
 
 
 class Concatenated(Joined, Lazy):
     """The result of `concatenate`. It is ragged if any part is."""
+
+    keeps_row_numbers = False
+    traces_boxes = True
 
     def __init__(self, parts: Sequence[Lazy]) -> None:
         is_ragged = any(part.is_ragged for part in parts)
@@ -30,6 +32,7 @@ class Concatenated(Joined, Lazy):
         else:
             super().__init__(parts, dtype)
         self.parts = list(parts)
+        self.made_from = self.parts
         if all(part.classes is not None for part in parts):
             self.classes = parts[0].classes
         catalogs = [part.catalog for part in parts if part.catalog]
@@ -57,12 +60,10 @@ class Concatenated(Joined, Lazy):
         cuts = [start + part.cuts() for part, start in zip(self.parts, self.bounds, strict=False)]
         return np.unique(np.concatenate(cuts))
 
-    def overlaps(self) -> list[Overlap]:
-        return [
-            Overlap(pieces, _ShiftedPicks(int(start), part.shape[0], picks))
-            for part, start in zip(self.parts, self.bounds, strict=False)
-            for pieces, picks in part.overlaps()
-        ]
+    def regions_beneath(self, regions: Regions) -> RegionsBeneath:
+        numbers, cut = regions.cut_at(self.bounds)
+        for number, where in grouped(numbers):
+            yield self.parts[number], cut.pick(where).replace(branch=(*regions.branch, number))
 
     def unpadded(self) -> Lazy | None:
         parts = [part.unpadded() for part in self.parts]
@@ -100,20 +101,3 @@ def _require_same_classes(parts: Sequence[Lazy]) -> None:
                 f"{first_label} and {label} were encoded with different classes, so "
                 "the same number would mean two things. Concatenate first, and then encode()."
             )
-
-
-@dataclasses.dataclass(frozen=True)
-class _ShiftedPicks:
-    """The `picks` of the part that has `count` rows from `start`. Other rows give -1."""
-
-    start: int
-    count: int
-    picks: Any
-
-    def __getitem__(self, rows: Rows) -> Rows:
-        in_part = rows - self.start
-        is_inside = (in_part >= 0) & (in_part < self.count)
-        picked = in_part.clip(0, self.count - 1)
-        if self.picks is not None:
-            picked = self.picks[picked]
-        return np.where(is_inside, picked, -1)

@@ -29,7 +29,8 @@ class Elementwise(View):
         largest = max(inputs, key=lambda source: math.prod(source.shape[1:]))
         # The result takes its sample shapes, its padding and its files from one input.
         super().__init__(ragged[0] if ragged else largest)
-        self.inputs = tuple(inputs)
+        self.inputs = self.made_from = tuple(inputs)
+        self.traces_boxes = len({source.shape for source in inputs}) == 1  # none is broadcast
         self._function = function
         self.catalog = self.catalog or inputs[0].catalog
         self.cache_config = self.cache_config.for_this_run()

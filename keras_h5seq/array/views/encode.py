@@ -26,6 +26,7 @@ class Encoded(View):
     """The labels of `base`, as codes that were all worked out once and are held in memory."""
 
     has_own_values = True
+    traces_boxes = True
 
     def __init__(self, base: Lazy, codes: Array, classes: Array) -> None:
         super().__init__(base, digest_of(classes.tolist()))

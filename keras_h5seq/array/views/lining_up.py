@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from keras_h5seq.array.lazy import Lazy
+from keras_h5seq.array.tracing import own_pieces
 from keras_h5seq.array.views.patches import Patches
 from keras_h5seq.opening.pairing import require_paired, require_same_files_left_out
 from keras_h5seq.rows import Array, Rows
@@ -25,7 +26,7 @@ def require_lined_up(named: Sequence[tuple[str, Lazy | Array]]) -> None:
             _require_same_patches(names, patches, other_patches)
         if one.catalog and other.catalog:
             require_same_files_left_out(names, one.catalog, other.catalog)
-    _require_same_length(named, has_pieces=any(lazy.overlaps() for _, lazy in lazies))
+    _require_same_length(named, has_pieces=any(own_pieces(lazy) for _, lazy in lazies))
     for names, one, other in pairs:
         if one.catalog and other.catalog and one.catalog is not other.catalog:
             require_paired(names, one.catalog, other.catalog)
@@ -57,12 +58,7 @@ def _label(array: Lazy | Array) -> str:
 
 
 def _own_patches(array: Lazy) -> list[Patches]:
-    """The patches that are exactly the array's rows, with no `take` or join in between."""
-    return [
-        pieces
-        for pieces, picks in array.overlaps()
-        if isinstance(pieces, Patches) and picks is None
-    ]
+    return [pieces for pieces in own_pieces(array) if isinstance(pieces, Patches)]
 
 
 def _require_same_patches(names: tuple[str, str], one: Patches, other: Patches) -> None:

@@ -13,11 +13,14 @@ import numpy as np
 from keras_h5seq import notify
 from keras_h5seq.array.adapters import InMemory
 from keras_h5seq.array.in_memory import in_memory
-from keras_h5seq.array.lazy import Lazy, View
+from keras_h5seq.array.lazy import Lazy, RegionsBeneath, View
+from keras_h5seq.array.regions import Regions
+from keras_h5seq.array.tracing import trace_all_rows
 from keras_h5seq.array.views.labels import PerDataset
 from keras_h5seq.names import as_text, listing
 from keras_h5seq.opening.catalog import Catalog
 from keras_h5seq.prefetch.context import BatchContext
+from keras_h5seq.properties import cached_property
 from keras_h5seq.readers.composed import ArraySource
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import SourceReads, owned
@@ -74,6 +77,18 @@ class LookedUp(View):
         if self.is_ragged:
             return self._table.shapes()[self._places]
         return super().shapes()
+
+    def regions_beneath(self, regions: Regions) -> RegionsBeneath:
+        """A table is meant to serve both sides of a split, unless it holds windows or patches."""
+        yield self.base, regions
+        if self._table_has_pieces:
+            regions = regions.by_row()
+            places = self._places[regions.starts]
+            yield self._table, regions.moved(places, places + 1).pick(places >= 0)
+
+    @cached_property
+    def _table_has_pieces(self) -> bool:
+        return any(trail.crosses_pieces for trail in trace_all_rows(self._table))
 
     def close(self) -> None:
         super().close()

@@ -35,7 +35,7 @@ class Mapped(View):
             raise TypeError(f"map() needs a function, but got {function!r:.80}.")
         require_lined_up([(f"array {n} of map()", source) for n, source in enumerate(inputs)])
         super().__init__(inputs[0])
-        self.inputs = tuple(inputs)
+        self.inputs = self.made_from = tuple(inputs)
         self._function = function
         self.cache_config = self.cache_config.for_this_run()
         ragged_inputs = [source for source in inputs if source.is_ragged]

@@ -24,6 +24,8 @@ class Padded(View):
         sizes: The shape of each sample's real values, after any cutting.
     """
 
+    traces_boxes = True
+
     def __init__(self, base: Lazy, shape: Any, value: Any) -> None:
         dtype = base.value_dtype
         if dtype.kind not in "biufcSU" or (base.sample_rank == 0 and not base.is_ragged):
@@ -137,6 +139,8 @@ class _Mask(View):
 
 class _Truncated(View):
     """The samples of a padded array without their padding, but still cut to its shape."""
+
+    traces_boxes = True
 
     def __init__(self, padded: Padded) -> None:
         super().__init__(padded.base, padded.shape)

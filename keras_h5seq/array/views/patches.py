@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from keras_h5seq import arguments
-from keras_h5seq.array.lazy import Lazy, Overlap, View
+from keras_h5seq.array.lazy import Lazy, RegionsBeneath, View
+from keras_h5seq.array.regions import Regions
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import SourceReads
@@ -22,6 +23,11 @@ class Patches(View):
         grids: How many patches lie along each axis, with a line for each of `sample_shapes`.
     """
 
+    has_pieces = True
+    keeps_samples = False
+    keeps_row_numbers = False
+    traces_boxes = True
+
     def __init__(self, base: Lazy, size: Any, stride: Any) -> None:
         shapes = base.shapes()
         if not base.is_ragged:
@@ -35,6 +41,7 @@ class Patches(View):
         super().__init__(base, self.size, self.stride)
         self._require_fit()
         self.grids = ceil_div(shapes[:, :rank] - self.size, np.array(self.stride)) + 1
+        self.slides = bool((np.less(self.stride, self.size) & (self.grids > 1)).any())
         repeats = base.shape[0] // len(shapes)
         if self.grids.prod(axis=1, dtype=float).sum() * repeats >= 2**62:
             raise ValueError(f"{base.label} has too many patches to number. Raise `stride`.")
@@ -86,8 +93,41 @@ class Patches(View):
     def translate(self, selection: Selection) -> SourceReads:
         return [(self.base, self.boxes(selection.rows))]
 
-    def overlaps(self) -> list[Overlap]:
-        return [Overlap(self)]
+    def regions_beneath(self, regions: Regions) -> RegionsBeneath:
+        """The samples whose patches a region holds all of, and boxes for its other patches."""
+        if regions.has_boxes and not regions.is_coarse:
+            return [(self.base, self._boxes_under(regions))]
+        regions = regions.without_boxes()
+        first_whole = self.samples_of(regions.starts - 1) + 1
+        stop_whole = self.samples_of(regions.stops)
+        head_stops = np.minimum(regions.stops, self.first_of(first_whole))
+        tail_starts = np.maximum(head_stops, self.first_of(stop_whole))
+        under = self._layers_under if regions.is_coarse else self._boxes_under
+        return [
+            (self.base, regions.moved(first_whole, stop_whole)),
+            (self.base, under(regions.moved(regions.starts, head_stops))),
+            (self.base, under(regions.moved(tail_starts, regions.stops))),
+        ]
+
+    def _boxes_under(self, regions: Regions) -> Regions:
+        """A box in `base` for each patch of the regions."""
+        rank = len(self.size)
+        regions = regions.by_row().with_box_rank(rank)
+        patches = self.boxes(regions.starts)
+        lows = regions.lows.copy()
+        highs = regions.highs.copy()
+        lows[:, :rank] += patches.corners
+        highs[:, :rank] = patches.corners + np.minimum(highs[:, :rank], self.size)
+        return regions.replace(lows=lows, highs=highs).moved(patches.starts, patches.starts + 1)
+
+    def _layers_under(self, regions: Regions) -> Regions:
+        """For regions that each lie in one sample, a box that is cut only on the first axis."""
+        first = self.boxes(regions.starts)
+        last = self.boxes(regions.stops - 1)
+        layers = regions.replace(
+            lows=first.corners[:, :1], highs=last.corners[:, :1] + self.size[0]
+        )
+        return layers.moved(first.starts, first.starts + 1)
 
     def _require_fit(self) -> None:
         shapes = self.sample_shapes

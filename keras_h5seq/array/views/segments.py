@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from keras_h5seq.array.lazy import Lazy, Overlap, View
+from keras_h5seq.array.lazy import Lazy, RegionsBeneath, View
+from keras_h5seq.array.regions import Regions
 from keras_h5seq.formats.sparse import require_ascending
 from keras_h5seq.io.cache_paths import digest_of
 from keras_h5seq.prefetch.context import BatchContext
@@ -17,6 +18,10 @@ from keras_h5seq.rows import Array, Rows, objects
 
 class Segments(View):
     """Row `i` is `base[offsets[i]:offsets[i + 1]]`."""
+
+    keeps_samples = False
+    keeps_row_numbers = False
+    traces_boxes = True
 
     def __init__(self, base: Lazy, offsets: Any) -> None:
         offsets = np.asarray(offsets)
@@ -50,8 +55,12 @@ class Segments(View):
     def translate(self, selection: Selection) -> SourceReads:
         return span_requests(self.inputs, *self._spans(selection.rows))
 
-    def overlaps(self) -> list[Overlap]:
-        return []
+    def regions_beneath(self, regions: Regions) -> RegionsBeneath:
+        regions = regions.by_row().with_box_rank(1)
+        starts, lengths = self._spans(regions.starts)
+        stops = starts + np.minimum(lengths, regions.highs[:, 0])
+        starts = starts + regions.lows[:, 0]
+        return [(self.base, regions.with_box_axes(slice(1, None)).moved(starts, stops))]
 
     def _spans(self, rows: Rows) -> tuple[Rows, Rows]:
         """Where each row starts in `base`, and its length."""

@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 
 from keras_h5seq import arguments
-from keras_h5seq.array.lazy import Lazy, Overlap, View
+from keras_h5seq.array.lazy import Lazy, RegionsBeneath, View
+from keras_h5seq.array.regions import Regions
 from keras_h5seq.array.views.within import rows_within, warn_of_repeated_files
 from keras_h5seq.io.cache_paths import digest_of
 from keras_h5seq.prefetch.context import BatchContext
+from keras_h5seq.properties import cached_property
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import SourceReads, owned
 from keras_h5seq.rows import Array, Rows, as_rows
@@ -34,10 +36,13 @@ class Taken(View):
     """The rows `picks` of `base`. If `picks` has more axes, each row is a stack of rows."""
 
     picks: Rows
+    keeps_row_numbers = False
+    traces_boxes = True
 
     def __init__(self, base: Lazy, picks: Rows, digest: str) -> None:
         super().__init__(base, digest)
         self.picks = picks
+        self.keeps_samples = picks.ndim == 1
         self._digest = digest
         self.shape = (*picks.shape, *base.shape[1:])
         self.classes = base.classes
@@ -62,13 +67,19 @@ class Taken(View):
             return self.base.shapes()[self.picks]
         return super().shapes()
 
-    def overlaps(self) -> list[Overlap]:
-        if self.picks.ndim > 1:
-            return []
-        return [
-            Overlap(pieces, self.picks if picks is None else picks[self.picks])
-            for pieces, picks in self.base.overlaps()
-        ]
+    @cached_property
+    def repeats_rows(self) -> bool:
+        rows = np.sort(self.picks, axis=None)
+        return bool((rows[1:] == rows[:-1]).any())
+
+    def regions_beneath(self, regions: Regions) -> RegionsBeneath:
+        """A stack of rows rests on all of them, whatever part of it a box holds."""
+        stacking_axes = self.picks.ndim - 1
+        regions = regions.with_box_axes(slice(stacking_axes, None)).by_row()
+        rows = self.picks[regions.starts].ravel()
+        if stacking_axes:
+            regions = regions.pick(np.arange(len(regions)).repeat(self.picks[0].size))
+        return [(self.base, regions.moved(rows, rows + 1))]
 
     def unpadded(self) -> Lazy | None:
         if self.picks.ndim > 1:

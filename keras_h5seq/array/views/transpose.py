@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from keras_h5seq import arguments
-from keras_h5seq.array.lazy import Lazy, View
+from keras_h5seq.array.lazy import Lazy, RegionsBeneath, View
+from keras_h5seq.array.regions import Regions
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.properties import cached_property
 from keras_h5seq.readers.selection import Selection
@@ -18,6 +19,8 @@ from keras_h5seq.rows import Array, Rows, objects
 
 class Transposed(View):
     """`base.transpose(axes)`. The axes count the sample axis too, even if samples are ragged."""
+
+    traces_boxes = True
 
     def __init__(self, base: Lazy, axes: Sequence[Any]) -> None:
         rank = 1 + base.sample_rank
@@ -52,6 +55,12 @@ class Transposed(View):
 
     def shapes(self) -> Rows:
         return self._shapes
+
+    def regions_beneath(self, regions: Regions) -> RegionsBeneath:
+        if regions.has_boxes:
+            inverse = np.argsort(self._sample_axes).tolist()
+            regions = regions.with_box_rank(len(inverse)).with_box_axes(inverse)
+        return [(self.base, regions)]
 
     def unpadded(self) -> Lazy | None:
         inner = self.base.unpadded()

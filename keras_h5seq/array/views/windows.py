@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from keras_h5seq import arguments, notify
-from keras_h5seq.array.lazy import Lazy, Overlap, View
+from keras_h5seq.array.lazy import Lazy, RegionsBeneath, View
+from keras_h5seq.array.regions import Regions
 from keras_h5seq.array.views.continuity import warn_of_breaks
 from keras_h5seq.io.cache_paths import digest_of
 from keras_h5seq.prefetch.context import BatchContext
@@ -19,11 +20,17 @@ from keras_h5seq.rows import Array, Rows, as_rows, bounds_of, ceil_div, run_of
 class Windows(View):
     """Windows over series of time steps; a series is a dataset, or one group's part of it."""
 
+    has_pieces = True
+    keeps_samples = False
+    keeps_row_numbers = False
+    traces_boxes = True
+
     def __init__(
         self, base: Lazy, length: Any, stride: Any, steps: Any, groups: Any, across: Any, pad: Any
     ) -> None:
         self.length = arguments.integer("length", length, minimum=1)
         self._stride = arguments.integer("stride", stride, minimum=1)
+        self.slides = self._stride < self.length
         self._pad = _padding(pad)
         self._steps = _steps(steps, self.length)
         # Series `s` has the time steps from `cuts[s]`, and the windows from `bounds[s]`.
@@ -47,18 +54,6 @@ class Windows(View):
         self._report_short(np.flatnonzero(counts == 0), sizes)
         self.catalog = base.catalog and base.catalog.renumbered(self._count_before)
 
-    @property
-    def reach(self) -> int:
-        """The most windows, to each side of one, that can share a time step with it."""
-        return (self.length - 1 + sum(self._pad)) // self._stride + 1
-
-    def spans(self, rows: Rows) -> tuple[Rows, Rows]:
-        """The first time step of each window, and the one after its last."""
-        starts, series_firsts, series_lasts = self._places(rows)
-        firsts = starts.clip(series_firsts, series_lasts)
-        lasts = (starts + self.length - 1).clip(series_firsts, series_lasts)
-        return firsts, lasts + 1
-
     def read_rows(self, rows: Rows, context: BatchContext | None = None) -> Array:
         values = owned(self.base.read(self._time_steps(rows), context), self.base.element)
         return values.reshape(len(rows), *self.shape[1:])
@@ -66,8 +61,27 @@ class Windows(View):
     def translate(self, selection: Selection) -> SourceReads:
         return [(self.base, self._time_steps(selection.rows))]
 
-    def overlaps(self) -> list[Overlap]:
-        return [Overlap(self)]
+    def regions_beneath(self, regions: Regions) -> RegionsBeneath:
+        """A whole window rests on its whole length, whichever `steps` it takes."""
+        has_gaps = self._stride > self.length or regions.has_boxes
+        if has_gaps and not regions.is_coarse:
+            regions = regions.by_row()
+        first_steps: Rows | int = 0
+        last_steps: Rows | int = self.length - 1
+        if regions.has_boxes and isinstance(self._steps, range):
+            steps = as_rows(self._steps)
+            ends = steps.take([regions.lows[:, 0], regions.highs[:, 0] - 1], mode="clip")
+            first_steps = ends.min(axis=0)
+            last_steps = ends.max(axis=0)
+            regions = regions.with_box_axes(slice(1, None))
+        starts = self._row_at(regions.starts, first_steps)
+        stops = self._row_at(regions.stops - 1, last_steps) + 1
+        return [(self.base, regions.moved(starts, stops))]
+
+    def _row_at(self, windows: Rows, steps: Rows | int) -> Rows:
+        """The row of `base` that each window has at a step."""
+        starts, series_firsts, series_lasts = self._places(windows)
+        return (starts + steps).clip(series_firsts, series_lasts)
 
     def _time_steps(self, rows: Rows) -> Selection:
         """The rows of `base` that make these windows."""

@@ -14,7 +14,7 @@ import numpy as np
 
 from keras_h5seq.array.adapters import InMemory
 from keras_h5seq.array.lazy import Lazy
-from keras_h5seq.order.members import Members, member_rows, row_ranges_of
+from keras_h5seq.order.members import runs_of
 from keras_h5seq.order.row_order import RowOrder
 from keras_h5seq.readers.composed import ArraySource
 from keras_h5seq.readers.selection import Selection
@@ -34,7 +34,8 @@ _known: weakref.WeakKeyDictionary[RowOrder | Sources, str] = weakref.WeakKeyDict
 def of_rows(order: RowOrder) -> str:
     """A digest of a view's rows and of their chances. It is the same for every shard."""
     if order not in _known:
-        parts = list(_runs_of(order.members))
+        runs = runs_of(order.members, "A state")
+        parts: list[Array] = [runs.starts, runs.starts + runs.lengths]
         if order.draw and len(order.draw.cumulative) == len(order.members):
             parts.append(order.draw.cumulative.astype(np.float32))
         if mix := order.mix:
@@ -60,18 +61,6 @@ def of_data(sources: Sources) -> str:
                     parts.append(_sample_of(inner))
         _known[sources] = _digest(parts)
     return _known[sources]
-
-
-def _runs_of(members: Members) -> tuple[Array, Array]:
-    """The starts and the stops of the longest runs of consecutive rows."""
-    if ranges := row_ranges_of(members):
-        starts = ranges.starts
-        stops = starts + ranges.lengths
-    else:
-        starts = member_rows(members, "A state")
-        stops = starts + 1
-    is_break = starts[1:] != stops[:-1]
-    return starts[np.append(True, is_break)], stops[np.append(is_break, True)]
 
 
 def _sample_of(source: Source) -> Array:

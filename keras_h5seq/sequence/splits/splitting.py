@@ -20,6 +20,7 @@ from keras_h5seq.order.row_order import RowOrder
 from keras_h5seq.order.streams import Stream, generator
 from keras_h5seq.rows import Array, grouped
 from keras_h5seq.sequence.sources import Sources
+from keras_h5seq.sequence.splits.footprints import Footprints
 from keras_h5seq.sequence.splits.overlaps import apart
 from keras_h5seq.sequence.splits.units import Pair, Rules, Units, units_of
 
@@ -36,7 +37,8 @@ def split_members(sources: Sources, row_order: RowOrder, fraction: Any, rules: R
             f"validation_split={fraction} leaves one side of {len(members):,} rows empty. "
             "Use another fraction, or more data."
         )
-    units = units_of(sources, members, rules)
+    footprints = Footprints(sources.lazies)
+    units = units_of(sources, footprints, members, rules)
     rng = _generator(row_order, rules)
     if units is None:
         train = pick(members, range(cut))
@@ -48,7 +50,7 @@ def split_members(sources: Sources, row_order: RowOrder, fraction: Any, rules: R
         train, validation = units.pair(is_held)
         if rules.groups is not None:
             _warn_of_one_sided_classes(units, is_held)
-    return apart(sources, train, validation, is_scattered=rules.scatters_rows)
+    return apart(footprints, train, validation, is_scattered=rules.scatters_rows)
 
 
 def fold_members(sources: Sources, row_order: RowOrder, count: int, rules: Rules) -> list[Pair]:
@@ -56,12 +58,13 @@ def fold_members(sources: Sources, row_order: RowOrder, count: int, rules: Rules
     members = row_order.members
     if count > len(members):
         raise ValueError(f"{count:,} folds need as many rows, but there are only {len(members):,}.")
-    units = units_of(sources, members, rules)
+    footprints = Footprints(sources.lazies)
+    units = units_of(sources, footprints, members, rules)
     if units is None:
         pairs = _consecutive_folds(members, count)
     else:
         pairs = _dealt_folds(units, count, _generator(row_order, rules))
-    return [apart(sources, *pair, is_scattered=rules.scatters_rows) for pair in pairs]
+    return [apart(footprints, *pair, is_scattered=rules.scatters_rows) for pair in pairs]
 
 
 def _consecutive_folds(members: Members, count: int) -> list[Pair]:

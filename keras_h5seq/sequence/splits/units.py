@@ -9,19 +9,19 @@ from typing import Any
 import numpy as np
 
 from keras_h5seq import arguments
-from keras_h5seq.array.lazy import Overlap
+from keras_h5seq.array import regions
+from keras_h5seq.array.tracing import own_pieces
 from keras_h5seq.array.views.patches import Patches
 from keras_h5seq.order.members import Members, Remainder, RowRanges, member_rows, row_ranges_of
-from keras_h5seq.rows import Array, Rows, bounds_of, spanned
+from keras_h5seq.rows import Array, Rows, bounds_of
 from keras_h5seq.sequence.core import Loader
 from keras_h5seq.sequence.sources import Sources
+from keras_h5seq.sequence.splits.footprints import Footprints
 from keras_h5seq.sequence.splits.labels import classes_of
+from keras_h5seq.sequence.splits.samples import cut_by_sample, samples_of
 
 # The training rows and the validation rows.
 Pair = tuple[Members, Members]
-
-# More patches than this are dealt out by sample, with no look at each.
-_MOST_LISTED_PATCHES = 2**22
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,29 +107,33 @@ def rules_of(loader: Loader, shuffle: Any, stratify: Any, groups: Any) -> Rules:
     return Rules(arguments.flag("shuffle", shuffle), labels_at, groups)
 
 
-def units_of(sources: Sources, members: Members, rules: Rules) -> Units | None:
+def units_of(
+    sources: Sources, footprints: Footprints, members: Members, rules: Rules
+) -> Units | None:
     """The units of a view's rows; None if a cut in the view's order is all that it takes."""
-    patch_overlaps = [
-        overlap for overlap in sources.overlaps if isinstance(overlap.pieces, Patches)
-    ]
     # All the patches of a sample stay together. The patches of a single sample cannot.
-    if patch_overlaps:
-        patches, picks = patch_overlaps[0]
-        ranges = row_ranges_of(members)
-        has_groups_by_row = not isinstance(rules.groups, str | None)
-        is_long = len(members) > _MOST_LISTED_PATCHES
-        lengths = None
-        if ranges and picks is None and is_long and not has_groups_by_row:
-            rows, lengths = _cut_by_sample(patches, ranges)
-            samples = patches.samples_of(rows)
-        else:
-            rows = member_rows(members, "A split")
-            samples = _samples_of(patch_overlaps, rows)
-        if samples.min() < samples.max():
+    if any(isinstance(pieces, Patches) for pieces in footprints.pieces):
+        rows, lengths = _rows_or_stretches(sources, members, rules)
+        samples = samples_of(footprints, rows)
+        if samples is not None and samples.min() < samples.max():
             return _labelled(sources, rules, rows, lengths, samples)
     if not rules.shuffle and not rules.labels_at and rules.groups is None:
         return None
     return _labelled(sources, rules, member_rows(members, "A split"), lengths=None, samples=None)
+
+
+def _rows_or_stretches(
+    sources: Sources, members: Members, rules: Rules
+) -> tuple[Rows, Rows | None]:
+    """Each row. For very many patches, the start and the length of each sample's stretch."""
+    ranges = row_ranges_of(members)
+    has_groups_by_row = not isinstance(rules.groups, str | None)
+    if ranges and len(members) > regions.MOST_LISTED_ROWS and not has_groups_by_row:
+        all_pieces = [pieces for lazy in sources.lazies for pieces in own_pieces(lazy)]
+        for pieces in all_pieces:
+            if isinstance(pieces, Patches):
+                return cut_by_sample(pieces, ranges)
+    return member_rows(members, "A split"), None
 
 
 def _labelled(
@@ -148,26 +152,3 @@ def _labelled(
     first_positions = None if lengths is None else bounds_of(lengths)[:-1]
     labels = rules.labels_at(first_positions)
     return Units(rows, lengths, labels, arguments.codes_of("stratify", labels, len(rows)), groups)
-
-
-def _samples_of(patch_overlaps: list[Overlap], rows: Rows) -> Rows:
-    """A number for the sample that each row is a patch of. A row that is no patch has its own."""
-    samples = -1 - np.arange(len(rows))
-    first_number = 0
-    for patches, picks in patch_overlaps:
-        numbers = rows if picks is None else picks[rows]
-        is_new = (numbers >= 0) & (samples < 0)
-        samples[is_new] = first_number + patches.samples_of(numbers[is_new])
-        first_number += patches.base.shape[0]
-    return samples
-
-
-def _cut_by_sample(patches: Patches, ranges: RowRanges) -> tuple[Rows, Rows]:
-    """The starts and lengths of the ranges, cut wherever a new sample begins."""
-    range_stops = ranges.starts + ranges.lengths
-    first_samples = patches.samples_of(ranges.starts)
-    sample_counts = patches.samples_of(range_stops - 1) - first_samples + 1
-    samples = spanned(first_samples, sample_counts)
-    starts = np.maximum(ranges.starts.repeat(sample_counts), patches.first_of(samples))
-    stops = np.minimum(range_stops.repeat(sample_counts), patches.first_of(samples + 1))
-    return starts, stops - starts
