@@ -63,11 +63,16 @@ class Mix:
         chances[self.by_label] = (self.weights / self.weights.sum() / counts).repeat(counts)
         return chances
 
+    def cycle_rows(self, batch_size: int) -> int:
+        """The rows in a cycle. After whole cycles, each label has had exactly its share."""
+        runs = batch_size // self.together
+        return math.lcm(int(self.weights.sum()), runs) * self.together
+
     def positions(self, seed: int, batch_size: int, number: int) -> Rows:
         """The positions of batch `number` of the endless sequence."""
         runs = batch_size // self.together
         total_weight = int(self.weights.sum())
-        batches_in_cycle = total_weight // math.gcd(total_weight, runs)
+        batches_in_cycle = self.cycle_rows(batch_size) // batch_size
         batches_in_block = max(1, _BLOCK // batch_size)
         # A schedule is a whole number of cycles, and a block is a part of one schedule.
         cycles = max(1, batches_in_block // batches_in_cycle)

@@ -38,8 +38,32 @@ def recut(
         and row_order.served(position.epoch, batches) == served
     ):
         return row_order, position
-    if served:
+    if served or batches:
         return row_order.replace(recut=Recut(position.epoch, batches, served)), position
     if row_order.recut:
         return row_order.without_recut(), position
     return row_order, position
+
+
+def continued(old: RowOrder, served: int, new: RowOrder, start: Position) -> RowOrder:
+    """`new`, whose endless chain goes on at `start` from where that of `old` has come.
+
+    Args:
+        served: How far the chain of `old` has come, as `RowOrder.served` counts.
+    """
+    new = new.without_recut()
+    if not new.chain_steps or new.draw:  # draws with replacement have no turns to keep
+        return new
+    without_recut = new.served(start.epoch, start.batches)
+    if not new.steps and without_recut <= served:  # a whole epoch of `mix` is as long at any size
+        return new
+    # Mixed and bucketed batches depend on their size. They go back to where both chains agree.
+    position = served
+    if new.mix:
+        mixed_rows = served - served % new.mix.cycle_rows(old.batch_size)
+        position = mixed_rows - mixed_rows % new.mix.cycle_rows(new.batch_size)
+    elif new.buckets:
+        position = served // old.bucket_pass_rows * new.bucket_pass_rows
+    if position == without_recut:
+        return new
+    return new.replace(recut=Recut(start.epoch, start.batches, position))

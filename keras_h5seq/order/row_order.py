@@ -196,6 +196,12 @@ class RowOrder:
             return self.batch_size
         return self.batch_size * self._cut.shards
 
+    @property
+    def bucket_pass_rows(self) -> int:
+        """How far one pass over all buckets takes the chain, with short batches counted as full."""
+        assert self.buckets is not None
+        return self.buckets.step_count(self._cut) * self.step_rows
+
     def rows_left(self, position: int) -> int:
         """This shard's rows from a position in an epoch's order to its end."""
         if self.is_ordered:
@@ -257,7 +263,8 @@ class RowOrder:
     def _positions_in_bucket(self, buckets: Buckets, epoch: int, index: int) -> Rows:
         pass_number = epoch
         if self.steps:
-            pass_number, index = divmod(epoch * self.steps + index, buckets.step_count(self._cut))
+            steps_before = self.served(epoch, index) // self.step_rows
+            pass_number, index = divmod(steps_before, buckets.step_count(self._cut))
         seed = self.seed if self.shuffle else None
         return buckets.positions(self._cut, seed, pass_number, index)
 

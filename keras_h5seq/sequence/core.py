@@ -17,7 +17,10 @@ from keras_h5seq.workers.job import Setting
 from keras_h5seq.workers.manager import WorkerManager
 
 L = TypeVar("L", bound="Loader")
-_OWN_MODULE = "keras_h5seq.sequence.h5sequence"
+F = TypeVar("F", bound=Callable[..., Any])
+
+# The methods of `H5Sequence` that `overrides` may be asked about, by their names.
+_default_hooks: dict[str, object] = {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,9 +113,15 @@ def view_of(loader: L, row_order: RowOrder, epoch: int | None = None, **changes:
     return view
 
 
+def default_hook(method: F) -> F:
+    """Marks a method of `H5Sequence` as the one that a user's own replaces."""
+    _default_hooks[method.__name__] = method
+    return method
+
+
 def overrides(loader: Loader, method: str) -> bool:
     """Whether a subclass, or the instance, has its own version of a method of `H5Sequence`."""
-    return getattr(type(loader), method).__module__ != _OWN_MODULE or method in loader.__dict__
+    return getattr(type(loader), method) is not _default_hooks[method] or method in loader.__dict__
 
 
 def has_hooks(loader: Loader) -> bool:

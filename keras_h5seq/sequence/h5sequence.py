@@ -25,7 +25,7 @@ from keras_h5seq.sequence.core import (
     Core,
     Loader,
     Progress,
-    change,
+    default_hook,
     is_initialised,
     overrides,
     setting_of,
@@ -35,7 +35,7 @@ from keras_h5seq.sequence.keras_internals import lifecycle
 from keras_h5seq.sequence.keras_internals.backup import Backup
 from keras_h5seq.sequence.keras_internals.feed import KerasDataset
 from keras_h5seq.sequence.parts import open_parts
-from keras_h5seq.sequence.resuming.state import restore, set_row_order, state_of
+from keras_h5seq.sequence.resuming.state import restore, set_epoch, set_row_order, state_of
 from keras_h5seq.sequence.running_stats import Axis
 from keras_h5seq.sequence.sources import Sources
 from keras_h5seq.sequence.splits import weighting
@@ -150,6 +150,7 @@ class H5Sequence(Loader):
 
     # One batch
 
+    @default_hook
     def __getitem__(self, index: int) -> Batch:
         """Batch `index` of the present epoch: `(x,)`, `(x, y)` or `(x, y, sample_weight)`."""
         if index == 0 and (view := self._view_for_caller()) is not self:
@@ -168,6 +169,7 @@ class H5Sequence(Loader):
             batches.require_numbers(batch, core.sources.label)
         return batches.cast(batch, keras.config.floatx())
 
+    @default_hook
     def preprocess(self, batch: Batch, rng: np.random.Generator, training: bool) -> Batch:
         """Override this to scale, decode or augment a batch. It runs in the worker.
 
@@ -253,12 +255,7 @@ class H5Sequence(Loader):
 
     @epoch.setter
     def epoch(self, epoch: int) -> None:
-        epoch = arguments.integer("epoch", epoch, minimum=0)
-        row_order = self._core.row_order
-        # Only an endless chain goes on, in later epochs, from where it was resumed.
-        if row_order.recut and (epoch <= row_order.recut.epoch or not row_order.chain_steps):
-            row_order = row_order.without_recut()
-        change(self, row_order=row_order, progress=Progress(Position(epoch)))
+        set_epoch(self, arguments.integer("epoch", epoch, minimum=0))
 
     def on_epoch_begin(self) -> None:
         """Called before each training epoch by `fit` and `epochs`. Override it as you need."""

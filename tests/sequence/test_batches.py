@@ -1,5 +1,6 @@
 """`loader[i]`, sources and arguments, without a model."""
 
+import functools
 import pickle
 import random
 import threading
@@ -253,3 +254,18 @@ def test_a_view_keeps_what_pickling_leaves_out(path):
     loader = Locked(path, "images")
     loader.lock = threading.Lock()
     assert loader.ordered().lock is loader.lock
+
+
+@pytest.mark.parametrize("method", ["preprocess", "__getitem__"])
+def test_an_override_is_known_under_the_name_of_the_method_that_it_wraps(method):
+    @functools.wraps(H5Sequence.preprocess)
+    def preprocess(self, batch, rng, training):
+        return (np.char.str_len(batch[0].astype(str)),)
+
+    @functools.wraps(H5Sequence.__getitem__)
+    def get_item(self, index):
+        return preprocess(self, H5Sequence.__getitem__(self, index), None, False)
+
+    override = {"preprocess": preprocess, "__getitem__": get_item}[method]
+    lengths = type("Lengths", (H5Sequence,), {method: override})
+    assert lengths(x=np.array(["a", "bcd"]), shuffle=False)[0][0].tolist() == [1, 3]

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from keras_h5seq import arguments, notify
-from keras_h5seq.order.resuming import recut
+from keras_h5seq.order.resuming import continued, recut
 from keras_h5seq.order.row_order import Recut, RowOrder
 from keras_h5seq.order.span import Position, Share
 from keras_h5seq.sequence.core import Core, Loader, Progress, change, core_of
@@ -54,14 +54,32 @@ def set_row_order(loader: Loader, row_order: RowOrder) -> None:
     """Give the loader other batches. A position that `set_state` has set still holds, if it can."""
     core = core_of(loader)
     position = core.progress.position
-    if core.progress.is_resumed:
-        if _order_settings(row_order) == _order_settings(core.row_order):
+    start = Position(position.epoch)
+    if _order_settings(row_order) == _order_settings(core.row_order):
+        if core.progress.is_resumed:
             _resume(loader, row_order, _state_at(core.row_order, position))
             return
-        if position.batches:
-            _warn_afresh("a new `seed` or `shuffle` gives the rows another order")
-    progress = Progress(Position(position.epoch), counter=core.progress.counter)
-    change(loader, row_order=row_order, progress=progress)
+        served = core.row_order.served(start.epoch, 0)
+        row_order = continued(core.row_order, served, row_order, start)
+    elif core.progress.is_resumed and position.batches:
+        _warn_afresh("a new `seed` or `shuffle` gives the rows another order")
+    change(loader, row_order=row_order, progress=Progress(start, counter=core.progress.counter))
+
+
+def set_epoch(loader: Loader, epoch: int) -> None:
+    """Put the loader at the top of an epoch."""
+    core = core_of(loader)
+    row_order = core.row_order
+    # Only an endless chain goes on, in later epochs, from where it was resumed.
+    if row_order.recut and (epoch <= row_order.recut.epoch or not row_order.chain_steps):
+        row_order = row_order.without_recut()
+    if core.progress.counter and epoch == core.epoch + 1:
+        looped, _ = core.progress.counter()
+        was_resized = looped.batch_size != row_order.batch_size
+        if was_resized and _order_settings(looped) == _order_settings(row_order):
+            # The size was set during the last loop or after it, and that loop kept the old one.
+            row_order = continued(looped, looped.served(epoch, 0), row_order, Position(epoch))
+    change(loader, row_order=row_order, progress=Progress(Position(epoch)))
 
 
 def fit_to_share(loader: Loader, share: Share, per_epoch: int, is_permuted: bool) -> None:
@@ -216,11 +234,22 @@ def _resume(loader: Loader, row_order: RowOrder, state: dict[str, Any]) -> None:
             position = Position(position.epoch)
         else:
             position = Position(position.epoch)
+        row_order = continued(_as_saved(row_order, state), state["served"], row_order, position)
     else:
         row_order, position = recut(
             row_order, position, state["served"], state["left"], Share(), len(row_order)
         )
     change(loader, row_order=row_order, progress=Progress(position, is_resumed=True))
+
+
+def _as_saved(row_order: RowOrder, state: dict[str, Any]) -> RowOrder:
+    """The row order with the batch settings that `state` was saved under."""
+    return row_order.replace(
+        batch_size=state["batch_size"],
+        drop_remainder=state["drop_remainder"],
+        steps=state["steps_per_epoch"],
+        shards=tuple((0, count) for count in state["shards"]),
+    )
 
 
 def _obstacle_to_recut(row_order: RowOrder, state: dict[str, Any]) -> str | None:
