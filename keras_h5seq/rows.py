@@ -105,6 +105,13 @@ def objects(items: Iterable[Any]) -> Array:
     return np.fromiter(items, object)
 
 
+def native_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """`dtype` in this machine's byte order. NumPy's strings of any length have no other."""
+    if dtype.isnative:
+        return dtype
+    return dtype.newbyteorder("=")
+
+
 def in_native_order(values: Array) -> Array:
     """`values` in this machine's byte order."""
     if values.dtype.isnative:

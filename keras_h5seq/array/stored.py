@@ -21,7 +21,7 @@ from keras_h5seq.opening.request import ArrayRequest
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.prefetch.preload import forget_loading
 from keras_h5seq.readers.selection import Selection
-from keras_h5seq.rows import BLOCK_BYTES, Array, Rows, in_native_order
+from keras_h5seq.rows import BLOCK_BYTES, Array, Rows, in_native_order, native_dtype
 
 
 def open_stored(requests: Sequence[ArrayRequest]) -> list[Stored]:
@@ -45,7 +45,7 @@ class Stored(Lazy):
         reader = contents.reader
         self.inputs = (reader,)
         self.shape = reader.shape
-        self.dtype = reader.dtype if reader.dtype.isnative else reader.dtype.newbyteorder("=")
+        self.dtype = native_dtype(reader.dtype)
         self.element = reader.element
         self.rank = reader.rank
         self.cost = reader.cost

@@ -63,7 +63,7 @@ def _read_all(lazies: Sequence[Lazy], rows: Rows, context: BatchContext) -> list
 
 
 def _with_text_as_objects(values: Array) -> Array:
-    if values.dtype.kind in "SU":
+    if values.dtype.kind in "SUT":
         return values.astype(object)
     return values
 

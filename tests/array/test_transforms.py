@@ -212,3 +212,35 @@ def test_symbols_for_each_molecule_are_padded_and_encoded(tmp_path):
     assert species.pad()[1].tolist() == [b"O", b"H", b"H", b"", b""]
     assert species.encode().pad(value=-1)[2].tolist() == [2, 1, -1, -1, -1]
     assert species.pad().encode(["", "H", "C", "N", "O"])[1].tolist() == [4, 1, 1, 0, 0]
+
+
+@pytest.mark.parametrize("ragged", [False, True])
+def test_what_a_function_keeps_is_never_written_to(tmp_path, ragged):
+    kept = np.ones((8, 3), "f4")
+    path = write(tmp_path / "a.h5", a=numbered(3), b=numbered(2 if ragged else 3))
+    source = H5Array(path, "*", stack=True, ragged=ragged)
+    ones = source.map(lambda rows: kept[: len(rows), : rows.shape[1]])
+    for _ in range(3):
+        assert (ones * 2)[0].tolist() == [2, 2, 2]
+        ones[0][:] = 7
+    assert (kept == 1).all()
+
+
+@pytest.mark.skipif(not hasattr(np.dtypes, "StringDType"), reason="it came with NumPy 2")
+@pytest.mark.parametrize("stored", [h5py.string_dtype(), h5py.string_dtype(length=8), "i4"])
+def test_a_cast_to_numpys_strings_of_any_length(tmp_path, stored):
+    texts = ["12", "3", "12"] if stored == "i4" else ["é", "abc", "é"]
+    values = np.array(texts).astype("i4") if stored == "i4" else [t.encode() for t in texts]
+    text = H5Array(write(tmp_path / "a.h5", x=np.array(values, stored))).astype("T")
+    assert text.dtype == text[:].dtype == np.dtype("T")
+    assert text[:].tolist() == text.map(lambda rows: rows)[:].tolist() == texts
+    assert (text == texts[0])[:].tolist() == [True, False, True]
+    assert text.encode().classes.tolist() == sorted(set(texts))
+    assert text.lookup({texts[0]: 1, texts[1]: 2})[:].tolist() == [1, 2, 1]
+
+    class Lengths(H5Sequence):
+        def preprocess(self, batch, rng, training):
+            assert batch[0].dtype == object  # as all text comes
+            return (np.array([len(word) for word in batch[0]]),)
+
+    assert Lengths(x=text, shuffle=False)[0][0].tolist() == list(map(len, texts))

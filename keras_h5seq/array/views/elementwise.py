@@ -16,7 +16,7 @@ from keras_h5seq.names import as_text
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Source, SourceReads, owned
-from keras_h5seq.rows import Array, Rows, objects, with_trailing_axes
+from keras_h5seq.rows import Array, Rows, native_dtype, objects, with_trailing_axes
 
 
 class Elementwise(View):
@@ -89,7 +89,7 @@ def _result_dtype(function: Callable[..., Array], inputs: Sequence[Lazy]) -> np.
     has_objects = any(source.dtype == object and not source.is_ragged for source in inputs)
     if dtype.kind in "SU" and has_objects:  # the width of such text depends on its values
         return np.dtype(object)
-    return dtype.newbyteorder("=")
+    return native_dtype(dtype)
 
 
 def _within(source: Source, selection: Selection) -> Selection:
@@ -110,6 +110,8 @@ class Cast:
     dtype: np.dtype[Any]
 
     def __call__(self, values: Array) -> Array:
+        if self.dtype.kind == "T" and values.dtype == object:  # HDF5's text, which is UTF-8
+            values = objects(map(as_text, values.flat)).reshape(values.shape)
         # A batch needs C order in the end, and before a cast its values are at their smallest.
         return values.astype(self.dtype, order="C", copy=False)
 

@@ -95,7 +95,7 @@ def _distinct(labels: Array) -> tuple[list[Any], Rows]:
 def encoded(base: Lazy, classes: Any) -> Lazy:
     """The labels of `base` as positions in `classes`, by default in all its labels, sorted."""
     dtype = base.value_dtype
-    if dtype.kind not in "biufOSU":
+    if dtype.kind not in "biufOSUT":
         raise TypeError(f"encode() needs numbers or text, but {base.label} holds {dtype} rows.")
     # Samples of symbols are encoded as they are read, and keep their shapes and their mask.
     is_by_batch = base.is_ragged or (dtype.kind in "SU" and base.unpadded() is not None)

@@ -16,7 +16,7 @@ from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.properties import cached_property
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import owned
-from keras_h5seq.rows import BLOCK_BYTES, Array, Rows, objects
+from keras_h5seq.rows import BLOCK_BYTES, Array, Rows, native_dtype, objects
 
 # A function is first tried on so many rows together, or ragged ones; and on so many of them alone.
 _TRIAL_ROWS = 64
@@ -49,7 +49,7 @@ class Mapped(View):
         dtype = np.result_type(*(result.dtype for result in results))
         if dtype.kind in "SU":  # the width of text shows only in all of it
             dtype = np.dtype(object)
-        dtype = dtype.newbyteorder("=")
+        dtype = native_dtype(dtype)
         if gives_ragged:
             self.shape = self.shape[:1]
             self.dtype = np.dtype(object)
@@ -99,8 +99,6 @@ class Mapped(View):
                 f"map() gives its function a batch, and needs a row for each of its rows, but for "
                 f"{batches[0].shape} of {self.label} it gave {result.shape}. Keep axis 0."
             )
-        if not result.flags.writeable:
-            result = result.copy()
         return result
 
     def _validate(self, result: Array, first_row: int) -> Array:
@@ -115,7 +113,8 @@ class Mapped(View):
                 f"{self.locate(int(first_row))}, but {self.value_dtype} {self.shape[1:]} for the "
                 "first rows. Have it give one type and shape throughout."
             )
-        return result.astype(self.value_dtype, copy=False)
+        # Batches are changed in place later on, and a user's function may have kept its result.
+        return result.astype(self.value_dtype, copy=self.runs_user_code)
 
     def _try_on_batch(self) -> Array:
         """The result for the first rows. Raises if a row's result depends on the other rows."""
