@@ -39,6 +39,10 @@ from keras_h5seq.rows import BLOCK_BYTES, Array, Rows, as_rows
 Sizes = int | Sequence[int]
 
 _MOST_RAGGED_ROWS_AT_ONCE = 256
+# Reading and pickling take up to four of Python's 1,000 frames for each view in a chain.
+_MOST_CHAINED = 200
+# An array that is used twice at each step, as in `x = x * (1 - x)`, doubles its reads each time.
+_MOST_READS_FOR_A_ROW = 10_000
 
 
 def _operator(ufunc: np.ufunc, is_reflected: bool = False) -> Any:
@@ -448,7 +452,18 @@ def _unpacked(arguments: tuple[Any, ...]) -> Sequence[Any]:
 
 
 def array_of(lazy: Lazy) -> H5Array:
-    """The public array around a lazy source."""
+    """The public array around a lazy source. Raises if too many views are chained in it."""
+    remedy = "Do the work in one function and pass that to map(), or join all parts in one call."
+    if lazy.depth > _MOST_CHAINED:
+        raise ValueError(
+            f"{lazy.label} would go through more than {_MOST_CHAINED} methods and operators, one "
+            f"after another. {remedy}"
+        )
+    if lazy.reads_for_a_row > _MOST_READS_FOR_A_ROW:
+        raise ValueError(
+            f"Each row of {lazy.label} would take more than {_MOST_READS_FOR_A_ROW:,} reads, since "
+            f"an array is read anew wherever it is used. {remedy}"
+        )
     array = object.__new__(H5Array)
     array._lazy = lazy
     return array

@@ -11,6 +11,7 @@ from keras_h5seq.cache.config import CacheConfig
 from keras_h5seq.io.file import File
 from keras_h5seq.opening.catalog import Catalog
 from keras_h5seq.prefetch.context import BatchContext
+from keras_h5seq.properties import cached_property
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Source, SourceReads
 from keras_h5seq.rows import Array, Rows
@@ -52,6 +53,24 @@ class Lazy(Source):
     keeps_samples = True
     keeps_row_numbers = True
     traces_boxes = False
+
+    @cached_property
+    def depth(self) -> int:
+        """The views in the longest chain from this array down to stored or in-memory data."""
+        return max((1 + source.depth for source in self._arrays_beneath), default=0)
+
+    @cached_property
+    def reads_for_a_row(self) -> int:
+        """How many reads of stored or in-memory data one row takes, at most."""
+        reads = [source.reads_for_a_row for source in self._arrays_beneath]
+        if self.keeps_row_numbers:
+            return max(1, sum(reads))
+        return max(reads)
+
+    @property
+    def _arrays_beneath(self) -> list[Lazy]:
+        inputs = [source for source in self.inputs if isinstance(source, Lazy)]
+        return inputs or list(self.made_from)
 
     @property
     def label(self) -> str:

@@ -39,7 +39,7 @@ class Joined(Source):
     def __init__(
         self, inputs: Sequence[Source], dtype: np.dtype[Any], element: np.dtype[Any] | None = None
     ) -> None:
-        self.inputs = list(inputs)
+        self.inputs = tuple(inputs)
         self.files = files_of(inputs)
         self.bounds = bounds_of([part.shape[0] for part in inputs])
         self.dtype = dtype
