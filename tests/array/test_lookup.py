@@ -1,5 +1,7 @@
 """Pairing by name: `lookup`, and catalogues of (file, row)."""
 
+import tracemalloc
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -79,3 +81,79 @@ def test_a_bad_catalogue(shards):
 def test_a_list_of_files_with_repeats_warns_of_take(shards):
     with pytest.warns(UserWarning, match="4 entries but only 3 files.*within"):
         H5Array([*shards, shards[0]]).take([0, 1])
+
+
+DAYS = pd.date_range("2020-01-01 06:00", periods=3)
+
+
+@pytest.mark.parametrize("label_unit", ["s", "us", "ns"])
+@pytest.mark.parametrize("key_unit", ["s", "us", "ns"])
+@pytest.mark.parametrize("times", [DAYS, DAYS - DAYS[0]], ids=["dates", "durations"])
+def test_times_match_in_any_unit(times, label_unit, key_unit):
+    table = pd.Series([1, 2, 3], times.as_unit(key_unit))
+    near_miss = times[0] + pd.Timedelta(1, label_unit)
+    labels = pd.Series([times[2], near_miss, pd.NaT, times[0]]).dt.as_unit(label_unit)
+    rows = concatenate([labels.to_numpy()])
+    numpy_keys = dict(zip(table.index.to_numpy(), table, strict=True))
+    for values in (table, table.to_dict(), numpy_keys):
+        assert rows.lookup(values, default=0)[:].tolist() == [3, 0, 0, 1]
+
+
+def test_dates_of_python_and_of_another_zone_match():
+    rows = concatenate([DAYS.to_numpy()])
+    in_tokyo = DAYS.tz_localize("UTC").tz_convert("Asia/Tokyo")
+    for keys in (in_tokyo, list(in_tokyo.to_pydatetime()), list(DAYS.to_pydatetime())):
+        assert rows.lookup([1, 2, 3], keys)[:].tolist() == [1, 2, 3]
+    days = concatenate([DAYS.normalize().to_numpy()])
+    assert days.lookup([1, 2, 3], list(DAYS.date))[:].tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", object])
+def test_nan_is_a_key_as_in_pandas(dtype):
+    labels = np.array([np.nan, 1, 2, np.nan], dtype)
+    table = pd.Series([5, 6], [1, np.nan])
+    expected = pd.Series(labels).map(table).fillna(0).tolist()
+    for values in (table, table.to_dict()):
+        assert concatenate([labels]).lookup(values, default=0)[:].tolist() == expected
+
+
+def test_digits_match_integers_among_keys_of_both_kinds():
+    chromosomes = concatenate([np.array([b"1", b"X", b"02", b"3"])])
+    assert chromosomes.lookup({1: 10, 2: 20, "X": 30}, default=0)[:].tolist() == [10, 30, 20, 0]
+    mixed = concatenate([np.array([1, "X", "2"], object)])
+    assert mixed.lookup({"1": 10, "X": 30, "2": 20, 2: 40})[:].tolist() == [10, 30, 20]
+    with pytest.raises(ValueError, match="come again: 1"):
+        concatenate([[1]]).lookup({"1": 10, "01": 20})
+
+
+NUMBERS = [0, 1, -1, 255, 2**53, 2**53 + 1, 2**63, 2**64 - 1, 0.5]
+
+
+@given(st.lists(st.sampled_from(["i1", "u1", "i8", "u8", "f4", "f8"]), min_size=2, max_size=2))
+def test_numbers_match_as_in_a_dict_whatever_their_types(dtypes):
+    def held_by(dtype):
+        if dtype[0] == "f":
+            return np.unique(np.array(NUMBERS, dtype))
+        limits = np.iinfo(dtype)
+        return np.array([n for n in NUMBERS[:-1] if limits.min <= n <= limits.max], dtype)
+
+    labels, keys = map(held_by, dtypes)
+    places = {key: place for place, key in enumerate(keys.tolist())}
+    found = concatenate([labels]).lookup(np.arange(len(keys)), keys, default=-1)
+    assert found[:].tolist() == [places.get(label, -1) for label in labels.tolist()]
+
+
+def test_a_default_for_every_row_is_warned_of():
+    with pytest.warns(UserWarning, match="No label .* has a key.*'a.wav'.*'a'"):
+        concatenate([["a.wav", "b.wav"]]).lookup({"a": 1, "b": 2}, default=0)
+
+
+def test_many_numbers_are_looked_up_with_no_python_object_for_each():
+    keys = np.random.default_rng(0).permutation(200_000) * 1000
+    rows = concatenate([keys[::-1]])
+    tracemalloc.start()
+    found = rows.lookup(keys, keys)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert_same(found[:], keys[::-1])
+    assert peak < 100 * len(keys)

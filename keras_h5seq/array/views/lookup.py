@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import collections
-import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -16,8 +14,9 @@ from keras_h5seq.array.in_memory import in_memory
 from keras_h5seq.array.lazy import Lazy, RegionsBeneath, View
 from keras_h5seq.array.regions import Regions
 from keras_h5seq.array.tracing import trace_all_rows
+from keras_h5seq.array.views.key_index import ABSENT, KeyIndex, hashable
 from keras_h5seq.array.views.labels import PerDataset
-from keras_h5seq.names import as_text, listing
+from keras_h5seq.names import listing
 from keras_h5seq.opening.catalog import Catalog
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.properties import cached_property
@@ -27,8 +26,6 @@ from keras_h5seq.readers.source import SourceReads, owned
 from keras_h5seq.rows import Array, Rows, as_rows, objects
 
 NO_DEFAULT: Any = ...
-# Longer strings of digits are left as text.
-_MOST_DIGITS = 98
 
 
 class LookedUp(View):
@@ -101,34 +98,31 @@ def looked_up(base: Lazy, values: Any, keys: Any, default: Any) -> Lazy:
         raise TypeError(
             f"lookup() needs one label a row, but {base.label} has rows of shape {base.shape[1:]}."
         )
-    table, key_list = _table_of(values, keys)
-    labels, label_of_row = _labels_of(base)
-    places = _places_of(labels, key_list)
-    if default is NO_DEFAULT and (places < 0).any():
-        unknown = np.flatnonzero(places < 0).tolist()
-        absent = list(dict.fromkeys(labels[position] for position in unknown))
+    table, keys = _table_of(values, keys)
+    index = KeyIndex(keys)
+    if isinstance(base, PerDataset):
+        places = index.places_of(base.values.ravel())[base.positions_of(np.arange(base.shape[0]))]
+    else:
+        blocks = (base[as_rows(block)].ravel() for block in base.blocks())
+        places = np.concatenate(list(map(index.places_of, blocks)))
+    absent_rows = np.flatnonzero(places == ABSENT)
+    if default is NO_DEFAULT and len(absent_rows):
+        absent = list(dict.fromkeys(hashable(base[absent_rows].ravel())))
         raise KeyError(
             f"{len(absent):,} labels of {base.label} have no key: {listing(absent)}. The keys look "
-            f"like {listing(key_list[:3])}. Pass `default`, or leave those rows out with take()."
+            f"like {listing(hashable(keys[:3]))}. Pass `default`, or leave those rows out with "
+            "take()."
         )
-    return LookedUp(base, table, places[label_of_row], default)
+    if len(absent_rows) == len(places):
+        labels = hashable(base[absent_rows[:3]].ravel())
+        notify.warn(
+            f"No label of {base.label} has a key, so every row gets the default. The labels look "
+            f"like {listing(labels)}, and the keys like {listing(hashable(keys[:3]))}."
+        )
+    return LookedUp(base, table, places, default)
 
 
-def _labels_of(base: Lazy) -> tuple[list[Any], Rows]:
-    """A list of labels, which may be shorter than the rows, and each row's position in it."""
-    label_of_row = np.arange(base.shape[0])
-    if isinstance(base, PerDataset):
-        labels = base.values.ravel()
-        label_of_row = base.positions_of(label_of_row)
-    else:
-        labels = np.concatenate([base[as_rows(block)].ravel() for block in base.blocks()])
-    if labels.dtype.kind in "biuf":  # few distinct ones, as a rule
-        labels, inverse = np.unique(labels, return_inverse=True)
-        label_of_row = inverse[label_of_row]
-    return _plain(labels), label_of_row
-
-
-def _table_of(values: Any, keys: Any) -> tuple[Lazy, list[Any]]:
+def _table_of(values: Any, keys: Any) -> tuple[Lazy, Array]:
     """The values as an array, and the key of each of its rows."""
     if keys is None and isinstance(values, Mapping):
         keys = objects(values)
@@ -147,46 +141,13 @@ def _table_of(values: Any, keys: Any) -> tuple[Lazy, list[Any]]:
         values = InMemory(ArraySource(array))
     if isinstance(keys, list | tuple):
         keys = objects(keys)
-    key_list = _plain(np.asarray(keys).ravel())
-    if len(key_list) != values.shape[0]:
+    keys = np.asarray(keys).ravel()
+    if len(keys) != values.shape[0]:
         raise ValueError(
             f"`keys` must hold one key for each of the {values.shape[0]:,} values, but holds "
-            f"{len(key_list):,}."
+            f"{len(keys):,}."
         )
-    return values, key_list
-
-
-def _plain(labels: Array) -> list[Any]:
-    """Labels as Python values, with text as `str`."""
-    values: list[Any] = labels.tolist()
-    if set(map(type, values)) <= {str, int, float}:
-        return values
-    return list(map(as_text, values))
-
-
-def _places_of(labels: list[Any], keys: list[Any]) -> Rows:
-    """Where each label is among the keys, or -1. Digits match integers, on either side."""
-    labels_have_text = str in map(type, labels)
-    keys_have_text = str in map(type, keys)
-    if labels_have_text != keys_have_text:
-        labels = list(map(_as_number, labels))
-        keys = list(map(_as_number, keys))
-    places = dict(zip(keys, range(len(keys)), strict=True))
-    if len(places) < len(keys):
-        twice = [key for key, count in collections.Counter(keys).items() if count > 1]
-        raise ValueError(
-            f"Each key must come once, but {len(twice):,} come again: {listing(twice)}. Drop the "
-            "duplicates."
-        )
-    return np.fromiter(map(places.get, labels, itertools.repeat(-1)), np.int64, len(labels))
-
-
-def _as_number(label: Any) -> Any:
-    """The integer that a string of digits stands for; any other label as it is."""
-    is_short_text = isinstance(label, str) and len(label) <= _MOST_DIGITS
-    if is_short_text and label.removeprefix("-").isdecimal():
-        return int(label)
-    return label
+    return values, keys
 
 
 def _with_room_for(default: Any, dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -209,7 +170,7 @@ def warn_of_reordered_index(name: str, index: Any, catalogs: Iterable[Catalog]) 
     for catalog in catalogs:
         if len(catalog.keys) < 2:
             continue
-        labels = [str(label) for label in _plain(np.asarray(index))]
+        labels = [str(label) for label in hashable(np.asarray(index))]
         for names in _ways_to_name(catalog):
             if labels[0] not in names or len(set(labels)) < 2 or not set(labels) <= set(names):
                 continue
