@@ -384,3 +384,17 @@ def test_backups_that_are_damaged_foreign_or_from_keras(tmp_path):
     os.truncate(tmp_path / "latest.weights.h5", 500)
     assert_same_weights(run(crash := Crash(), ours), whole)
     assert crash.taken[0] == 9
+
+
+@pytest.mark.keras
+@pytest.mark.parametrize("batches", [2, 5])
+def test_a_backup_when_fewer_batches_remain_than_an_execution_takes(tmp_path, batches):
+    loader = H5Sequence(x=X, y=Y, batch_size=50 // batches)
+    model = classifier(steps_per_execution=4)
+    backup = loader.backup(tmp_path / "backup", save_freq=1, delete_checkpoint=False)
+    model.fit(loader, epochs=2, verbose=0, callbacks=[backup])
+    resumed = H5Sequence(x=X, y=Y, batch_size=50 // batches)
+    other = classifier(steps_per_execution=4)
+    other.fit(resumed, epochs=3, verbose=0, callbacks=[resumed.backup(tmp_path / "backup")])
+    model.fit(loader, epochs=1, verbose=0)
+    assert_same_weights(model, other)

@@ -45,6 +45,7 @@ class Backup(keras.callbacks.BackupAndRestore):
         self._folder = Path(backup_dir)
         self._strict = strict
         self._epoch = 0
+        self._loader_epoch = 0
         self._unsaved_steps = 0
         self._last_step = -1
 
@@ -67,13 +68,13 @@ class Backup(keras.callbacks.BackupAndRestore):
 
     def on_epoch_begin(self, epoch: int, logs: dict[str, float] | None = None) -> None:
         self._epoch = epoch
+        self._loader_epoch = self._loader.epoch
         self._last_step = -1
         # Keras would start every later `fit` of this model at the restored epoch too.
         lifecycle.begin_fit_at(self.model, None)
 
     def on_train_batch_end(self, batch: int, logs: dict[str, float] | None = None) -> None:
-        counter = core_of(self._loader).progress.counter
-        if self._last_step < 0 and not isinstance(counter, FitCounter):
+        if self._last_step < 0 and not self._is_read_by_fit():
             raise ValueError(
                 "backup() must be called on the very loader that fit() is given, not on one that "
                 "it was split from or that another dataset wraps."
@@ -92,6 +93,13 @@ class Backup(keras.callbacks.BackupAndRestore):
         lifecycle.begin_fit_at(self.model, None)
         if self.delete_checkpoint:  # another process of the same run may be at it too
             shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _is_read_by_fit(self) -> bool:
+        """Whether `fit` has been reading the loader in this epoch."""
+        counter = core_of(self._loader).progress.counter
+        if counter is None:  # torch reads an execution's batches ahead, which may end the epoch
+            return bool(self._loader.epoch > self._loader_epoch)
+        return isinstance(counter, FitCounter)
 
     def _save(self) -> None:
         state = self._loader.get_state()
