@@ -8,6 +8,7 @@ and its first use sends the work to threads, which share the original.
 from __future__ import annotations
 
 import gc
+import itertools
 import pickle
 import random
 import sys
@@ -39,13 +40,17 @@ class GeneratorWatch:
         """Look for generators once a job has been loaded. Importing it may have set seeds."""
         _seed_globals()
         global_generators = (np.random.get_bit_generator(), random.random.__self__)  # type: ignore[attr-defined]
-        found = []
-        for item in gc.get_objects():
+        tracked = gc.get_objects()
+        generators = _torch_generators(tracked)
+        for item in tracked:
             kind = type(item)
             if _is_keras_generator(kind):
                 item.next = _refuse_keras_draw
+            elif _is_tensorflow_generator(kind):
+                item.skip = _refuse_tensorflow_draw  # which every draw calls
             elif _has_state(kind) and item not in global_generators:
-                found.append((item, _state_of(item)))
+                generators.append(item)
+        found = [(generator, _state_of(generator)) for generator in generators]
         if self._lasting is None:
             self._lasting = found
         else:
@@ -58,13 +63,7 @@ class GeneratorWatch:
         """Raise `NeedsThreads` if the latest batch drew from a watched generator."""
         for generator, state in (*(self._lasting or ()), *self._by_job.get(job, ())):
             if _state_of(generator) != state:
-                kind = "NumPy generator"
-                if isinstance(generator, random.Random):
-                    kind = "random.Random"
-                raise NeedsThreads(
-                    f"The loader draws from a {kind} that it keeps between batches, and each "
-                    f"worker process would repeat the same draws. {_ADVICE}"
-                )
+                raise _kept_generator(_name_of(generator))
 
 
 class CallTrace:
@@ -127,6 +126,40 @@ def _is_keras_generator(kind: type) -> bool:
     return kind.__name__ == "SeedGenerator" and kind.__module__.startswith("keras")
 
 
+def _is_tensorflow_generator(kind: type) -> bool:
+    return kind.__name__ == "Generator" and kind.__module__.startswith("tensorflow")
+
+
+def _torch_generators(tracked: list[Any]) -> list[Any]:
+    """torch's generators, but for the global one.
+
+    The garbage collector does not track them, nor a dict or a tuple that holds only such objects.
+    So they are sought among what the tracked objects refer to.
+    """
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return []
+    found = {}
+    holders = tracked
+    while holders:
+        untracked = list(itertools.filterfalse(gc.is_tracked, gc.get_referents(*holders)))
+        found.update({id(item): item for item in untracked if type(item) is torch.Generator})
+        holders = [item for item in untracked if type(item) in (dict, tuple)]
+    found.pop(id(torch.default_generator), None)
+    return list(found.values())
+
+
+def _kept_generator(name: str) -> NeedsThreads:
+    return NeedsThreads(
+        f"The loader draws from a {name} that it keeps between batches, and each worker process "
+        f"would repeat the same draws. {_ADVICE}"
+    )
+
+
+def _refuse_tensorflow_draw(*_: Any, **__: Any) -> None:
+    raise _kept_generator("tf.random.Generator")
+
+
 def _refuse_keras_draw(*_: Any, **__: Any) -> None:
     raise NeedsThreads(
         "The loader calls a random Keras layer or keras.random, and each worker process would "
@@ -137,4 +170,14 @@ def _refuse_keras_draw(*_: Any, **__: Any) -> None:
 def _state_of(generator: Any) -> bytes:
     if isinstance(generator, random.Random):
         return pickle.dumps(generator.getstate())
-    return pickle.dumps(generator.state)
+    if isinstance(generator, np.random.BitGenerator):
+        return pickle.dumps(generator.state)
+    return bytes(generator.get_state().numpy())
+
+
+def _name_of(generator: Any) -> str:
+    if isinstance(generator, random.Random):
+        return "random.Random"
+    if isinstance(generator, np.random.BitGenerator):
+        return "NumPy generator"
+    return "torch.Generator"
