@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import posixpath
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -37,6 +38,11 @@ def as_text(label: Any) -> Any:
 
 def is_pattern(name: str) -> bool:
     return any(mark in name for mark in "*?[")
+
+
+def name_in_archive(name: str) -> str:
+    """A member's name as it would lie in the unpacked folder: "./a//b.h5" becomes "a/b.h5"."""
+    return posixpath.normpath(f"/{name}").lstrip("/")
 
 
 def spellings(name: str) -> list[str]:

@@ -102,13 +102,9 @@ class Describer:
 
     def _other_files(self, dataset: h5py.Dataset, label: str, file: File) -> LocationDetails:
         """Where a virtual dataset, or one with external storage, keeps its data."""
-        if file.is_confined:
-            raise PermissionError(
-                f"{label} keeps its data in other files, and a remote file is never followed to "
-                "those, nor is one in an archive. Pass the files that hold the data, or download "
-                "and unpack them all."
-            )
         if not dataset.is_virtual:
+            if file.is_confined:
+                raise virtual.leads_to_other_files(label)
             raw_files = virtual.raw_files_of(dataset, label, file)
             return {"raw_files": list(map(PlainFile.of, raw_files))}
         if self._depth >= _MOST_NESTED_SOURCES:
@@ -117,9 +113,10 @@ class Describer:
                 "the next, or back to themselves. Build it again from the real sources."
             )
         sources = []
-        for mapping, tree, key, rows in virtual.sources_of(dataset, label, file):
+        for mapping, tree, key, rows in virtual.sources_of(dataset, label, file, self._tree):
             form, location, _ = Describer(tree, self._depth + 1).describe(tree.open(key), key)
-            sources.append(PlainSource(mapping, PlainFile.of(tree.file), key, form, location, rows))
+            source_file = None if file.is_confined else PlainFile.of(tree.file)
+            sources.append(PlainSource(mapping, source_file, key, form, location, rows))
         return {"sources": sources}
 
 

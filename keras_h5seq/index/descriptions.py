@@ -35,10 +35,13 @@ class PlainFile(NamedTuple):
 
 
 class PlainSource(NamedTuple):
-    """A `VirtualSource`. Its `rows` are a start and a stop."""
+    """A `VirtualSource`. Its `rows` are a start and a stop.
+
+    `file` is None in a remote or archived file, whose sources all lie in that file itself.
+    """
 
     mapping: int
-    file: PlainFile
+    file: PlainFile | None
     key: str
     form: str
     location: Location
@@ -184,7 +187,7 @@ def _linked_file(plain: PlainFile, origin: File) -> File:
 
 def _virtual_source(plain: PlainSource, origin: File) -> VirtualSource:
     source = PlainSource(*plain)
-    file = _linked_file(source.file, origin)
+    file = _linked_file(source.file, origin) if source.file else origin
     dataset = record_of(file, source.key, source.form, source.location)
     assert isinstance(dataset, Dataset)
     rows = range(*source.rows) if source.rows else None

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import fnmatch
 import os
-import re
 from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
 import h5py
 
+from keras_h5seq.index import globs
 from keras_h5seq.index.paths import MemberPath, hdf5_names, is_macos_litter
 from keras_h5seq.io.archives.containers import CODECS
 from keras_h5seq.io.archives.members import Archive, Member, archive_of
@@ -21,7 +20,7 @@ from keras_h5seq.io.local import LocalFile
 from keras_h5seq.io.mirrored import background
 from keras_h5seq.io.remote.file import RemoteFile, remote_file
 from keras_h5seq.io.remote.urls import Url
-from keras_h5seq.names import listing, natural_sorted
+from keras_h5seq.names import listing, name_in_archive, natural_sorted
 
 
 class FileFailure(NamedTuple):
@@ -120,40 +119,28 @@ def _unpacked(file: File, kind: str, name: str, cache: CacheSetting) -> File:
 
 def _members(archive: Archive, path: MemberPath) -> list[File]:
     """The members that `path` stands for: one by name, those of a folder, or those of a glob."""
-    entries = {re.sub(r"^(\.?/)+", "", entry.name): entry for entry in archive.entries}
-    wanted = path.member.strip("/")
+    entries = {name_in_archive(entry.name): entry for entry in archive.entries}
+    wanted = name_in_archive(path.member)
     if wanted in entries:
         names = [wanted]
     else:
         present = [name for name in entries if not is_macos_litter(name)]
         in_folder = [name for name in present if name.rpartition("/")[0] == wanted]
-        names = hdf5_names(in_folder) or [name for name in present if _matches(name, wanted)]
+        names = hdf5_names(in_folder) or [name for name in present if globs.matches(name, wanted)]
     if not names:
         raise FileNotFoundError(
             f"No member of {archive.file.path} matches {path.member!r}. It holds "
             f"{listing(natural_sorted(entries)) or 'no files'}. Name one, or a glob such as "
             "'**/*.h5'."
         )
+    for name in names:
+        if (target := entries[name].broken_link) is not None:
+            raise FileNotFoundError(
+                f"{name!r} in {archive.file.path} is a link to {target!r:.200}, which is no file "
+                "in that archive. Name other members, or pack it again with tar --dereference."
+            )
     members: list[File] = [
         archive.member(entries[name], path.of(name)) for name in natural_sorted(names)
     ]
     archive.unpack()
     return members
-
-
-def _matches(name: str, pattern: str) -> bool:
-    """Match as `glob` does: `*` stays within one folder, and `**` stands for any number of them."""
-    parts = pattern.split("/")
-    positions = {0}  # in the pattern, that the steps of the name so far may have led to
-    for step in name.split("/"):
-        next_positions = set()
-        for position, part in enumerate(parts):
-            if position not in positions:
-                continue
-            if part == "**":
-                positions.add(position + 1)  # it may stand for no folder
-                next_positions.add(position)  # or for more than this one
-            if fnmatch.fnmatchcase(step, part):
-                next_positions.add(position + 1)
-        positions = next_positions
-    return len(parts) in positions

@@ -16,9 +16,17 @@ import h5py
 import numpy as np
 
 from keras_h5seq import notify, system
+from keras_h5seq.index import globs
 from keras_h5seq.io.remote import transport
 from keras_h5seq.io.remote.urls import Url, is_url, split_query
-from keras_h5seq.names import is_pattern, listing, natural_sorted, spellings, suggestion
+from keras_h5seq.names import (
+    is_pattern,
+    listing,
+    name_in_archive,
+    natural_sorted,
+    spellings,
+    suggestion,
+)
 
 PathName = str | os.PathLike[str]
 Files = PathName | Iterable[PathName]
@@ -93,19 +101,30 @@ def path_of(file: h5py.File) -> str:
             f"{file.filename} is open with h5py's {file.driver!r} driver, so it cannot be reopened "
             "by path. Pass a file on disk, or the values themselves as dataset[:]."
         )
-    # Other drivers have no descriptor to compare with, and Windows lets no one move an open file.
-    if file.driver != "sec2" or (system.IS_WINDOWS and os.path.isabs(file.filename)):
+    if system.IS_WINDOWS and os.path.isabs(file.filename):  # no one can move an open file there
         return str(file.filename)
-    descriptor = file.id.get_vfd_handle()
-    for path in (file.filename, os.path.realpath(f"/proc/self/fd/{descriptor}")):
-        with contextlib.suppress(OSError):
-            if os.path.samestat(os.stat(path), os.fstat(descriptor)):
-                return str(path)
+    if file.driver == "stdio":  # which has no descriptor to compare with
+        if _is_open_as(file, file.filename):
+            return str(file.filename)
+    else:
+        descriptor = file.id.get_vfd_handle()
+        for path in (file.filename, os.path.realpath(f"/proc/self/fd/{descriptor}")):
+            with contextlib.suppress(OSError):
+                if os.path.samestat(os.stat(path), os.fstat(descriptor)):
+                    return str(path)
     raise FileNotFoundError(
         f"The file that is open as {file.filename} is no longer at that path: it was replaced, "
         "moved or deleted, or the working directory has changed. Open it again, or pass the values "
         "themselves as dataset[:]."
     )
+
+
+def _is_open_as(file: h5py.File, path: str) -> bool:
+    """Whether `path` leads to `file`. HDF5 gives one number to all handles of a file."""
+    with contextlib.suppress(OSError):
+        other = h5py.h5f.open(os.fsencode(path), h5py.h5f.ACC_RDONLY, file.id.get_access_plist())
+        return bool(other.fileno == file.id.fileno)
+    return False
 
 
 def _is_unordered(files: Any, depth: int = 4) -> bool:
@@ -184,7 +203,7 @@ def _expand(
         kind, member, archive = chain.groups()
         archives = _expand(archive, options, is_one_of_many)
         paths: list[str] = [MemberPath.inside(kind, member, path) for path in archives.paths]
-        is_folder = member.endswith("/") or not member
+        is_folder = member.endswith("/") or not name_in_archive(member)
         return FoundPaths(paths, archives.is_matched or is_pattern(member) or is_folder)
     if typed.startswith("file://"):
         typed = typed.removeprefix("file://")
@@ -236,7 +255,8 @@ def _expand_url(url: Url) -> FoundPaths:
     if url.endswith("/"):
         wanted = hdf5_names(transport.matches(url, address + "*"))
     elif is_pattern(after_host) and not transport.exists(url):
-        wanted = [match for match in transport.matches(url, address) if _names_a_file(match)]
+        found = filter(_names_a_file, transport.matches(url, address))
+        wanted = [match for match in found if not globs.is_hidden(match, url)]
     else:
         return FoundPaths([url], is_matched=False)
     if not wanted:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import h5py
 import numpy as np
-from h5py import h5s
+from h5py import h5p, h5s
 
 from keras_h5seq.index.tree import Tree
 from keras_h5seq.io.by_path import file_at, file_of
@@ -17,11 +17,12 @@ from keras_h5seq.io.h5py_files import open_hdf5
 
 
 def sources_of(
-    dataset: h5py.Dataset, label: str, file: File
+    dataset: h5py.Dataset, label: str, file: File, home: Tree
 ) -> Iterator[tuple[int, Tree, str, tuple[int, int] | None]]:
     """For each source of a virtual dataset: its mapping's number, its file, its key and its rows.
 
-    Each file is open only until the next is asked for. The rows are as in `VirtualSource`.
+    Each file is open only until the next is asked for. The rows are as in `VirtualSource`. If
+    `file` is remote or in an archive, it is open as `home`, and all sources must lie in it.
     """
     properties = dataset.id.get_create_plist()
     for mapping in range(properties.get_virtual_count()):
@@ -31,6 +32,12 @@ def sources_of(
             continue
         file_pattern = properties.get_virtual_filename(mapping)
         key_pattern = properties.get_virtual_dsetname(mapping)
+        if file.is_confined:
+            key = _expanded(key_pattern, block=0)
+            if file_pattern != "." or is_unlimited or home.leads_outside(key):
+                raise leads_to_other_files(label)
+            yield mapping, home, key, _checked_rows(dataset, properties, mapping, home, key, label)
+            continue
         block_count = 1
         if is_unlimited and "%b" in file_pattern + key_pattern:
             block_count = _block_count(target, dataset)
@@ -46,16 +53,30 @@ def sources_of(
                 )
             with open_hdf5(path, file.locking) as root:
                 tree = Tree(root, file_of(root.id, file.locking, file.cache))
-                source = tree.get(key)
-                if not isinstance(source, h5py.Dataset):
-                    raise _missing(label, f"{key!r} in {path}")
-                rows = None
-                if not is_unlimited:
-                    picked = properties.get_virtual_srcspace(mapping)
-                    source_label = f"{key!r} in {path} (a source of {label})"
-                    _require_filled(target, picked, source, source_label)
-                    rows = _whole_rows(target, source, dataset)
+                rows = _checked_rows(dataset, properties, mapping, tree, key, label)
                 yield mapping, tree, key, rows
+
+
+def leads_to_other_files(label: str) -> PermissionError:
+    return PermissionError(
+        f"{label} keeps its data in other files, and a remote file is never followed to those, nor "
+        "is one in an archive. Pass the files that hold the data, or download and unpack them all."
+    )
+
+
+def _checked_rows(
+    dataset: h5py.Dataset, properties: h5p.PropDCID, mapping: int, tree: Tree, key: str, label: str
+) -> tuple[int, int] | None:
+    """The virtual rows that the source at `key` is. Raises if it is missing, or does not fit."""
+    source = tree.get(key)
+    if not isinstance(source, h5py.Dataset):
+        raise _missing(label, f"{key!r} in {tree.path}")
+    target = properties.get_virtual_vspace(mapping)
+    if _is_unlimited(target):
+        return None
+    picked = properties.get_virtual_srcspace(mapping)
+    _require_filled(target, picked, source, f"{key!r} in {tree.path} (a source of {label})")
+    return _whole_rows(target, source, dataset)
 
 
 def raw_files_of(dataset: h5py.Dataset, label: str, file: File) -> list[File]:

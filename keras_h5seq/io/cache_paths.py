@@ -72,7 +72,14 @@ class CachePath:
 
     def is_foreign(self, status: os.stat_result) -> bool:
         """Whether another user planted the file, where it should be readable by us alone."""
-        return self.mode == 0o600 and system.is_owned_by_another(status)
+        if self.mode != 0o600 or not system.is_owned_by_another(status):
+            return False
+        # Some mounts report one owner for all files, whoever has written them.
+        try:
+            with tempfile.TemporaryFile(dir=self.folder) as ours:
+                return status.st_uid != os.fstat(ours.fileno()).st_uid
+        except OSError:
+            return True
 
     def room(self) -> float:
         """The bytes that are left of the allowance of this file's folder."""

@@ -25,6 +25,8 @@ Opener = Callable[[File], h5py.File]
 
 
 def needs_resolving(dataset: Dataset) -> bool:
+    if dataset.origin.is_confined:  # the scan has found that it names no other file
+        return False
     return bool(dataset.sources or dataset.raw_files)
 
 

@@ -64,10 +64,11 @@ def test_an_open_dataset_is_read_from_its_own_file():
             H5Sequence(x=file["x"])
 
 
-def test_an_open_dataset_is_never_read_from_another_file_of_its_name():
+@pytest.mark.parametrize("driver", [None, "stdio"])
+def test_an_open_dataset_is_never_read_from_another_file_of_its_name(driver):
     os.mkdir("other")
     write("other/img_1.h5", x=[-1])
-    with h5py.File("img_1.h5") as file:
+    with h5py.File("img_1.h5", driver=driver) as file:
         assert H5Sequence(x=file["x"])[0][0].tolist() == [1]
         os.chdir("other")
         with contextlib.suppress(FileNotFoundError):

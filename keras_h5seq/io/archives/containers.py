@@ -18,6 +18,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
+from keras_h5seq.io.archives import tar
 from keras_h5seq.io.file import File
 from keras_h5seq.io.file_object import FileObject
 from keras_h5seq.io.remote import transport
@@ -47,13 +48,15 @@ class ArchiveEntry:
     Attributes:
         size: None if it shows only in unpacking.
         start: Where its bytes lie in the archive, if they are stored as they are.
-        info: What the standard library needs to find it again.
+        info: What the standard library needs to find it again. Links share their target's.
+        broken_link: The target of a link that leads to no file in the archive.
     """
 
     name: str
     size: int | None
     start: int | None = None
     info: Any = None
+    broken_link: str | None = None
 
 
 UnpackEntry = Callable[[ArchiveEntry, Write], None]
@@ -83,16 +86,18 @@ def _zip_entries(stream: FileObject) -> list[ArchiveEntry]:
 
 def _tar_entries(file: File, stream: FileObject) -> list[ArchiveEntry]:
     try:
-        infos = tarfile.TarFile.open(fileobj=stream, mode="r:").getmembers()
+        members = tar.members_of(stream, "r:")
         is_compressed = False
     except tarfile.ReadError:
-        infos = tarfile.TarFile.open(fileobj=_buffered(file)).getmembers()
+        members = tar.members_of(_buffered(file), "r:*")
         is_compressed = True
     entries = []
-    for info in infos:
+    for name, info in members.items():
         if info.isfile():
             start = None if is_compressed or info.issparse() else info.offset_data
-            entries.append(ArchiveEntry(info.name, info.size, start, info))
+            entries.append(ArchiveEntry(name, info.size, start, info))
+        else:
+            entries.append(ArchiveEntry(name, size=0, broken_link=info.linkname))
     return entries
 
 
@@ -108,12 +113,17 @@ def unpacker(file: File, kind: str) -> Iterator[UnpackEntry]:
 
         def unpack(entry: ArchiveEntry, write: Write) -> None:
             with open_member(entry.info) as member:
-                offset = 0
-                while piece := member.read(_PIECE):
-                    write(offset, piece)
-                    offset += len(piece)
+                copy_out(member, write)
 
         yield unpack
+
+
+def copy_out(stream: Any, write: Write) -> None:
+    """Give all the bytes of a Python file to `write`, a piece at a time."""
+    offset = 0
+    while piece := stream.read(_PIECE):
+        write(offset, piece)
+        offset += len(piece)
 
 
 def _member_opener(stream: IO[bytes], kind: str) -> Callable[[Any], Any]:

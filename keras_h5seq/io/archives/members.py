@@ -84,17 +84,20 @@ class Archive:
                 notify.progress("Unpacking", total or None) as advance,
                 containers.unpacker(self.file, self.kind) as unpack,
             ):
-                for member in due:
+                for previous, member in zip([None, *due], due, strict=False):
+                    source = unpack
+                    if previous and previous.entry.info is member.entry.info:
+                        source = previous.read_copy  # going back in the archive would take a pass
                     with member.copy.locked():
                         if not member.local():  # whoever held the lock may have unpacked it
-                            member.write_copy(unpack, advance)
+                            member.write_copy(source, advance)
         except BaseException as error:
             for member in due:
                 member.close()
             if not isinstance(error, NoRoomError):
                 raise
             raise OSError(
-                f"{self.file.path} cannot be unpacked: {error}. Pass cache=<a folder with room>."
+                f"{self.file.path} cannot be unpacked: {error}. Pass cache=<another folder>."
             ) from None
 
 
@@ -264,8 +267,14 @@ class UnpackedMember(Member):
                     os.fsync(descriptor)
                 os.utime(draft, ns=(modified, modified))
             copy.publish(draft)
-        self.local()  # which finds its size
+        if not self.local():  # which also finds its size
+            raise NoRoomError(f"{copy.folder} does not keep a file's time of modification")
         notify.log.info("Unpacked %s into %s", self.path, copy.path)
+
+    def read_copy(self, _: ArchiveEntry, write: containers.Write) -> None:
+        """Give this member's bytes to `write`, in place of unpacking a link to it."""
+        with FileObject(self) as stream:
+            containers.copy_out(stream, write)
 
     def _forget_copy_if_lost(self) -> None:
         local = self._local
