@@ -129,7 +129,12 @@ def broken(tree: Tree, key: str) -> Exception:
             f"{key!r} in {tree.path} is a broken link to {link.path!r}, which is missing. "
             "Name a dataset that exists."
         )
-    return damaged(f"{key!r} in {tree.path}", "HDF5 cannot open it")
+    label = f"{key!r} in {tree.path}"
+    try:
+        tree.root[encoded(key)]
+    except HDF5_ERRORS as error:
+        return damaged(label, error)
+    return damaged(label, "HDF5 cannot open it")
 
 
 def _longest_link(tree: Tree, key: str) -> str:

@@ -23,6 +23,8 @@ if "netCDF4" in os.environ.get("HDF5_PLUGIN_PATH", ""):
 # What h5py raises when HDF5 reports a failure.
 HDF5_ERRORS = (OSError, RuntimeError, KeyError, ValueError, TypeError)
 
+# HDF5 2.0 has new versions of these messages, for compressed chunks and for complex numbers.
+_NEWER_FORMAT = re.compile(r"bad version number for (layout|datatype) message")
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 # What is often mistaken for HDF5: a pattern for its first bytes, what it is, and the remedy.
 _OTHER_FORMATS = (
@@ -156,6 +158,12 @@ def was_raised_by_h5py(error: BaseException) -> bool:
 
 
 def damaged(what: str, cause: object) -> OSError:
+    if _NEWER_FORMAT.search(str(cause)):
+        return OSError(
+            f"{what} is in a format that HDF5 {h5py.version.hdf5_version} does not know, so it "
+            f"needs a newer h5py than {h5py.version.version}. If TensorFlow holds h5py back, write "
+            'the file again without libver="latest", where a newer h5py is installed.'
+        )
     return OSError(
         f"{what} cannot be read: {cause}. The file may be corrupt: restore it from a good copy."
     )

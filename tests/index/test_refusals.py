@@ -5,7 +5,7 @@ import gzip
 import h5py
 import numpy as np
 import pytest
-from helpers import numbered, write
+from helpers import ROOT, numbered, write
 
 from keras_h5seq import H5Array
 
@@ -86,3 +86,13 @@ def test_objects_that_are_not_rows(oddities, key, error, message):
 
 def test_a_bad_neighbour_does_no_harm(oddities):
     assert H5Array(oddities, "group/a")[:].tolist() == [1]
+
+
+def test_a_dataset_that_needs_a_newer_h5py_is_not_called_corrupt():
+    # h5py 3.16 wrote it, with libver="latest" and compression="gzip".
+    path = ROOT / "tests" / "index" / "written_by_hdf5_2.h5"
+    if h5py.version.hdf5_version_tuple >= (2,):
+        assert H5Array(path, "x")[:].ravel().tolist() == list(range(12))
+        return
+    with pytest.raises(OSError, match="'x' in .*hdf5_2.h5 .*needs a newer h5py"):
+        H5Array(path, "x")
