@@ -6,7 +6,16 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from keras_h5seq.formats import columns, dense, frames, matlab, matrices, netcdf, references
+from keras_h5seq.formats import (
+    columns,
+    dense,
+    frames,
+    matlab,
+    matrices,
+    netcdf,
+    old_anndata,
+    references,
+)
 from keras_h5seq.formats.part import Part, ReadOptions
 from keras_h5seq.index.dataset import Dataset, Group
 from keras_h5seq.index.keys import not_a_dataset
@@ -50,6 +59,7 @@ _MARKED_DATASET_FORMATS = [
 _DATASET_FORMATS = [
     Format(references.applies, functools.partial(references.read, part_of=part_of)),
     Format(matrices.is_dense_matrix, matrices.read_dense),
+    Format(old_anndata.applies, old_anndata.read),
 ]
 _GROUP_FORMATS = [
     Format(matlab.is_object, matlab.refuse_object),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from keras_h5seq.formats.dense import stacked
 from keras_h5seq.formats.fields import column_dtype, no_such_field
 from keras_h5seq.formats.joining import enum_meanings, joined
 from keras_h5seq.formats.part import Part, PartReader, ReadOptions
-from keras_h5seq.index.dataset import Group, label_of
+from keras_h5seq.index.dataset import Dataset, Group, label_of
 from keras_h5seq.index.manifest import ScannedFile
 from keras_h5seq.index.queries import MetadataQuery
 from keras_h5seq.index.tree import Tree
@@ -43,31 +43,38 @@ def applies(group: Group, file: ScannedFile, options: ReadOptions) -> bool:
 
 def read(group: Group, file: ScannedFile, options: ReadOptions, part_of: PartReader) -> Part:
     """One member of the group, or several side by side. `part_of` reads an ordinary member."""
+    return picked(group, options, lambda name: _member(group, name, file, options, part_of))
+
+
+def picked(
+    table: Dataset | Group, options: ReadOptions, column: Callable[[Hashable], Part]
+) -> Part:
+    """The one column that `fields` names, or several side by side. `column` reads one."""
     if not options.has_field_list:
-        return _member(group, options.fields, file, options, part_of)
+        return column(options.fields)
     readers = []
     is_packed = False
     for name in options.field_names:
-        part = _member(group, name, file, options, part_of)
+        part = column(name)
         is_packed |= part.is_packed
         if part.readers:
-            label = label_of(_key_of(group, name), group.origin.path)
+            label = label_of(_key_of(table, name), table.origin.path)
             readers.append(joined(part.readers, functools.partial(_row_of, label)))
-    rank = len(_common_shape(readers, options.field_names, group))
+    rank = len(_common_shape(readers, options.field_names, table.label))
     if not readers:
         return Part([])
-    dtype = column_dtype([reader.dtype for reader in readers], group.label)
-    table = Derived(readers, SideBySide(dtype.newbyteorder("="), rank), kept_axes=rank - 1)
-    table.meanings = [
+    dtype = column_dtype([reader.dtype for reader in readers], table.label)
+    side_by_side = Derived(readers, SideBySide(dtype.newbyteorder("="), rank), kept_axes=rank - 1)
+    side_by_side.meanings = [
         meaning
         for position, reader in enumerate(readers)
         for meaning in enum_meanings(reader.dtype, (position,))
     ]
-    return Part([table], is_packed)
+    return Part([side_by_side], is_packed)
 
 
-def _key_of(group: Group, name: Hashable) -> str:
-    return f"{group.key}/{name}".lstrip("/")
+def _key_of(table: Dataset | Group, name: Hashable) -> str:
+    return f"{table.key}/{name}".lstrip("/")
 
 
 def _member(
@@ -90,7 +97,7 @@ def _member(
     return Part([reader])
 
 
-def _common_shape(readers: list[Source], names: list[Hashable], group: Group) -> tuple[int, ...]:
+def _common_shape(readers: list[Source], names: list[Hashable], label: str) -> tuple[int, ...]:
     """The shape that all the named members have. Those that have no reader are empty."""
     shapes = [reader.shape for reader in readers]
     shapes += [(0,)] * (len(names) - len(readers))
@@ -99,7 +106,7 @@ def _common_shape(readers: list[Source], names: list[Hashable], group: Group) ->
         distinct = {shape[:1] if shape[1:] == (1,) else shape for shape in shapes}
     if len(distinct) > 1:
         raise ValueError(
-            f"The fields {names} of {group.label} must have one shape to lie side by "
+            f"The fields {names} of {label} must have one shape to lie side by "
             f"side, but have {shapes}. Load the odd ones as arrays of their own."
         )
     return distinct.pop()

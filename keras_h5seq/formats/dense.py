@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from keras_h5seq.formats import netcdf, packing, steps
-from keras_h5seq.formats.alignment import dimensions
+from keras_h5seq.formats.alignment import coordinates, dimensions
 from keras_h5seq.formats.fields import Field, find_field, record_columns
 from keras_h5seq.formats.joining import enum_meanings
 from keras_h5seq.formats.part import Part, ReadOptions
@@ -83,9 +83,7 @@ def _aligned(
         axis_order = [-1, *axis_order]
     reader = dimensions.with_axes_in(axis_order, reader, axis)
     sample_axes = [stored for stored in axis_order if stored != axis]
-    return dimensions.with_coordinates_aligned(
-        reader, dataset, file, options.alignment, sample_axes
-    )
+    return coordinates.aligned(reader, dataset, file, options.alignment, sample_axes)
 
 
 def _enum_meanings_of(fields: list[Field], dataset: Dataset) -> list[tuple[Any, Any]]:

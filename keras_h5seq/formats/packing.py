@@ -71,6 +71,8 @@ def unpacking(attrs: Attrs, stored: np.dtype[Any], label: str) -> Unpack | None:
     is_netcdf = "DIMENSION_LIST" in attrs or netcdf.is_scale(attrs)
     gives_floats = is_scaled or missing or stored.kind == "f"
     default_fill = netcdf.default_fill(stored)
+    if stored.itemsize == 1:  # a byte has no value to spare
+        default_fill = None
     if is_netcdf and gives_floats and default_fill and not fills and not has_own_sign:
         missing.append(stored.type(default_fill))
     if is_scaled or missing:

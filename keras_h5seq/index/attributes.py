@@ -30,7 +30,24 @@ def attrs_of(identifier: ObjectID) -> dict[str, Any]:
         return {}
     names: list[bytes] = []
     h5a.iterate(identifier, names.append)
-    return {decoded(name): _read(identifier, name) for name in names if name in CONVENTION_ATTRS}
+    return {
+        decoded(name): _single_text(_read(identifier, name))
+        for name in names
+        if name in CONVENTION_ATTRS
+    }
+
+
+def text_of(node: h5py.HLObject, name: str) -> str:
+    """The attribute `name` of a dataset or a group; empty unless it is one text."""
+    plain = _single_text(_read(node.id, encoded(name)))
+    return plain if isinstance(plain, str) else ""
+
+
+def _single_text(plain: Any) -> Any:
+    """An array of one text as that text. netCDF stores any text beyond ASCII in that way."""
+    if isinstance(plain, dict) and len(plain.get("texts", ())) == 1:
+        return plain["texts"][0]
+    return plain
 
 
 def inherited(tree: Tree, name: str, keys: list[str]) -> list[Any]:

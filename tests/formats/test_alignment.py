@@ -11,6 +11,7 @@ import xarray
 from helpers import assert_same, numbered, shuffled, write
 
 from keras_h5seq import H5Array
+from keras_h5seq.cli.main import main
 
 LAT, LON = np.array([10.0, 20.1, 30.0]), np.array([1.0, 2.0, 3.0])
 
@@ -180,3 +181,100 @@ def test_an_attribute_called_name_makes_no_dimension_scale(tmp_path):
     ) as file:
         file["x"].attrs["NAME"] = "mine"
     assert_same(H5Array(tmp_path / "a.h5")[:], numbered(3, 2))
+
+
+def gene_index(file, form, genes):
+    """Name the genes in one of the ways in which AnnData has stored the index of `var`."""
+    categories, codes = np.unique(list(genes), return_inverse=True)
+    categories = categories.astype("S")
+    if form == "records":
+        file["var"] = np.rec.fromarrays([np.array(list(genes), "S")], names="symbol")
+        return
+    var = file.create_group("var")
+    var.attrs.update({"_index": "_index", "column-order": np.array([], "S")})
+    var.attrs.update({"encoding-type": "dataframe", "encoding-version": "0.1.0"})
+    var["_index"] = codes
+    var["__categories/_index"] = categories
+    var["_index"].attrs["categories"] = var["__categories/_index"].ref
+
+
+def test_genes_in_a_categorical_index_follow_the_first_file(tmp_path):
+    parts = []
+    for number, genes in enumerate(["ABC", "CAB"]):
+        part = cells(tmp_path / f"{number}.h5ad", genes, np.asarray, 99 * number)
+        with h5py.File(tmp_path / f"{number}.h5ad", "a") as file:
+            del file["var/_index"]
+            anndata.io.write_elem(file["var"], "_index", pd.Categorical(list(genes)))
+        parts.append(part)
+    assert_same(H5Array(tmp_path, "X")[:], anndata.concat(parts).X)
+    assert_same(H5Array(tmp_path, "X", fields="C")[:], anndata.concat(parts).X[:, 2])
+
+
+@pytest.mark.parametrize("form", ["records", "codes"])
+def test_genes_in_the_indexes_of_older_anndata(tmp_path, form):
+    for number, genes in enumerate(["ABC", "CAB"]):
+        with h5py.File(write(tmp_path / f"{number}.h5ad", X=numbered(2, 3)), "a") as file:
+            gene_index(file, form, genes)
+    assert H5Array(tmp_path, "X")[2].tolist() == [1, 2, 0]
+
+
+@pytest.mark.parametrize("name", ["var_names", "Gene", "ensembl_id"])
+def test_looms_genes_follow_the_first_file(tmp_path, name):
+    for number, genes in enumerate(["ABC", "CAB"]):
+        attributes = {f"row_attrs/{name}": np.array(list(genes), "S")}
+        attributes["row_attrs/chromosome"] = np.array([b"1", b"1", b"X"])
+        write(tmp_path / f"{number}.loom", matrix=numbered(2, 3).T, **attributes)
+    assert H5Array(tmp_path, "matrix", axis=-1)[2].tolist() == [1, 2, 0]
+
+
+@pytest.mark.filterwarnings("ignore::anndata.OldFormatWarning", "ignore::UserWarning:anndata")
+def test_categories_of_anndata_before_0_7(tmp_path, capsys):
+    for number, kinds in enumerate([[b"B", b"T"], [b"NK", b"T"]]):
+        obs = np.rec.fromarrays(
+            [[b"a", b"b", b"c"], np.array([1, 0, 1], "i1"), [0.5, 1.5, 2.5]],
+            names="index,kind,size",
+        )
+        var = np.rec.fromarrays([[b"A", b"B"]], names="index")
+        uns = {"uns/kind_categories": np.array(kinds)}
+        write(tmp_path / f"{number}.h5ad", X=numbered(3, 2), obs=obs, var=var, **uns)
+    obs = pd.concat([anndata.read_h5ad(tmp_path / f"{n}.h5ad").obs for n in range(2)])
+    assert H5Array(tmp_path, "obs", fields="kind")[:].tolist() == obs["kind"].tolist()
+    both = H5Array(tmp_path, "obs", fields=["size", "kind"])
+    assert both[:].tolist() == obs[["size", "kind"]].to_numpy().tolist()
+    main(["inspect", str(tmp_path)])
+    assert "fields='kind').encode()" in capsys.readouterr().out
+
+
+def on_grid(start, lat, name="lat"):
+    values = np.add.outer([0, 1000], lat)
+    coordinates = {"time": pd.date_range(start, periods=2), name: lat}
+    return xarray.Dataset({"a": (("time", name), values)}, coordinates)
+
+
+@pytest.mark.parametrize("name", ["lat", "latitude"])
+@pytest.mark.parametrize("dtype", ["f8", "f4"])
+def test_coordinates_that_differ_by_rounding_or_by_name_are_aligned(tmp_path, name, dtype):
+    ascending = np.arange(-90, 90.05, 0.1)
+    descending = np.arange(90, -90.05, -0.1).astype(dtype)
+    parts = [on_grid("2020-01-01", ascending)]
+    parts += [on_grid(f"2020-01-0{day}", descending, name) for day in (3, 5)]
+    joined = H5Array(saved(tmp_path, *parts), "a")
+    np.testing.assert_allclose(joined[:], np.tile(parts[0].a, (3, 1)), atol=1e-4)
+
+
+def test_a_grid_that_is_shifted_by_half_a_cell_is_joined_as_it_is(tmp_path):
+    parts = on_grid("2020-01-01", np.arange(50.0)), on_grid("2020-01-03", np.arange(49.5, 0, -1))
+    assert_same(H5Array(saved(tmp_path, *parts), "a")[2:], parts[1].a.values)
+
+
+def test_dimensions_that_are_both_renamed_and_swapped_are_warned_of(tmp_path):
+    other = maps("2020-01-03").rename(lat="y", lon="x").transpose("time", "x", "y")
+    with pytest.warns(UserWarning, match="'x' of 'a' in .*1.nc has the coordinates of another"):
+        H5Array(saved(tmp_path, maps("2020-01-01"), other), "a")
+
+
+@pytest.mark.parametrize("units", ["°C", "µK"])
+def test_units_beyond_ascii_are_compared_too(tmp_path, units):
+    paths = saved(tmp_path, maps("2020-01-01"), maps("2020-01-03", units=units))
+    with pytest.warns(UserWarning, match=f"0.nc has the units 'K', but .*1.nc has '{units}'"):
+        H5Array(paths, "a")

@@ -61,3 +61,12 @@ def test_packed_values_are_not_served_silently(tmp_path):
     with pytest.warns(UserWarning, match="'v' in .*a.nc is packed.*unpack=True"):
         assert_same(H5Array(path)[:], STORED.astype("i2"))
     assert_same(H5Array(path, unpack=False)[:], STORED.astype("i2"))
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i1"])
+def test_a_byte_has_no_default_fill(tmp_path, dtype):
+    path = write_netcdf(tmp_path / "a.nc", dtype, scale_factor=0.5)
+    with netCDF4.Dataset(path, "a") as file:
+        file["v"].set_auto_maskandscale(False)
+        file["v"][0, 0] = netCDF4.default_fillvals[dtype]
+    assert_same(H5Array(path, unpack=True)[:], xarrays(path))

@@ -36,12 +36,14 @@ class AxisLabels:
     Attributes:
         owner: The dataset, as messages name it.
         query: Reads the labels from `file`.
+        bounds: The lowest label and the highest, if they are numbers.
     """
 
     digests: Digests
     owner: str
     file: ScannedFile
     query: MetadataQuery
+    bounds: tuple[float, float] | None = None
 
     def values(self) -> list[Any]:
         was_open = self.file.is_open
@@ -62,13 +64,27 @@ class Alignment:
     def __init__(self, is_needed: bool) -> None:
         self.is_needed = is_needed
         self._warn_of_units = notify.WarnOnce()
+        self._warn_of_axes = notify.WarnOnce()
         self.dimensions: tuple[list[str], str] | None = None
-        self._labels: dict[str, AxisLabels] = {}
+        self._labels: dict[str | int, AxisLabels] = {}
         self._units: dict[Hashable, tuple[str, str]] = {}
 
-    def first_labels(self, axis_name: str, labels: AxisLabels) -> AxisLabels:
-        """The labels that came first for this axis, which may be these."""
-        return self._labels.setdefault(axis_name, labels)
+    def first_labels(self, axis: str | int, labels: AxisLabels) -> AxisLabels:
+        """The labels that came first for an axis of this name or position, which may be these."""
+        return self._labels.setdefault(axis, labels)
+
+    def note_new_dimension(self, name: str, position: int, labels: AxisLabels) -> None:
+        """Warn, once, if a dimension of a new name has the coordinates of another position."""
+        if self._labels[position] is labels:
+            return
+        for axis, first in self._labels.items():
+            is_other_position = isinstance(axis, int) and axis != position
+            if is_other_position and first.digests.as_set == labels.digests.as_set:
+                self._warn_of_axes(
+                    f"The dimension {name!r:.80} of {labels.owner} has the coordinates of another "
+                    f"axis of {first.owner}. They are joined as stored. If the axes are swapped, "
+                    "load the files apart, transpose() one, and concatenate()."
+                )
 
     def note_units(self, field: Hashable, dataset: Dataset) -> None:
         """Warn, once, if a dataset has other units than the first of its field."""
@@ -97,6 +113,8 @@ def order_like(first: AxisLabels, own: AxisLabels) -> Rows | None:
 
 def reordered(source: Source, axis: int, order: Rows | int) -> Source:
     """`source` with its positions along an axis taken in that order, or at one position."""
+    if np.array_equal(order, np.arange(source.shape[axis])):
+        return source
     is_reversal = np.array_equal(order, np.arange(source.shape[axis])[::-1])
     if is_reversal:  # which is a view, and so may be done before reading
         return through(source, _Take(axis, slice(None, None, -1)), kept_axes=axis - 1)

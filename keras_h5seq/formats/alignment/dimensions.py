@@ -7,14 +7,7 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
-from keras_h5seq.formats.alignment.axes import (
-    Alignment,
-    AxisLabels,
-    Digests,
-    order_like,
-    reordered,
-    transposed,
-)
+from keras_h5seq.formats.alignment.axes import Alignment, Digests, transposed
 from keras_h5seq.formats.netcdf import is_bare_dimension
 from keras_h5seq.index.dataset import Dataset
 from keras_h5seq.index.manifest import ScannedFile
@@ -26,16 +19,21 @@ from keras_h5seq.readers.source import Source
 
 
 class Dimension(NamedTuple):
-    """One axis of a variable. Its name is empty if it has none, and so may its coordinates be."""
+    """One axis of a variable. Its name is empty if it has none, and so may its coordinates be.
+
+    Attributes:
+        bounds: The lowest coordinate and the highest, if they are numbers.
+    """
 
     name: str
-    digests: Digests | None
+    digests: Digests | None = None
+    bounds: tuple[float, float] | None = None
 
 
 def axis_order(dataset: Dataset, file: ScannedFile, alignment: Alignment) -> list[int]:
     """For each axis of the first variable, the axis of this one that has the same name."""
     as_stored = list(range(len(dataset.shape)))
-    names = [dimension.name for dimension in _dimensions(dataset, file, alignment)]
+    names = [dimension.name for dimension in dimensions_of(dataset, file, alignment)]
     if not names or "" in names or len(set(names)) < len(names):
         return as_stored
     alignment.dimensions = alignment.dimensions or (names, dataset.label)
@@ -64,34 +62,14 @@ def with_axes_in(order: list[int], source: Source, axis: int) -> Source:
     return transposed(source, [*map(present.index, wanted), *trailing_axes])
 
 
-def with_coordinates_aligned(
-    source: Source, dataset: Dataset, file: ScannedFile, alignment: Alignment, axes: list[int]
-) -> Source:
-    """`source`, with the coordinates along each axis in the order that the first variable has.
-
-    `axes` holds the stored axis behind each axis of a sample of `source`.
-    """
-    for axis, (name, digests) in enumerate(_dimensions(dataset, file, alignment)):
-        if digests is None:
-            continue
-        query = MetadataQuery.of(coordinates, dataset.key, axis)
-        own = AxisLabels(digests, dataset.label, file, query)
-        first = alignment.first_labels(name, own)
-        # Other values, as in tiles of another region, are joined as they are.
-        is_reordered = first.digests.as_set == digests.as_set and first.digests != digests
-        if axis in axes and is_reordered:
-            order = order_like(first, own)
-            if order is not None:
-                source = reordered(source, 1 + axes.index(axis), order)
-    return source
-
-
-def _dimensions(dataset: Dataset, file: ScannedFile, alignment: Alignment) -> list[Dimension]:
+def dimensions_of(dataset: Dataset, file: ScannedFile, alignment: Alignment) -> list[Dimension]:
     """A variable's dimensions; none if there is nothing to line it up with."""
     if not alignment.is_needed or "DIMENSION_LIST" not in dataset.attrs:
         return []
     found = file.ask(MetadataQuery.of(dimensions, dataset.key))
-    return [Dimension(name, digests and Digests(*digests)) for name, digests in found]
+    return [
+        Dimension(name, digests and Digests(*digests), bounds) for name, digests, bounds in found
+    ]
 
 
 def dimensions(tree: Tree, key: str) -> list[Dimension]:
@@ -99,11 +77,16 @@ def dimensions(tree: Tree, key: str) -> list[Dimension]:
     found = []
     for axis, scale in enumerate(scales_of(tree.get(key))):
         if scale is None:
-            found.append(Dimension("", None))
+            found.append(Dimension(""))
             continue
         name = str(scale.name).rpartition("/")[2]
         values = coordinates(tree, key, axis)
-        found.append(Dimension(name, Digests.of(values) if values else None))
+        if not values:
+            found.append(Dimension(name))
+        elif isinstance(values[0], str):
+            found.append(Dimension(name, Digests.of(values)))
+        else:
+            found.append(Dimension(name, Digests.of(values), (min(values), max(values))))
     return found
 
 

@@ -11,16 +11,19 @@ import numpy as np
 
 from keras_h5seq.formats.alignment.axes import Alignment, AxisLabels, Digests, order_like, reordered
 from keras_h5seq.formats.fields import no_such_field
+from keras_h5seq.index.attributes import text_of
 from keras_h5seq.index.dataset import label_of
 from keras_h5seq.index.manifest import ScannedFile
 from keras_h5seq.index.queries import MetadataQuery
 from keras_h5seq.index.tree import Tree, is_own_dataset
 from keras_h5seq.names import as_text, listing
 from keras_h5seq.readers.source import Source
+from keras_h5seq.rows import Array
 
-# A matrix's key, whose first group is the folder that holds the table of genes too.
-_MATRIX = re.compile(r"(.*/|)(?:X|matrix|layers/[^/]+)")
+# A matrix's key, whose first group is what the key of the table of genes starts with too.
+_MATRIX = re.compile(r"(.*/|raw\.|)(?:X|matrix|layers/[^/]+)")
 _TENX_TABLES = ("features/id", "features/name", "genes", "gene_names")
+_LOOM_TABLES = ("Accession", "var_names", "Gene")
 
 
 def may_have_genes(key: str) -> bool:
@@ -99,7 +102,7 @@ def gene_axis(tree: Tree, key: str) -> int | None:
 def gene_names(tree: Tree, key: str) -> list[list[str]]:
     """The ids, and then the symbols if the format has both."""
     _, tables = _tables(tree, key)
-    return [[str(as_text(name)) for name in table[()].tolist()] for table in tables]
+    return [[str(as_text(name)) for name in table.tolist()] for table in tables]
 
 
 def gene_ids(tree: Tree, key: str) -> list[str]:
@@ -110,34 +113,54 @@ def gene_digests(tree: Tree, key: str) -> Digests:
     return Digests.of(gene_ids(tree, key))
 
 
-def _tables(tree: Tree, key: str) -> tuple[int | None, list[Any]]:
-    """The axis of the genes, and the datasets that name them."""
+def _tables(tree: Tree, key: str) -> tuple[int | None, list[Array]]:
+    """The axis of the genes, and each list of their names."""
     if tenx := _vectors(tree, [f"{key}/{name}" for name in _TENX_TABLES]):
-        return 1, tenx
+        return 1, [table[()] for table in tenx]
     matrix = _MATRIX.fullmatch(key)
     if not matrix:
         return None, []
     folder = matrix[1].removesuffix("layers/")
-    if loom := _vectors(tree, [f"{folder}row_attrs/Accession", f"{folder}row_attrs/Gene"]):
+    if loom := _loom_names(tree, f"{folder}row_attrs"):
         return 0, loom
     if anndata := _anndata_index(tree, f"{folder}var"):
         return 1, anndata
     return None, []
 
 
-def _anndata_index(tree: Tree, key: str) -> list[Any]:
-    """The dataset that holds the index of AnnData's table at `key`, in a list; or nothing."""
+def _loom_names(tree: Tree, key: str) -> list[Array]:
+    """The usual lists of names in loom's group at `key`, or else any that tell genes apart."""
+    if usual := _vectors(tree, [f"{key}/{name}" for name in _LOOM_TABLES]):
+        return [table[()] for table in usual]
+    group = tree.get(key)
+    if not isinstance(group, h5py.Group):
+        return []
+    others = _vectors(tree, [f"{key}/{link.name}" for link in tree.links(group.id, key)])
+    texts = [table[()] for table in others if table.dtype.kind in "OS"]
+    return [names for names in texts if len(np.unique(names)) == len(names)]
+
+
+def _anndata_index(tree: Tree, key: str) -> list[Array]:
+    """The index of AnnData's table at `key`, in a list; or nothing."""
     table = tree.get(key)
-    if isinstance(table, h5py.Group):
-        name = as_text(table.attrs.get("_index"))
-        if isinstance(name, str):
-            return _vectors(tree, [f"{key}/{name}", f"{key}/{name}/values"])
-    # Before AnnData 0.7, the table had a record for each gene.
-    return [
-        records.fields("index")
-        for records in _vectors(tree, [key])
-        if "index" in (records.dtype.names or ())
-    ]
+    if not isinstance(table, h5py.Group):  # before AnnData 0.7, it had a record for each gene
+        for records in _vectors(tree, [key]):
+            if fields := records.dtype.names:
+                name = "index" if "index" in fields else fields[0]
+                if records.dtype[name].kind in "OS":
+                    return [records.fields(name)[()]]
+        return []
+    name = text_of(table, "_index")
+    if not name:
+        return []
+    index = f"{key}/{name}"
+    stored = _vectors(tree, [index, f"{index}/values", f"{index}/codes"])
+    categories = _vectors(
+        tree, [f"{index}/categories", f"{index}/categories/values", f"{key}/__categories/{name}"]
+    )
+    if stored and categories:
+        return [categories[0][()].take(stored[0][()], mode="wrap")]
+    return [names[()] for names in stored]
 
 
 def _vectors(tree: Tree, keys: list[str]) -> list[h5py.Dataset]:

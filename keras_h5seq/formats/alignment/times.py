@@ -2,65 +2,81 @@
 
 from __future__ import annotations
 
-import datetime
 import itertools
 import re
 import statistics
+import warnings
 from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
+import cftime
 import h5py
 import numpy as np
 
 from keras_h5seq.formats.alignment.dimensions import scales_of
+from keras_h5seq.index.attributes import text_of
 from keras_h5seq.index.tree import Tree
-from keras_h5seq.names import as_text
 
+# The units that cftime reads to their end. It passes over whatever else follows a date.
 _UNITS = re.compile(
-    r"\s*(?P<unit>[a-z]+?)s?\s+since\s+(-?\d{1,4})-(\d\d?)-(\d\d?)"
-    r"(?:[ t]+(\d\d?):(\d\d?)(?::([\d.]{1,20}))?)?"
+    r"\w+ since -?\d+-\d+-\d+([ T]\d+:\d+(:[\d.]+)?)?( ?(Z|UTC|GMT|[-+]\d\d(:?\d\d)?))?",
+    re.IGNORECASE,
 )
-_SECONDS = {
-    "nanosecond": 1e-9,
-    "microsecond": 1e-6,
-    "millisecond": 1e-3,
-    "second": 1,
-    "minute": 60,
-    "hour": 3600,
-    "day": 86_400,
-    "month": 2_629_800,
-    "year": 31_557_600,
-}
-_DAYS_IN_400_YEARS = 146_097
-# For calendars whose years are all alike, a real year with the same months.
-_MODEL_YEARS = {"noleap": 2001, "365_day": 2001, "all_leap": 2000, "366_day": 2000}
+# These calendars number the same days, so their times can be compared.
+_REAL_CALENDARS = ("standard", "proleptic_gregorian", "julian")
 # Months differ in length, so a step may be this many times the longest inside a file.
 _TOLERANCE = 1.5
 
 
 class TimeSpan(NamedTuple):
-    """The time that one variable covers, in seconds."""
+    """The time that one variable covers, in seconds since 1970.
+
+    Attributes:
+        rounding: How far the stored times may be from the true ones.
+    """
 
     step_count: int
     first: float
     last: float
     longest_step: float
+    rounding: float
+    calendar: str
 
 
 def time_span(tree: Tree, key: str) -> TimeSpan | None:
-    """The span of a variable, or of a group's variables; None if it has no time coordinate."""
+    """The span of a variable, or of a group's variables; None if its times cannot be told."""
     for scale in _coordinates_under(tree, key):
-        units = _UNITS.match(_text(scale, "units"))
-        if not units or units["unit"] not in _SECONDS:
-            continue
-        if scale.ndim != 1 or scale.dtype.kind not in "iuf" or not len(scale):
-            continue
-        since_origin = scale[()] * float(_SECONDS[units["unit"]])
-        times = _origin(units, _text(scale, "calendar")) + since_origin
-        steps = np.diff(times)
-        longest_step = steps[np.abs(steps).argmax()] if len(steps) else 0
-        return TimeSpan(len(times), times[0], times[-1], longest_step)
+        units = text_of(scale, "units").strip()
+        is_packed = "scale_factor" in scale.attrs or "add_offset" in scale.attrs
+        is_numeric = scale.ndim == 1 and scale.dtype.kind in "iuf" and len(scale)
+        if _UNITS.fullmatch(units) and is_numeric and not is_packed:
+            return _span_of(scale[()], units, text_of(scale, "calendar").lower() or "standard")
     return None
+
+
+def _span_of(stored: np.ndarray, units: str, calendar: str) -> TimeSpan | None:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", cftime.CFWarning)  # such as of years before 1
+            origin, one_later = cftime.num2date([0, 1], units, calendar)
+            calendar = origin.calendar
+            if calendar in _REAL_CALENDARS:
+                calendar = "proleptic_gregorian"
+                origin = origin.change_calendar(calendar)
+                one_later = one_later.change_calendar(calendar)
+            start = cftime.date2num(origin, "seconds since 1970-01-01", calendar)
+    except ValueError:
+        return None
+    unit_seconds = (one_later - origin).total_seconds()
+    times = float(start) + stored.astype(float) * unit_seconds
+    if not np.isfinite(times).all():
+        return None
+    rounding = 0.0
+    if stored.dtype.kind == "f":
+        rounding = float(np.spacing(np.abs(stored).max())) * unit_seconds
+    steps = np.diff(times)
+    longest_step = float(steps[np.abs(steps).argmax()]) if len(steps) else 0.0
+    return TimeSpan(len(times), float(times[0]), float(times[-1]), longest_step, rounding, calendar)
 
 
 def _coordinates_under(tree: Tree, key: str) -> Iterator[h5py.Dataset]:
@@ -84,9 +100,14 @@ def first_break(
     gaps = {}
     steps = {}
     for join, (before, after) in enumerate(itertools.pairwise(spans)):
-        if before and after and join in joins:
-            gaps[join] = after.first - before.last
-            steps[join] = max(before.longest_step, after.longest_step, key=abs)
+        if not (before and after and join in joins and before.calendar == after.calendar):
+            continue
+        gap = after.first - before.last
+        step = max(before.longest_step, after.longest_step, key=abs)
+        is_lost_in_rounding = max(abs(gap), abs(step)) < 2 * (before.rounding + after.rounding)
+        if not is_lost_in_rounding:
+            gaps[join] = gap
+            steps[join] = step
     if not gaps:
         return None
     # Files of a single step show the usual step only in the gaps between them.
@@ -96,25 +117,3 @@ def first_break(
         if not step or not 0 < gap / step <= _TOLERANCE:
             return join, gap
     return None
-
-
-def _text(node: h5py.Dataset, name: str) -> str:
-    return str(as_text(node.attrs.get(name, ""))).lower()
-
-
-def _origin(units: re.Match[str], calendar: str) -> float:
-    """The date after "since", in seconds from a start that is the same for one calendar."""
-    year, month, day, hour, minute, second = (float(part or 0) for part in units.groups()[1:])
-    known_month = min(max(int(month), 1), 12)
-    if calendar == "360_day":
-        days = 360 * year + 30 * month
-    elif calendar in _MODEL_YEARS:
-        model_year = _MODEL_YEARS[calendar]
-        days_in_year = datetime.date(model_year, 12, 31).timetuple().tm_yday
-        days = days_in_year * year + datetime.date(model_year, known_month, 1).timetuple().tm_yday
-    else:
-        # `datetime` has no year 0, and its calendar repeats every 400 years.
-        cycles, year_in_cycle = divmod(int(year) - 1, 400)
-        month_start = datetime.date(year_in_cycle + 1, known_month, 1)
-        days = _DAYS_IN_400_YEARS * cycles + month_start.toordinal()
-    return (days + day) * 86_400 + hour * 3600 + minute * 60 + second
