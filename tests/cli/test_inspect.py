@@ -123,3 +123,24 @@ def test_the_module_runs_without_keras(tmp_path):
                 print("exit", exit.code, "keras" in sys.modules)
     """
     assert run_python(tmp_path, code).count("exit 0 False") == 2
+
+
+@pytest.mark.parametrize(
+    ("columns", "target"),
+    [
+        ([("snout", "x"), ("snout", "y"), ("snout", "likelihood")], None),
+        (["pos_X", "pos_Y", "speed"], None),
+        (["x1", "y1", "x2", "y2", "label"], "label"),
+        (["x", "y", "z", "class"], "class"),
+        (["x1", "x2", "y"], "y"),
+    ],
+)
+def test_a_y_beside_an_x_is_a_coordinate(tmp_path, capsys, columns, target):
+    frame = pd.DataFrame(np.ones((9, len(columns))), columns=pd.Index(columns))
+    frame.to_hdf(tmp_path / "a.h5", key="table")
+    main(["inspect", str(tmp_path / "a.h5")])
+    printed = capsys.readouterr().out
+    if target:
+        assert f"{target!r} is named like a target" in printed
+    else:
+        assert "these are the numeric ones" in printed

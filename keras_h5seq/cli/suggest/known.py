@@ -14,6 +14,7 @@ from keras_h5seq.names import listing
 _SPACE = re.compile(r"(?i)n?[xyz]|n?(lat|lon)\w*|n[ij]|south_north|west_east")
 # Columns that have categories, but describe the experiment and not the cell.
 _TECHNICAL = re.compile(r"(?i)batch|sample|donor|patient|phase|barcode")
+_LONE_Y = re.compile(r"(?<![a-z])y(?=s?(?![a-z]))")
 _MOST_CHANNELS = 12
 
 
@@ -31,7 +32,7 @@ def anndata(summary: FileSetSummary) -> Suggestion | None:
     obs = tree.get("obs")
     if hasattr(obs, "dtype"):  # before AnnData 0.7
         names = list(obs.dtype.names or ())
-        categorical = []
+        categorical = [name for name in names if tree.has_link(f"uns/{name}_categories")]
     else:
         names = members(tree, "obs")
         categorical = [
@@ -119,13 +120,23 @@ def columns(reason: str, key: str, names: Sequence[object]) -> Suggestion:
     """The suggestion for a table with these numeric columns, of which one may be the target."""
     label = None
     if len(names) > 1:
-        label = next((name for name in names if LABEL.search(str(name))), None)
+        label = next((name for name in names if _is_label(name, names)), None)
     x = ArrayCall.of(key, fields=[name for name in names if name != label])
     notes = (f"{key!r} has named columns: pick inputs and targets with fields=[...].",)
     if label is None:
         return Suggestion(f"{reason}; these are the numeric ones.", x, notes=notes)
     y = ArrayCall.of(key, fields=label)
     return Suggestion(f"{reason}, and {label!r} is named like a target.", x, y, notes)
+
+
+def _is_label(column: object, columns: Sequence[object]) -> bool:
+    """Whether a column is named like a target. A "y" beside an "x" is a coordinate."""
+    name = str(column).lower()
+    if not LABEL.search(name):
+        return False
+    with_x = _LONE_Y.sub("x", name)
+    is_coordinate = with_x != name and any(str(other).lower() == with_x for other in columns)
+    return not is_coordinate or bool(LABEL.search(with_x))
 
 
 def _ranked(names: Iterable[str], categorical: list[str]) -> list[str]:
