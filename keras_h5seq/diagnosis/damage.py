@@ -30,17 +30,35 @@ class Damage:
         return np.array(sorted(self.causes), np.int64)
 
     def readable(self, positions: Rows) -> Rows:
-        """Those of `positions` that can be read. Each failure halves the rows in question."""
+        """Those of `positions` that can be read."""
+        if cause := self._cause_of_failure(positions):
+            self._require_unchanged_files()
+            # In stored order, the rows of a damaged chunk lie together, and sound halves are large.
+            self._sift(positions[take(self.members, positions).argsort()], cause)
+            self._require_unchanged_files()
+            return positions[[position not in self.causes for position in positions.tolist()]]
+        return positions
+
+    def _sift(self, positions: Rows, cause: str) -> None:
+        """Halve rows that fail to read for `cause`, until it can be noted for single rows."""
+        if len(positions) == 1:
+            self.causes[int(positions[0])] = cause
+            return
+        for half in np.array_split(positions, 2):
+            if cause_in_half := self._cause_of_failure(half):
+                self._sift(half, cause_in_half)
+
+    def _cause_of_failure(self, positions: Rows) -> str | None:
         try:
             self.sources.read(take(self.members, positions))
         except (OSError, ValueError) as error:
-            for stored in self.sources.stored:  # a file that has changed is no damaged row
-                stored.refresh()
-            if len(positions) > 1:
-                return np.concatenate(list(map(self.readable, np.array_split(positions, 2))))
-            self.causes[int(positions[0])] = str(error)
-            return positions[:0]
-        return positions
+            return str(error) or repr(error)
+        return None
+
+    def _require_unchanged_files(self) -> None:
+        """A file that has changed raises, and is not counted as damaged rows."""
+        for stored in self.sources.stored:
+            stored.refresh()
 
     def read_all(self) -> None:
         count = len(self.members)

@@ -65,7 +65,8 @@ class _SampledBatch(NamedTuple):
 
 def take_sample(loader: Loader, damage: Damage) -> Sample:
     """Sample the rows of `damage.members`. Unreadable ones are noted in `damage`, and left out."""
-    sampled = _read_batches(loader, _random_positions(loader, len(damage.members)), damage)
+    positions = _random_positions(loader, len(damage.members))
+    sampled = _read_batches(loader, positions[~np.isin(positions, damage.positions)], damage)
     if not sampled:
         raise OSError(f"No row that was sampled can be read. {next(iter(damage.causes.values()))}")
     positions = np.concatenate([batch.positions for batch in sampled])

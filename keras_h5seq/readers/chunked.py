@@ -38,6 +38,8 @@ class Chunked(Layout):
         # How far apart the numbers of neighbouring chunks are, along each axis.
         self._number_strides = axis_first(dense_strides(dataset.grid, 1), axis)
         is_row_a_chunk = self.chunk == (1, *self.shape[1:]) and self._index.is_complete
+        # Why each chunk that failed to decode did so, by its place in the index.
+        self._damage: dict[int, str] = {}
         self._decodes_rows = is_row_a_chunk and bool(dataset.filters)
 
     def plan(self, selection: Selection) -> ReadPlan:
@@ -60,18 +62,27 @@ class Chunked(Layout):
 
     def read(self, selection: Selection) -> Array:
         plan = self.plan(selection)
+        assert isinstance(plan, ChunkPlan)
         try:
+            if self._damage:
+                self._refuse_known_damage(plan)
             values: Array = execute(plan, self.range_reader)
         except UnfamiliarChunk:
             return Fallback(self._dataset, self._axis).read(selection)
         except DamagedChunk as error:
-            assert isinstance(plan, ChunkPlan)
             position, cause = error.args
+            self._damage[int(plan.places[position])] = str(cause)
             if plan.parts is not None:
                 position = plan.parts[position][0].in_result[0]
             row = selection.rows[position].min()
             raise damaged(f"Row {row:,} of {self._dataset.label}", cause) from None
         return values
+
+    def _refuse_known_damage(self, plan: ChunkPlan) -> None:
+        """Fail before decoding anything. `check` tries each row of a damaged chunk on its own."""
+        for position, place in enumerate(plan.places.tolist()):
+            if place in self._damage:
+                raise DamagedChunk(position, self._damage[place])
 
     def _parts_by_chunk(self, selection: Selection) -> dict[int, list[ChunkPart]]:
         """The parts of each chunk under the selection, by the chunk's number."""

@@ -49,6 +49,8 @@ class Fallback(Source):
         self.is_encoded = any(map(compresses, dataset.filters))
         self._dataset = dataset
         self._axis = axis
+        # What HDF5 said of each chunk that it failed to decode, by its band and its part of a row.
+        self._damage: dict[tuple[int, str], str] = {}
         if dataset.chunks and (dataset.filters or not self.dtype.hasobject):
             self.chunk = axis_first(dataset.chunk, axis)
         elif not self.dtype.hasobject:
@@ -85,7 +87,7 @@ class Fallback(Source):
                     for span, in_result, in_span in self._spans(rows, first):
                         row = span.start
                         for in_sample, in_box in tiles:
-                            slab = self._slab(dataset, span, in_sample)
+                            slab = self._slab_unless_damaged(dataset, span, in_sample)
                             values[(in_result, *in_box)] = slab[in_span]
         except HDF5_ERRORS as error:
             if not was_raised_by_h5py(error):
@@ -136,6 +138,20 @@ class Fallback(Source):
                 for part in parts
             ]
         return tiles
+
+    def _slab_unless_damaged(self, dataset: h5py.Dataset, span: slice, box: Box) -> Array:
+        """As `_slab`, but a chunk that has failed to decode is not tried again for each row."""
+        bands = range(span.start // self.band, (span.stop - 1) // self.band + 1)
+        if self._damage:
+            for band in bands:
+                if cause := self._damage.get((band, str(box))):
+                    raise damaged(f"Row {span.start:,} of {self._dataset.label}", cause)
+        try:
+            return self._slab(dataset, span, box)
+        except OSError as error:
+            if len(bands) == 1 and "filter returned failure" in str(error):
+                self._damage[bands[0], str(box)] = str(error)
+            raise
 
     def _slab(self, dataset: h5py.Dataset, span: slice, box: Box) -> Array:
         """`box` of the rows in `span`, with the rows first."""

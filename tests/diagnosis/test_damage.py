@@ -1,9 +1,10 @@
 """`check` on rows that cannot be read."""
 
 import h5py
+import imagecodecs
 import numpy as np
 import pytest
-from helpers import write
+from helpers import THROUGH_H5PY, write
 
 from keras_h5seq import H5Sequence, check
 from keras_h5seq.cli.main import main
@@ -41,3 +42,40 @@ def test_inspect_does_not_call_a_label_no_label(tmp_path, capsys):
     main(["inspect", str(write(tmp_path / "a.h5", label=np.arange(9)))])
     printed = capsys.readouterr().out
     assert "'label' is the largest dataset, but its name does not suggest an input" in printed
+
+
+@pytest.mark.filterwarnings("ignore:Each shuffled row")
+@pytest.mark.parametrize("cache", ["auto", False])
+def test_a_damaged_chunk_is_decoded_once(tmp_path, monkeypatch, cache):
+    path = write(tmp_path / "a.h5", {"chunks": (100, 16), "compression": 1}, x=X)
+    with h5py.File(path, "a") as file:
+        file["x"].id.write_direct_chunk((100, 0), b"damaged")
+    tries = []
+    decode = imagecodecs.deflate_decode
+
+    def counted(data, **options):
+        tries.append(bytes(data) == b"damaged")
+        return decode(data, **options)
+
+    monkeypatch.setattr(imagecodecs, "deflate_decode", counted)
+    report = check(H5Sequence(path, cache=cache), full=True)
+    assert report.bad_rows.tolist() == list(range(100, 200))
+    assert sum(tries) <= 2  # the second try, step by step, finds the cause
+
+
+def test_a_damaged_chunk_is_not_given_to_h5py_for_each_row(tmp_path, monkeypatch):
+    path = write(tmp_path / "a.h5", {"chunks": (100, 16), **THROUGH_H5PY}, x=X)
+    with h5py.File(path, "a") as file:
+        file["x"].id.write_direct_chunk((100, 0), b"damaged" * 9)
+    failures = []
+    read = h5py.Dataset.__getitem__
+
+    def counted(self, *arguments, **options):
+        failures.append(1)
+        values = read(self, *arguments, **options)
+        failures.pop()
+        return values
+
+    monkeypatch.setattr(h5py.Dataset, "__getitem__", counted)
+    assert check(H5Sequence(path), full=True).bad_rows.tolist() == list(range(100, 200))
+    assert len(failures) < 10
