@@ -7,6 +7,7 @@ without it, and all workers share it.
 
 from __future__ import annotations
 
+import weakref
 from typing import Any, NamedTuple
 
 from keras_h5seq import machine, notify
@@ -17,6 +18,9 @@ from keras_h5seq.readers.source import Source, Wrapper
 
 # A copy that would hold less than this share of the rows is not worth its file.
 LEAST_SHARE = 1 / 16
+
+# The sources that have opened a store. An array and its pickled copy may have opened the same.
+_with_stores: weakref.WeakSet[CachedSource] = weakref.WeakSet()
 
 
 class StoreSize(NamedTuple):
@@ -68,7 +72,15 @@ class CachedSource(Wrapper):
         self._forget_store()
         if self.path:
             self.refusal = ""
-            self.path.release()
+            self._remove_copy(self.path)
+
+    def _remove_copy(self, path: CachePath) -> None:
+        path.release()
+        if path.is_private and path.exists():  # Windows removes no file that is still mapped
+            for source in list(_with_stores):
+                if source.path == path:
+                    source._forget_store()
+            path.release()
 
     def _store_for(self, selection: Selection) -> BlockStore | None:
         """The store to serve this read from, if there is one or the read has earned one."""
@@ -103,6 +115,7 @@ class CachedSource(Wrapper):
                 notify.log.info("Keeping a copy of %s in %s (%s)", self.label, self.path.path, size)
             self._reader = self.fill(store)
             self._store = store
+            _with_stores.add(self)
         except NoRoomError as error:
             self._refuse(str(error))
 
