@@ -54,8 +54,9 @@ def continued(old: RowOrder, served: int, new: RowOrder, start: Position) -> Row
     new = new.without_recut()
     if not new.chain_steps or new.draw:  # draws with replacement have no turns to keep
         return new
-    without_recut = new.served(start.epoch, start.batches)
-    if not new.steps and without_recut <= served:  # a whole epoch of `mix` is as long at any size
+    own_position = new.served(start.epoch, start.batches)
+    # Epochs of `mix` without `steps` are about as long at any size, so the chains stay close.
+    if not new.steps and own_position <= served:
         return new
     # Mixed and bucketed batches depend on their size. They go back to where both chains agree.
     position = served
@@ -64,6 +65,6 @@ def continued(old: RowOrder, served: int, new: RowOrder, start: Position) -> Row
         position = mixed_rows - mixed_rows % new.mix.cycle_rows(new.batch_size)
     elif new.buckets:
         position = served // old.bucket_pass_rows * new.bucket_pass_rows
-    if position == without_recut:
+    if position == own_position:
         return new
     return new.replace(recut=Recut(start.epoch, start.batches, position))

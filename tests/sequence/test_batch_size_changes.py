@@ -94,3 +94,17 @@ def test_a_mix_from_before_the_first_batch_under_more_processes():
     shards = [through_a_state(shard(0, 1), shard(index, 2)) for index in range(2)]
     seen = {row for loader in shards for row in rows_of(loader, 1)}
     assert seen == set(rows_of(shard(0, 1), 1))
+
+
+def test_an_epoch_whose_batches_fit_had_reordered_starts_again_at_its_first_row():
+    def unshuffled(size):
+        return H5Sequence(x=IDS, y=IDS, batch_size=size, steps_per_epoch=10, shuffle=False)
+
+    loader = unshuffled(10)
+    rows_of(loader, 2)
+    batches = iter(loader)
+    next(batches)
+    resumed = unshuffled(20)
+    with pytest.warns(UserWarning, match="starts afresh"):
+        resumed.set_state({**loader.get_state(), "permuted": 10})
+    assert rows_of(resumed, 1) == list(range(200, 400))

@@ -234,7 +234,11 @@ def _resume(loader: Loader, row_order: RowOrder, state: dict[str, Any]) -> None:
             position = Position(position.epoch)
         else:
             position = Position(position.epoch)
-        row_order = continued(_as_saved(row_order, state), state["served"], row_order, position)
+        saved = _as_saved(row_order, state)
+        served = state["served"]
+        if state["permuted"] and state["left"]:  # any of the epoch's batches may be yet to come
+            served -= state["batches"] * saved.step_rows
+        row_order = continued(saved, served, row_order, position)
     else:
         row_order, position = recut(
             row_order, position, state["served"], state["left"], Share(), len(row_order)
