@@ -20,7 +20,7 @@ from keras_h5seq.readers.source import Source, Wrapper
 LEAST_SHARE = 1 / 16
 
 # The sources that have opened a store. An array and its pickled copy may have opened the same.
-_with_stores: weakref.WeakSet[CachedSource] = weakref.WeakSet()
+_with_stores: weakref.WeakValueDictionary[int, CachedSource] = weakref.WeakValueDictionary()
 
 
 class StoreSize(NamedTuple):
@@ -77,8 +77,8 @@ class CachedSource(Wrapper):
     def _remove_copy(self, path: CachePath) -> None:
         path.release()
         if path.is_private and path.exists():  # Windows removes no file that is still mapped
-            for source in list(_with_stores):
-                if source.path == path:
+            for reference in _with_stores.valuerefs():  # a snapshot, which no thread can change
+                if (source := reference()) and source.path == path:
                     source._forget_store()
             path.release()
 
@@ -115,7 +115,7 @@ class CachedSource(Wrapper):
                 notify.log.info("Keeping a copy of %s in %s (%s)", self.label, self.path.path, size)
             self._reader = self.fill(store)
             self._store = store
-            _with_stores.add(self)
+            _with_stores[id(self)] = self
         except NoRoomError as error:
             self._refuse(str(error))
 

@@ -27,7 +27,8 @@ def test_the_longest_chain_works_and_one_step_more_is_refused(tmp_path, step):
         array = step(array)
     longest = array.windows(1, steps=0)
     assert_same(pickle.loads(cloudpickle.dumps(longest))[:], VALUES)
-    with H5Sequence(x=longest, shuffle=False, workers=1, use_multiprocessing=True) as loader:
+    in_process = step is STEPS["concatenate"]  # whose pickle is the deepest
+    with H5Sequence(x=longest, shuffle=False, use_multiprocessing=in_process) as loader:
         train, _ = loader.split(0.25)
         assert_same(next(iter(train))[0], VALUES[:15])
         train.get_state()

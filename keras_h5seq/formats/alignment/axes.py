@@ -75,8 +75,6 @@ class Alignment:
 
     def note_new_dimension(self, name: str, position: int, labels: AxisLabels) -> None:
         """Warn, once, if a dimension of a new name has the coordinates of another position."""
-        if self._labels[position] is labels:
-            return
         for axis, first in self._labels.items():
             is_other_position = isinstance(axis, int) and axis != position
             if is_other_position and first.digests.as_set == labels.digests.as_set:

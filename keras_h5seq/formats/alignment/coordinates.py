@@ -34,22 +34,21 @@ def aligned(
             continue
         position = axes.index(axis)
         # The first variable may have another name for this axis, such as "lat" for "latitude".
-        for first in (alignment.first_labels(position, own), first_of_name):
-            if first.digests == own.digests and first is not own:
-                break
-            if (order := _order_like(first, own)) is not None:
-                source = reordered(source, 1 + position, order)
-                break
-        else:
-            if first_of_name is own:
-                alignment.note_new_dimension(name, position, own)
+        first_at_position = alignment.first_labels(position, own)
+        if first_at_position.digests == own.digests:
+            continue
+        order = _order_like(first_at_position, own)
+        if order is None and first_of_name is own:
+            alignment.note_new_dimension(name, position, own)
+        elif order is None and first_of_name.digests != own.digests:
+            order = _order_like(first_of_name, own)
+        if order is not None:
+            source = reordered(source, 1 + position, order)
     return source
 
 
 def _order_like(first: AxisLabels, own: AxisLabels) -> Rows | None:
     """Where each of the first's coordinates is among `own`; None if they are not the same set."""
-    if first is own:
-        return None
     if first.digests.as_set == own.digests.as_set:
         return order_like(first, own)
     if first.bounds is None or own.bounds is None:

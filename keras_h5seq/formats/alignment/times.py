@@ -16,10 +16,13 @@ import numpy as np
 from keras_h5seq.formats.alignment.dimensions import scales_of
 from keras_h5seq.index.attributes import text_of
 from keras_h5seq.index.tree import Tree
+from keras_h5seq.rows import Array
 
 # The units that cftime reads to their end. It passes over whatever else follows a date.
 _UNITS = re.compile(
-    r"\w+ since -?\d+-\d+-\d+([ T]\d+:\d+(:[\d.]+)?)?( ?(Z|UTC|GMT|[-+]\d\d(:?\d\d)?))?",
+    r"\w+ since -?\d{1,4}-\d\d?-\d\d?"
+    r"([ T]\d\d?:\d\d?(:\d\d?(\.\d{1,9})?)?)?"  # the time of day
+    r"( ?(Z|UTC|GMT|[-+]\d\d(:?\d\d)?))?",  # the zone
     re.IGNORECASE,
 )
 # These calendars number the same days, so their times can be compared.
@@ -54,7 +57,7 @@ def time_span(tree: Tree, key: str) -> TimeSpan | None:
     return None
 
 
-def _span_of(stored: np.ndarray, units: str, calendar: str) -> TimeSpan | None:
+def _span_of(stored: Array, units: str, calendar: str) -> TimeSpan | None:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", cftime.CFWarning)  # such as of years before 1

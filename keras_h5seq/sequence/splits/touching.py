@@ -36,10 +36,9 @@ def owners_touching(trails: list[Trail], held: list[Trail]) -> Rows:
     for ours, theirs in _clusters(regions, open_cases, held_regions, held_boxes):
         pairs = itertools.product(grouped(trail_numbers[ours]), grouped(held_trail_numbers[theirs]))
         for (number, some), (held_number, held_ones) in pairs:
-            trail = trails[number]._replace(regions=regions.pick(ours[some]))
-            held_trail = held[held_number]._replace(regions=held_regions.pick(theirs[held_ones]))
-            same_branch = trails[number].regions.branch == held[held_number].regions.branch
-            touches[ours[some]] |= _boxes_touch(trail, held_trail, same_branch)
+            boxes = regions.pick(ours[some])
+            others = held_regions.pick(theirs[held_ones])
+            touches[ours[some]] |= _boxes_touch(trails[number], boxes, held[held_number], others)
     return np.unique(regions.owners[touches])
 
 
@@ -68,15 +67,15 @@ def _clusters(
         yield chosen[members], held_chosen[held_by_cluster[cluster]]
 
 
-def _boxes_touch(trail: Trail, held: Trail, has_same_branch: bool) -> Array:
-    """Whether each box of `trail` may share a value with a box of `held`."""
-    if trail.frame == held.frame:
-        return _meet(*_corners(trail.regions, held.regions))
-    if has_same_branch:
+def _boxes_touch(trail: Trail, boxes: Regions, held_trail: Trail, held: Regions) -> Array:
+    """Whether each of some boxes from `trail` may share a value with one from `held_trail`."""
+    if trail.frame == held_trail.frame:
+        return _meet(*_corners(boxes, held))
+    if trail.regions.branch == held_trail.regions.branch:
         # These are arrays side by side, such as an image and its mask. Their patches lie on one
         # another, so the boxes of each are compared only with its own.
-        return np.zeros(len(trail.regions), bool)
-    return _shares_rows(trail.regions, held.regions)
+        return np.zeros(len(boxes), bool)
+    return _shares_rows(boxes, held)
 
 
 def _corners(regions: Regions, held: Regions) -> Iterator[Rows]:
