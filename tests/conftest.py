@@ -75,6 +75,8 @@ def _start_method(request):
     """Tests marked `forks` have workers forked, which from Python 3.14 is not the default."""
     before = multiprocessing.get_start_method(allow_none=True)
     if request.node.get_closest_marker("forks"):
+        if not hasattr(os, "fork"):
+            pytest.skip("this system cannot fork")
         multiprocessing.set_start_method("fork", force=True)
     yield
     multiprocessing.set_start_method(before, force=True)

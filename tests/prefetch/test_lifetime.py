@@ -40,7 +40,9 @@ def path(tmp_path):
 
 
 def is_background(thread):
-    return "window" in thread.name or "preload" in thread.name
+    # On Windows, the thread of pytest-timeout has the test's name in its own.
+    is_ours = thread.name.startswith("keras_h5seq")
+    return is_ours and ("window" in thread.name or "preload" in thread.name)
 
 
 def threads():
