@@ -48,6 +48,11 @@ REFUSED = {
     "times-nested-be.h5": 3,
     "minimal_instance.pkg.slp": 3,
 }
+# On Windows, h5py itself can read neither 80-bit floats nor szip.
+if np.finfo(np.longdouble).bits == 64:
+    REFUSED["float.h5"] += 1
+if "szip" not in h5py.filters.decode:
+    REFUSED["test_szip.h5"] = 1
 
 
 def keys_in(file):
