@@ -35,9 +35,9 @@ class Result:
         return "\n".join(lines)
 
 
-def race(contenders, before_each=None):
+def race(contenders, before_each=None, rounds=ROUNDS):
     """The median rows per second of each contender, a function that reads a batch and counts it."""
-    rates = rates_by_turn(contenders, before_each)
+    rates = rates_by_turn(contenders, before_each, rounds)
     return {name: statistics.median(values) for name, values in rates.items()}
 
 
