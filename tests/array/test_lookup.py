@@ -157,3 +157,10 @@ def test_many_numbers_are_looked_up_with_no_python_object_for_each():
     tracemalloc.stop()
     assert_same(found[:], keys[::-1])
     assert peak < 100 * len(keys)
+
+
+@given(st.lists(st.text("ab\0é", max_size=3) | st.just("a" * 99), min_size=2, unique=True))
+def test_python_strings_match_as_in_a_dict(texts):
+    table = {text: place for place, text in enumerate(texts[1:])}
+    labels = concatenate([np.array(texts, object)])
+    assert labels.lookup(table, default=-1)[:].tolist() == [table.get(text, -1) for text in texts]

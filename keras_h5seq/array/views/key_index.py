@@ -18,6 +18,8 @@ from keras_h5seq.rows import Array, Rows
 ABSENT = -1
 # Longer strings of digits are left as text.
 _MOST_DIGITS = 98
+# In an array of fixed width, every text would take the room of the longest.
+_WIDEST_TEXT = 64
 # Values of two dtypes can be compared after a cast if both kinds are in one of these.
 _FAMILIES = ("biuf", "M", "m", "S", "U")
 _TIME_TYPES = (np.datetime64, np.timedelta64, datetime.date, datetime.timedelta)
@@ -40,10 +42,11 @@ class KeyIndex:
     """
 
     def __init__(self, keys: Array) -> None:
-        self._keys = keys
+        self._keys = _in_fixed_width(keys)
 
     def places_of(self, labels: Array) -> Rows:
         """Where each label is among the keys, or `ABSENT`. Raises if a key comes twice."""
+        labels = _in_fixed_width(labels)
         family = _family_of(labels.dtype)
         if family is None:
             return self._places_in_dict(labels)
@@ -136,6 +139,25 @@ def _hashable_time(time: Any) -> Any:
     if nanoseconds:
         return _Time(microseconds.item(), nanoseconds)
     return microseconds.item()
+
+
+def _in_fixed_width(values: Array) -> Array:
+    """Short Python strings as an array of bytes, which can be sorted. Other values as they are.
+
+    A dict of ten million strings takes twice as long as sorting them.
+    """
+    if values.dtype != object or not set(map(type, values)) <= {str, bytes}:
+        return values
+    lengths = np.fromiter(map(len, values), np.int64, len(values))
+    if lengths.max(initial=0) > _WIDEST_TEXT:
+        return values
+    try:
+        fixed = values.astype("S")
+    except UnicodeEncodeError:  # NumPy encodes only ASCII
+        return values
+    if (np.char.str_len(fixed) != lengths).any():  # NumPy drops null bytes from the end
+        return values
+    return fixed
 
 
 def _family_of(dtype: np.dtype[Any]) -> str | None:
