@@ -27,6 +27,8 @@ from keras_h5seq.rows import BLOCK_BYTES, Array, Box, Rows, spanned
 
 # A call to h5py costs about as much as copying this many bytes.
 _CALL_BYTES = 32 * 1024
+# HDF5 says this of a chunk that it has read but cannot decode.
+_DECODING_FAILED = "filter returned failure"
 
 
 class Fallback(Source):
@@ -141,17 +143,32 @@ class Fallback(Source):
 
     def _slab_unless_damaged(self, dataset: h5py.Dataset, span: slice, box: Box) -> Array:
         """As `_slab`, but a chunk that has failed to decode is not tried again for each row."""
-        bands = range(span.start // self.band, (span.stop - 1) // self.band + 1)
         if self._damage:
-            for band in bands:
-                if cause := self._damage.get((band, str(box))):
-                    raise damaged(f"Row {span.start:,} of {self._dataset.label}", cause)
+            self._refuse_known_damage(span, box)
         try:
             return self._slab(dataset, span, box)
         except OSError as error:
-            if len(bands) == 1 and "filter returned failure" in str(error):
-                self._damage[bands[0], str(box)] = str(error)
+            if _DECODING_FAILED not in str(error):
+                raise
+            self._note_damage(dataset, span, box)
+            self._refuse_known_damage(span, box)
             raise
+
+    def _note_damage(self, dataset: h5py.Dataset, span: slice, box: Box) -> None:
+        """Try each band of rows on its own, since HDF5 does not say which chunk has failed."""
+        for cut in cuts_of(span, self.band):
+            try:
+                self._slab(dataset, _shifted(cut.in_result, span.start), box)
+            except OSError as error:
+                if _DECODING_FAILED not in str(error):
+                    raise
+                self._damage[cut.number, str(box)] = str(error)
+
+    def _refuse_known_damage(self, span: slice, box: Box) -> None:
+        for cut in cuts_of(span, self.band):
+            if cause := self._damage.get((cut.number, str(box))):
+                row = span.start + cut.in_result.start
+                raise damaged(f"Row {row:,} of {self._dataset.label}", cause) from None
 
     def _slab(self, dataset: h5py.Dataset, span: slice, box: Box) -> Array:
         """`box` of the rows in `span`, with the rows first."""

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from helpers import THROUGH_H5PY, write
 
-from keras_h5seq import H5Sequence, check
+from keras_h5seq import H5Array, H5Sequence, check
 from keras_h5seq.cli.main import main
 
 X = np.random.default_rng(0).normal(size=(400, 16)).astype("f4")
@@ -78,4 +78,13 @@ def test_a_damaged_chunk_is_not_given_to_h5py_for_each_row(tmp_path, monkeypatch
 
     monkeypatch.setattr(h5py.Dataset, "__getitem__", counted)
     assert check(H5Sequence(path), full=True).bad_rows.tolist() == list(range(100, 200))
-    assert len(failures) < 10
+    assert len(failures) <= 2  # HDF5 does not say which chunk failed, so a second try finds it
+
+
+@pytest.mark.parametrize("filters", [{"compression": 1}, THROUGH_H5PY])
+def test_a_long_read_names_the_first_row_of_the_damaged_chunk(tmp_path, filters):
+    path = write(tmp_path / "a.h5", {"chunks": (50, 16), **filters}, x=X)
+    with h5py.File(path, "a") as file:
+        file["x"].id.write_direct_chunk((150, 0), b"damaged" * 9)
+    with pytest.raises(OSError, match="Row 150 of"):
+        H5Array(path, cache=False)[:]
