@@ -21,8 +21,9 @@ on_tensorflow = pytest.mark.skipif(
 
 
 @pytest.fixture(autouse=True)
-def _no_time_limit(monkeypatch):
-    """The sizes of bundles must not depend on how busy the machine is."""
+def _bundles_of_32(monkeypatch):
+    """An epoch here takes several bundles, however busy the machine is."""
+    monkeypatch.setattr(bundles, "_MOST_BATCHES", 32)
     monkeypatch.setattr(bundles, "_MOST_SECONDS", math.inf)
 
 

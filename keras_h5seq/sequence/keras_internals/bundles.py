@@ -19,8 +19,9 @@ from keras_h5seq.sequence.batches import Batch
 
 # In bundles, `fit` was a sixth quicker on batches of 128 KiB, and no quicker on 625 KiB.
 _LARGEST_BATCH_BYTES = 2**18
-_MOST_BATCHES = 32
-_MOST_BYTES = 2**21
+# On batches of 64 KiB, `fit` was 5% quicker with 128 in a bundle than with 32.
+_MOST_BATCHES = 128
+_MOST_BYTES = 2**23
 # The model waits for the first bundle of each epoch, so batches that are slow to read go singly.
 _MOST_SECONDS = 0.01
 _AUTOTUNE = -1  # the value of `tf.data.AUTOTUNE`
