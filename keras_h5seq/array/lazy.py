@@ -36,8 +36,7 @@ class Lazy(Source):
         made_from: The arrays whose values this view's rest on. A split follows them down.
         has_pieces: Whether this very view cuts windows or patches.
         slides: Whether it cuts them at a stride that is shorter than they are.
-        keeps_samples: Whether each row is made of one whole row of what the view is made from.
-        keeps_row_numbers: Whether, moreover, that row has the same number.
+        keeps_row_numbers: Whether each row is made of the same row of each array in `made_from`.
         traces_boxes: Whether `regions_beneath` knows where the values in a part of a sample were.
     """
 
@@ -50,7 +49,6 @@ class Lazy(Source):
     made_from: Sequence[Lazy] = ()
     has_pieces = False
     slides = False
-    keeps_samples = True
     keeps_row_numbers = True
     traces_boxes = False
 
@@ -110,8 +108,12 @@ class Lazy(Source):
         return np.array([0, self.shape[0]])
 
     def regions_beneath(self, regions: Regions) -> RegionsBeneath:
-        """The regions of `made_from` that these rest on. By default they are the same regions."""
+        """The regions of other arrays that these rest on; by default, the same of `made_from`."""
         return [(source, regions) for source in self.made_from]
+
+    def keeps_samples_of(self, source: Lazy) -> bool:
+        """Whether each row is made of one whole row of `source`, which `regions_beneath` names."""
+        return self.keeps_row_numbers
 
     def dataset_names(self) -> list[Hashable]:
         """For an array that is made from no other, a name for each run between its `cuts`.

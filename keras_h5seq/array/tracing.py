@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -36,7 +37,8 @@ class Trail(NamedTuple):
     @property
     def keeps_samples(self) -> bool:
         """Whether each sample at the top is made of one whole sample at the end."""
-        return all(array.keeps_samples for array in self.arrays[:-1])
+        steps = itertools.pairwise(self.arrays)
+        return all(view.keeps_samples_of(source) for view, source in steps)
 
 
 def trace(array: Lazy, regions: Regions, *, stop_at_pieces: bool = False) -> Iterator[Trail]:

@@ -57,6 +57,7 @@ def composed(path, name):
         "pairs of windows": lambda: w.take(np.arange(50).reshape(25, 2)),
         "segments of windows": lambda: w.segments(np.arange(0, 51, 2)).pad(),
         "windows looked up": lambda: concatenate([np.arange(51)]).lookup(w, np.arange(51)),
+        "windows stitched": lambda: H5Array(path, "zeros").patches(5).stitch(w.patches(5)),
     }[name]()
 
 
@@ -75,6 +76,7 @@ def composed(path, name):
         ("pairs of windows", False),
         ("segments of windows", False),
         ("windows looked up", False),
+        ("windows stitched", False),
     ],
 )
 def test_composed_pieces_are_kept_apart(path, name, can_shuffle):
@@ -115,11 +117,22 @@ def windows_of(array, data):
     )
 
 
-def patches_of(array, data):
+def patch_options(array, data):
     rank = data.draw(st.integers(1, min(3, array.ndim - 1)))
     size = [data.draw(st.integers((n + 3) // 4, n)) for n in array.shape[1 : 1 + rank]]
     stride = [data.draw(st.integers((n + 1) // 2, n + 1)) for n in size]
-    return array.patches(size, stride=stride)
+    return {"size": size, "stride": stride}
+
+
+def patches_of(array, data):
+    return array.patches(**patch_options(array, data))
+
+
+def stitched(array, data):
+    """The values of `array`, put together again on the patches of itself or of zeros."""
+    options = patch_options(array, data)
+    base = data.draw(st.sampled_from([array, concatenate([np.zeros(array.shape, "f4")])]))
+    return base.patches(**options).stitch(array.patches(**options))
 
 
 def changed(array, data):
@@ -152,9 +165,8 @@ def segments_of(array, data):
 def chain_over(array, data):
     """A random chain of views, with windows or patches somewhere in it."""
     pieces = [windows_of, patches_of]
-    steps = data.draw(
-        st.lists(st.sampled_from([*pieces, changed, doubled, taken, segments_of]), max_size=3)
-    )
+    others = [changed, doubled, taken, segments_of, stitched]
+    steps = data.draw(st.lists(st.sampled_from(pieces + others), max_size=3))
     steps.insert(data.draw(st.integers(0, len(steps))), data.draw(st.sampled_from(pieces)))
     for step in steps:
         try:
@@ -225,6 +237,27 @@ def test_an_input_and_its_target_over_one_sample_are_split_by_position(path):
     small = one.map(lambda values: values[:, ::2, ::2])
     train, validation = H5Sequence(x=small.patches((2, 2)), y=one.patches((4, 4))).split(0.2)
     assert (train.num_samples, validation.num_samples) == (80, 20)
+
+
+@pytest.mark.parametrize("key", ["one", "b"])
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_a_stitched_array_is_split_as_the_array_that_it_equals(path, key, shuffle):
+    array = H5Array(path, key)
+    patches = array.patches((5, 5), stride=2)
+
+    def sides(x):
+        loader = H5Sequence(x=x.patches((4, 4)))
+        return [side.rows().tolist() for side in loader.split(0.3, shuffle=shuffle)]
+
+    assert sides(patches.stitch(patches)) == sides(array)
+    assert sides(patches.stitch(patches[:])) == sides(array)
+
+
+def test_stitched_patches_still_go_with_their_sample(path):
+    patches = H5Array(path, "b").patches((4, 4))
+    parts = patches.patches((3, 3))
+    train, validation = H5Sequence(x=parts.stitch(parts)).split(0.3, shuffle=True)
+    assert not set(train.rows() // 4) & set(validation.rows() // 4)
 
 
 def test_a_table_beside_a_series_may_serve_both_sides(path):

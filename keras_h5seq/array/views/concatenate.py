@@ -65,6 +65,9 @@ class Concatenated(Joined, Lazy):
         for number, where in grouped(numbers):
             yield self.parts[number], cut.pick(where).replace(branch=(*regions.branch, number))
 
+    def keeps_samples_of(self, source: Lazy) -> bool:
+        return True
+
     def unpadded(self) -> Lazy | None:
         parts = [part.unpadded() for part in self.parts]
         if not all(parts):

@@ -12,7 +12,7 @@ from keras_h5seq.array.regions import Regions
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import SourceReads
-from keras_h5seq.rows import Array, Rows, bounds_of, ceil_div, run_of
+from keras_h5seq.rows import Array, Rows, bounds_of, ceil_div, run_of, spanned
 
 
 class Patches(View):
@@ -24,7 +24,6 @@ class Patches(View):
     """
 
     has_pieces = True
-    keeps_samples = False
     keeps_row_numbers = False
     traces_boxes = True
 
@@ -108,6 +107,29 @@ class Patches(View):
             (self.base, under(regions.moved(regions.starts, head_stops))),
             (self.base, under(regions.moved(tail_starts, regions.stops))),
         ]
+
+    def lying_over(self, regions: Regions) -> Regions:
+        """The patches over some regions of `base`, each cut to its part of the region's box."""
+        if not regions.has_boxes:
+            return regions.moved(self.first_of(regions.starts), self.first_of(regions.stops))
+        rank = len(self.size)
+        regions = regions.by_row().with_box_rank(rank)
+        numbers = np.zeros(len(regions), np.int64)  # of each patch, within its sample
+        for axis, (size, stride) in enumerate(zip(self.size, self.stride, strict=True)):
+            # The last patch is moved in, so the one after a box's end may still lie over it.
+            grid_lengths = self.grids[regions.starts % len(self.grids), axis]
+            firsts = ((regions.lows[:, axis] - size) // stride).clip(0, grid_lengths - 1)
+            stops = np.minimum(regions.highs[:, axis] // stride + 2, grid_lengths)
+            counts = stops - firsts
+            regions = regions.pick(np.arange(len(regions)).repeat(counts))
+            numbers = (numbers * grid_lengths).repeat(counts) + spanned(firsts, counts)
+        rows = self.first_of(regions.starts) + numbers
+        corners = self.boxes(rows).corners
+        lows = regions.lows.copy()
+        highs = regions.highs.copy()
+        lows[:, :rank] = (lows[:, :rank] - corners).clip(0, self.size)
+        highs[:, :rank] = (highs[:, :rank] - corners).clip(0, self.size)
+        return regions.replace(lows=lows, highs=highs).moved(rows, rows + 1)
 
     def _boxes_under(self, regions: Regions) -> Regions:
         """A box in `base` for each patch of the regions."""

@@ -19,7 +19,6 @@ from keras_h5seq.rows import Array, Rows, objects
 class Segments(View):
     """Row `i` is `base[offsets[i]:offsets[i + 1]]`."""
 
-    keeps_samples = False
     keeps_row_numbers = False
     traces_boxes = True
 

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from keras_h5seq import machine
-from keras_h5seq.array.lazy import Lazy, View
+from keras_h5seq.array.lazy import Lazy, RegionsBeneath, View
+from keras_h5seq.array.regions import Regions
 from keras_h5seq.array.views.patches import Patches
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.selection import Selection
@@ -21,9 +22,11 @@ from keras_h5seq.rows import BLOCK_BYTES, Array, Rows, box_at, objects, with_tra
 class Stitched(View):
     """The samples that `patches` were cut from, made of `values` for each patch."""
 
+    traces_boxes = True
+
     def __init__(self, patches: Patches, values: Lazy) -> None:
         super().__init__(patches.base, uuid.uuid4())  # no copy of it could be known to be true
-        self._patches = patches
+        self.patches = patches
         self._values = values
         self.inputs = (values,)
         wanted = patches.shape[: 1 + len(patches.size)]
@@ -42,7 +45,7 @@ class Stitched(View):
             self.dtype = dtype
 
     def shapes(self) -> Rows:
-        leading = self._patches.shape_of(np.arange(self.shape[0]))
+        leading = self.patches.shape_of(np.arange(self.shape[0]))
         channels = np.tile(np.array(self._channels, np.int64), (len(leading), 1))
         return np.column_stack([leading, channels])
 
@@ -57,8 +60,16 @@ class Stitched(View):
     def translate(self, selection: Selection) -> SourceReads:
         return []  # the values are read in order, a block at a time
 
+    def regions_beneath(self, regions: Regions) -> RegionsBeneath:
+        """The values rest on the samples too, since they are most often predictions from them."""
+        yield self.base, regions.with_box_axes(slice(len(self.patches.size)))
+        yield self._values, self.patches.lying_over(regions)
+
+    def keeps_samples_of(self, source: Lazy) -> bool:
+        return source is self.base
+
     def _shape_of(self, sample: int) -> tuple[int, ...]:
-        return (*self._patches.shape_of(sample).tolist(), *self._channels)
+        return (*self.patches.shape_of(sample).tolist(), *self._channels)
 
     def _stitch(self, sample: int) -> Array:
         shape = self._shape_of(sample)
@@ -69,8 +80,8 @@ class Stitched(View):
             needed, f"Stitching {self.locate(sample)}", "Stitch a `select` of it."
         )
         total = np.zeros(shape, sum_dtype)
-        size = self._patches.size
-        positions = self._patches.positions(sample)
+        size = self.patches.size
+        positions = self.patches.positions(sample)
         corners = itertools.product(*(starts.tolist() for starts in positions))
         for corner, value in zip(corners, self._values_of(sample), strict=True):
             total[box_at(corner, size)] += value
@@ -86,7 +97,7 @@ class Stitched(View):
 
     def _values_of(self, sample: int) -> Iterator[Array]:
         """The value of each of a sample's patches, read a block at a time."""
-        first, stop = self._patches.first_of(np.array([sample, sample + 1])).tolist()
+        first, stop = self.patches.first_of(np.array([sample, sample + 1])).tolist()
         step = max(1, BLOCK_BYTES // max(1, self._values.row_bytes))
         for start in range(first, stop, step):
             yield from self._values[np.arange(start, min(start + step, stop))]

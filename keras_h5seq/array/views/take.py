@@ -42,7 +42,6 @@ class Taken(View):
     def __init__(self, base: Lazy, picks: Rows, digest: str) -> None:
         super().__init__(base, digest)
         self.picks = picks
-        self.keeps_samples = picks.ndim == 1
         self._digest = digest
         self.shape = (*picks.shape, *base.shape[1:])
         self.classes = base.classes
@@ -80,6 +79,9 @@ class Taken(View):
         if stacking_axes:
             regions = regions.pick(np.arange(len(regions)).repeat(self.picks[0].size))
         return [(self.base, regions.moved(rows, rows + 1))]
+
+    def keeps_samples_of(self, source: Lazy) -> bool:
+        return self.picks.ndim == 1
 
     def unpadded(self) -> Lazy | None:
         if self.picks.ndim > 1:

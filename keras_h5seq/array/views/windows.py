@@ -21,7 +21,6 @@ class Windows(View):
     """Windows over series of time steps; a series is a dataset, or one group's part of it."""
 
     has_pieces = True
-    keeps_samples = False
     keeps_row_numbers = False
     traces_boxes = True
 

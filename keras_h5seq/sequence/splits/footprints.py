@@ -9,6 +9,7 @@ import numpy as np
 from keras_h5seq.array.lazy import Lazy
 from keras_h5seq.array.regions import Regions
 from keras_h5seq.array.tracing import Trail, trace, trace_all_rows
+from keras_h5seq.array.views.stitch import Stitched
 from keras_h5seq.array.views.take import Taken
 from keras_h5seq.rows import Rows
 
@@ -29,11 +30,8 @@ class Footprints:
 
     def __init__(self, arrays: Sequence[Lazy]) -> None:
         self.arrays = arrays
-        trails = [
-            trail for array in arrays for trail in trace_all_rows(array) if trail.crosses_pieces
-        ]
-        views = dict.fromkeys(view for trail in trails for view in trail.arrays)
-        self.pieces = [view for view in views if view.has_pieces]
+        trails = [trail for array in arrays for trail in trace_all_rows(array) if pieces_on(trail)]
+        self.pieces = list(dict.fromkeys(view for trail in trails for view in pieces_on(trail)))
         self._dataset_starts: dict[Hashable, int] = {}
         self._starts_by_root: dict[Lazy, Rows] = {}
         row_count = 0
@@ -64,6 +62,12 @@ class Footprints:
             starts = [self._dataset_starts.get(name, _UNWATCHED) for name in root.dataset_names()]
             self._starts_by_root[root] = np.array(starts)
         return self._starts_by_root[root]
+
+
+def pieces_on(trail: Trail) -> list[Lazy]:
+    """The windows and patches on a trail, but for patches that `stitch` puts together again."""
+    put_together = [view.patches for view in trail.arrays if isinstance(view, Stitched)]
+    return [view for view in trail.arrays if view.has_pieces and view not in put_together]
 
 
 def _without_side_tables(trails: list[Trail]) -> list[Trail]:

@@ -11,7 +11,7 @@ from keras_h5seq.array.tracing import trace, trace_all_rows
 from keras_h5seq.array.views.patches import Patches
 from keras_h5seq.order.members import RowRanges
 from keras_h5seq.rows import Rows, spanned
-from keras_h5seq.sequence.splits.footprints import Footprints
+from keras_h5seq.sequence.splits.footprints import Footprints, pieces_on
 
 
 class _Found(NamedTuple):
@@ -75,7 +75,8 @@ def _patches_among(footprints: Footprints, rows: Rows) -> list[_Found]:
 
 def _has_separate_samples(patches: Patches) -> bool:
     """False if the samples are sliding windows or patches, which only a cut can keep apart."""
-    return not any(view.slides for trail in trace_all_rows(patches.base) for view in trail.arrays)
+    trails = trace_all_rows(patches.base)
+    return not any(view.slides for trail in trails for view in pieces_on(trail))
 
 
 def _origins(footprints: Footprints, patches: Patches, samples: Rows) -> Rows:
