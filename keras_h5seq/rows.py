@@ -114,9 +114,7 @@ def native_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 def in_native_order(values: Array) -> Array:
     """`values` in this machine's byte order."""
-    if values.dtype.isnative:
-        return values
-    return values.astype(values.dtype.newbyteorder("="))
+    return values.astype(native_dtype(values.dtype), copy=False)
 
 
 def with_trailing_axes(values: Array, rank: int) -> Array:

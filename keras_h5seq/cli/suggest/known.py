@@ -135,8 +135,9 @@ def _is_label(column: object, columns: Sequence[object]) -> bool:
     if not LABEL.search(name):
         return False
     with_x = _LONE_Y.sub("x", name)
-    is_coordinate = with_x != name and any(str(other).lower() == with_x for other in columns)
-    return not is_coordinate or bool(LABEL.search(with_x))
+    if LABEL.search(with_x):
+        return True  # more than a "y" speaks for it, as in "target_y"
+    return with_x not in [str(other).lower() for other in columns]
 
 
 def _ranked(names: Iterable[str], categorical: list[str]) -> list[str]:

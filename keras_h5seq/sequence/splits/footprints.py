@@ -76,15 +76,21 @@ def _without_side_tables(trails: list[Trail]) -> list[Trail]:
     An example is the climatology in `(series - climatology.take(day_of_year)).windows(10)`. Like
     the table of a `lookup`, it is meant to serve both sides of a split.
     """
+    # A trail's branch names its part at each `concatenate`. Two trails serve the same rows if one
+    # branch begins with the other.
     main_branches = {trail.regions.branch for trail in trails if not _repeats_rows(trail)}
-    ways_to_main = {start for branch in main_branches for start in _beginnings(branch)}
+    beginnings_of_main = {start for branch in main_branches for start in _beginnings(branch)}
 
-    def is_side_table(trail: Trail) -> bool:
-        branch = trail.regions.branch
-        is_beside_main = branch in ways_to_main or not main_branches.isdisjoint(_beginnings(branch))
-        return is_beside_main and _repeats_rows(trail)
+    def is_beside_main(branch: tuple[int, ...]) -> bool:
+        if branch in beginnings_of_main:
+            return True
+        return any(start in main_branches for start in _beginnings(branch))
 
-    return [trail for trail in trails if not is_side_table(trail)]
+    return [
+        trail
+        for trail in trails
+        if not _repeats_rows(trail) or not is_beside_main(trail.regions.branch)
+    ]
 
 
 def _repeats_rows(trail: Trail) -> bool:

@@ -6,12 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_h5seq.array.regions import WHOLE, Regions
+from keras_h5seq.array.regions import Regions
 from keras_h5seq.array.tracing import trace, trace_all_rows
 from keras_h5seq.array.views.patches import Patches
 from keras_h5seq.order.members import RowRanges
 from keras_h5seq.rows import Rows, spanned
 from keras_h5seq.sequence.splits.footprints import Footprints, pieces_on
+
+# Larger than any stored row's number, so that the lowest of several origins is a real one.
+_NO_ORIGIN = np.iinfo(np.int64).max
 
 
 class _Found(NamedTuple):
@@ -31,7 +34,7 @@ def samples_of(footprints: Footprints, rows: Rows) -> Rows | None:
     if not all_found:
         return None
     numbers = -1 - np.arange(len(rows))
-    origins = np.full(len(rows), WHOLE)
+    origins = np.full(len(rows), _NO_ORIGIN)
     first_number = 0
     for patches, positions, samples in all_found:
         is_new = numbers[positions] < 0
@@ -39,7 +42,7 @@ def samples_of(footprints: Footprints, rows: Rows) -> Rows | None:
         origins[positions[is_new]] = _origins(footprints, patches, samples[is_new])
         first_number += patches.base.shape[0]
 
-    has_origin = origins < WHOLE
+    has_origin = origins < _NO_ORIGIN
     distinct, places = np.unique(origins[has_origin], return_inverse=True)
     lowest_numbers = np.full(len(distinct), first_number)
     np.minimum.at(lowest_numbers, places, numbers[has_origin])
@@ -80,9 +83,9 @@ def _has_separate_samples(patches: Patches) -> bool:
 
 
 def _origins(footprints: Footprints, patches: Patches, samples: Rows) -> Rows:
-    """The first stored row beneath each sample, or `WHOLE` if the sample is itself a patch."""
+    """The first stored row beneath each sample, or `_NO_ORIGIN` if the sample is itself a patch."""
     distinct, places = np.unique(samples, return_inverse=True)
-    first_rows = np.full(len(distinct), WHOLE)
+    first_rows = np.full(len(distinct), _NO_ORIGIN)
     for trail in footprints.beneath(patches.base, Regions.of_rows(distinct, distinct + 1)):
         if not trail.regions.has_boxes:
             np.minimum.at(first_rows, trail.regions.owners, trail.regions.starts)
