@@ -21,7 +21,10 @@ from benchmarks.training import InMemory
 
 BATCH_SIZE = 256
 ROUNDS = 5
-ROUNDS_ON_MANY_FILES = 11
+# An epoch's time varies by a third, and the closest target is 10%.
+ROUNDS_ON_MANY_FILES = 25
+# The releases and the bare `PyDataset` have no target.
+ROUNDS_OF_A_COMPARISON = 3
 
 
 def small_dense_model(width):
@@ -64,9 +67,11 @@ def fit_on_many_files(folder, scale, packages):
     model = small_dense_model(64)
     fit(model, x, y)  # builds the model's graphs
     times = {name: [] for name in contenders}
-    for _ in range(ROUNDS_ON_MANY_FILES if scale == 1 else 1):
+    judged = ["arrays", *((count, NOW) for count in targets)]
+    for turn in range(ROUNDS_ON_MANY_FILES if scale == 1 else 1):
         for name, data in contenders.items():
-            times[name] += seconds_of_epochs(model, lambda data=data: data)
+            if name in judged or turn < ROUNDS_OF_A_COMPARISON:
+                times[name] += seconds_of_epochs(model, lambda data=data: data)
     over_arrays = paired_ratios("arrays", times, contenders)
     for count, target in targets.items():
         ratios = {name: over_arrays[count, name] for name in packages}

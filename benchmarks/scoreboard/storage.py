@@ -16,7 +16,7 @@ BATCH_SIZE = 256
 FLOATS_IN_A_ROW = 625
 COLD_ROUNDS = 5
 # A slow release takes several times as long for each round.
-COLD_ROUNDS_OF_A_RELEASE = 3
+COLD_ROUNDS_OF_A_RELEASE = 1
 
 
 def first_epoch_over(reading_seconds, package, files, most):
