@@ -41,11 +41,12 @@ def race(contenders, before_each=None, rounds=ROUNDS):
     return {name: statistics.median(values) for name, values in rates.items()}
 
 
-def rates_by_turn(contenders, before_each=None, rounds=ROUNDS, seconds_a_turn=SECONDS_A_TURN):
+def rates_by_turn(contenders, before_each=None, rounds=ROUNDS, seconds_a_turn=None):
     """The rows per second of each contender in each round.
 
     They take turns, so that a change in the machine's speed falls on all alike.
     """
+    seconds_a_turn = seconds_a_turn or SECONDS_A_TURN  # which `--smoke` shortens
     rates = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, read in contenders.items():
