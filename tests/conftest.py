@@ -45,6 +45,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if not any(map(item.get_closest_marker, ("keras", "once", "slow"))):
             item.add_marker(pytest.mark.quick)
+    # Whole programs take longest. If one came last, the other test processes would wait for it.
+    items.sort(key=lambda item: not item.get_closest_marker("once"))
 
 
 @pytest.fixture
