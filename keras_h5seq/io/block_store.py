@@ -34,6 +34,8 @@ _TRAILER = struct.Struct("<q16s64s")
 
 # Held from asking for room until it is used, so that threads cannot overdraw it together.
 _spending = threading.Lock()
+# Held from finding blocks free until they are claimed. Two processes may still claim the same.
+_claiming = threading.Lock()
 
 
 class BlockStore(ByteSource):
@@ -156,8 +158,9 @@ class BlockStore(ByteSource):
 
         A claim lapses after `seconds`. Claims only save repeated work: values never depend on them.
         """
-        free: Rows = blocks[self._claims[blocks] <= time.time()]
-        self._claims[free] = int(time.time()) + seconds
+        with _claiming:
+            free: Rows = blocks[self._claims[blocks] <= time.time()]
+            self._claims[free] = int(time.time()) + seconds
         return free
 
     def unclaim(self, blocks: Rows) -> None:
@@ -243,6 +246,7 @@ def _checksum(content: Any) -> int:
 
 
 @system.after_fork
-def _renew_lock() -> None:
-    global _spending
+def _renew_locks() -> None:
+    global _spending, _claiming
     _spending = threading.Lock()
+    _claiming = threading.Lock()

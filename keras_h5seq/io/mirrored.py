@@ -234,10 +234,16 @@ class MirroredFile(File):
         return np.setdiff1d(lacking, list(held), assume_unique=True)
 
     def claim(self, wanted: Rows, seconds: int = pages.CLAIM_SECONDS) -> Rows:
-        """Those of the pages that no one else is fetching, which the caller now must."""
+        """Those of the pages that no one else has fetched or is fetching. The caller now must."""
         if mirror := self.mirror():
-            return mirror.claim(wanted, seconds)
-        return np.array(pages.claim(self._name, wanted.tolist(), seconds), np.int64)
+            claimed = mirror.claim(wanted, seconds)
+        else:
+            claimed = np.array(pages.claim(self._name, wanted.tolist(), seconds), np.int64)
+        # Another thread may have fetched some since the caller found them absent.
+        absent = self.absent(claimed)
+        if len(absent) < len(claimed):
+            self._unclaim(np.setdiff1d(claimed, absent))
+        return absent
 
     def fetch(self, claimed: Rows) -> dict[int, bytes]:
         """Ask the server for these pages. Returns those of them that went to memory."""
@@ -251,11 +257,14 @@ class MirroredFile(File):
                 if len(contents) < len(spans):
                     break
         finally:
-            if mirror := self.mirror():
-                mirror.unclaim(claimed)
-            else:
-                pages.unclaim(self._name, claimed.tolist())
+            self._unclaim(claimed)
         return held
+
+    def _unclaim(self, claimed: Rows) -> None:
+        if mirror := self.mirror():
+            mirror.unclaim(claimed)
+        else:
+            pages.unclaim(self._name, claimed.tolist())
 
     def _spans_of(self, wanted: Rows) -> list[ByteSpan]:
         ends = np.minimum((wanted + 1) * PAGE, self.size)
