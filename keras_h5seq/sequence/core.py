@@ -52,13 +52,23 @@ class Progress:
 
 @dataclasses.dataclass(frozen=True)
 class Core:
-    """A loader's state. It is replaced whole at each change, so that copies stay independent."""
+    """A loader's state. It is replaced whole at each change, so that copies stay independent.
+
+    Attributes:
+        first_drawn_seed: Under `seed=None`, the seed that was drawn as the loader was made.
+    """
 
     manager: WorkerManager  # first, and so dropped first: workers end before their files go
     sources: Sources
     row_order: RowOrder
     progress: Progress
     is_training: bool = True
+    first_drawn_seed: int | None = None
+
+    @property
+    def draws_seeds(self) -> bool:
+        """Whether the loader was made with `seed=None`."""
+        return self.first_drawn_seed is not None
 
     @cached_property
     def epoch(self) -> int:

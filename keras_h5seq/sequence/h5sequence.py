@@ -19,12 +19,13 @@ from keras_h5seq.order.members import Members, member_rows, pick
 from keras_h5seq.order.row_order import Bucketing, RowOrder
 from keras_h5seq.order.span import Position
 from keras_h5seq.rows import Rows
-from keras_h5seq.sequence import batches, loops, statistics
+from keras_h5seq.sequence import batches, loops, seeds, statistics
 from keras_h5seq.sequence.batches import Batch
 from keras_h5seq.sequence.core import (
     Core,
     Loader,
     Progress,
+    change,
     default_hook,
     is_initialised,
     overrides,
@@ -76,7 +77,8 @@ class H5Sequence(Loader):
         sample_weight: Weights for the loss, in the same forms.
         batch_size: Rows in a batch.
         shuffle: Whether to draw a new uniform permutation of all rows for each epoch.
-        seed: Sets the row order and the `rng` of `preprocess`. Nothing else does.
+        seed: Sets the row order and the `rng` of `preprocess`. With None, each `fit` draws a new
+            seed from the generator that `keras.utils.set_random_seed` sets, as it does on arrays.
         drop_remainder: Whether training leaves out a short last batch.
         steps_per_epoch: Makes an epoch this many batches, cut from an endless chain of passes.
         block_size: Shuffles runs of this many neighbouring rows, for small rows on slow disks.
@@ -99,7 +101,7 @@ class H5Sequence(Loader):
         *,
         batch_size: int = 32,
         shuffle: bool = True,
-        seed: int = 0,
+        seed: int | None = 0,
         drop_remainder: bool = False,
         steps_per_epoch: int | None = None,
         block_size: int = 1,
@@ -117,6 +119,9 @@ class H5Sequence(Loader):
         setting_of(self)  # which checks those three
         if steps_per_epoch is not None:
             steps_per_epoch = arguments.integer("steps_per_epoch", steps_per_epoch, minimum=1)
+        drawn_seed = None
+        if seed is None:
+            seed = drawn_seed = seeds.draw_seed()
         # The arguments are checked before any file is opened, and the rows are filled in after.
         row_order = RowOrder(
             members=range(0),
@@ -140,7 +145,9 @@ class H5Sequence(Loader):
         )
         sources = Sources(parts)
         row_order = _validated(row_order.replace(members=range(sources.num_rows)), sources)
-        self._core = Core(WorkerManager(), sources, row_order, Progress(Position(0)))
+        self._core = Core(
+            WorkerManager(), sources, row_order, Progress(Position(0)), first_drawn_seed=drawn_seed
+        )
         if shuffle and block_size > 1 and batch_size < _FEWEST_RUNS * block_size:
             notify.warn(
                 f"With block_size={block_size}, a batch of {batch_size} holds fewer than "
@@ -239,12 +246,14 @@ class H5Sequence(Loader):
 
     @property
     def seed(self) -> Any:
-        """The seed of the row order and of `rng`. A new seed holds from the next loop."""
+        """The seed in use, for the row order and `rng`. A new seed holds from the next loop."""
         return self._get_setting("seed")
 
     @seed.setter
     def seed(self, seed: int) -> None:
         self._set_setting("seed", seed, functools.partial(arguments.integer, minimum=0))
+        if seed is not None and is_initialised(self):
+            change(self, first_drawn_seed=None)
 
     # Epochs
 
@@ -359,7 +368,7 @@ class H5Sequence(Loader):
         """
         self._require_fixed_rows("split")
         rules = rules_of(self, shuffle, stratify, groups)
-        row_order = self._core.row_order
+        row_order = seeds.order_for_splits(self._core)
         train, validation = split_members(self._sources, row_order, validation_split, rules)
         return self._pair_of_views(train, validation)
 
@@ -378,7 +387,7 @@ class H5Sequence(Loader):
         self._require_fixed_rows("folds")
         count = arguments.integer("count", count, minimum=2)
         rules = rules_of(self, shuffle, stratify, groups)
-        pairs = fold_members(self._sources, self._core.row_order, count, rules)
+        pairs = fold_members(self._sources, seeds.order_for_splits(self._core), count, rules)
         return [self._pair_of_views(train, validation) for train, validation in pairs]
 
     def bucket(self: Self, count: int = 8) -> Self:
@@ -403,7 +412,8 @@ class H5Sequence(Loader):
         Args:
             weights: One for each row, or "balanced" to draw each class equally often.
         """
-        return self._view(weighting.resampled(self, weights))
+        row_order = weighting.resampled(self, weights)
+        return self._view(seeds.with_fresh_seed(self._core, row_order))
 
     def mix(
         self: Self,
@@ -422,7 +432,8 @@ class H5Sequence(Loader):
             together: Rows come in runs of so many of one label, as for P x K batches.
         """
         together = arguments.integer("together", together, minimum=1)
-        return self._view(weighting.mixed(self, by, shares, together))
+        row_order = weighting.mixed(self, by, shares, together)
+        return self._view(seeds.with_fresh_seed(self._core, row_order))
 
     def shard(self: Self, index: int, count: int) -> Self:
         """A view with share `index` of `count` of each epoch's shuffle, all of the same length.
@@ -433,6 +444,7 @@ class H5Sequence(Loader):
         count = arguments.integer("count", count, minimum=1)
         if index >= count:
             raise ValueError(f"`index` must be less than count={count}, but got {index}.")
+        seeds.require_fixed_seed(self._core, "shard()")
         row_order = self._core.row_order
         shards = (*row_order.shards, (index, count))
         return self._view(row_order.replace(shards=shards))

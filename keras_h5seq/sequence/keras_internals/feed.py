@@ -10,6 +10,7 @@ import keras
 
 from keras_h5seq.order.row_order import RowOrder
 from keras_h5seq.order.span import Position, Span
+from keras_h5seq.sequence import seeds
 from keras_h5seq.sequence.core import (
     Loader,
     Progress,
@@ -22,6 +23,7 @@ from keras_h5seq.sequence.core import (
 from keras_h5seq.sequence.keras_internals.bundles import bundle_size, fed_in_bundles
 from keras_h5seq.sequence.keras_internals.lifecycle import Call
 from keras_h5seq.sequence.keras_internals.probes import bucket_samples
+from keras_h5seq.sequence.keras_internals.repeats import warn_if_draws_repeat
 from keras_h5seq.sequence.keras_internals.spans import scoring_span, training_span, warn_about_call
 from keras_h5seq.sequence.runs import Run
 from keras_h5seq.sequence.serving import Loop, Steps, finish_epoch, prepare, take_without_prefetch
@@ -64,6 +66,10 @@ class KerasDataset(keras.utils.PyDataset):
         self._counter: FitCounter | None = None
         self._shapes_to_show: list[Any] = []
         self._error: Exception | None = None
+        if call.share.count > 1:
+            seeds.require_fixed_seed(core_of(loader), "keras.distribution on several processes")
+        if self._is_training:
+            seeds.begin_fit(loader, call.initial_epoch)
         self._span = self._next_span()
         prepare(loader)
         warn_about_call(call, self._span, core_of(loader).row_order)
@@ -115,6 +121,7 @@ class KerasDataset(keras.utils.PyDataset):
             if self._next_span().length <= 0:  # resumed just after an epoch's last batch
                 finish_epoch(loader)
             loader.on_epoch_begin()
+            warn_if_draws_repeat(call.model, loader)
         prepare(loader)
         span = self._span = self._next_span()
         self._error = None

@@ -59,6 +59,7 @@ class Call:
         # Not the frame itself, which would keep all that the call has made alive.
         self._frame = (id(frame), frame.f_code)
         self._thread = threading.get_ident()
+        self.initial_epoch = int(frame.f_locals.get("initial_epoch") or 0)
         self.epochs = _epochs_in(frame)
         self.kind = kind
         self.wants_shuffle = adapter.shuffle is True
@@ -66,6 +67,10 @@ class Call:
         self.steps_per_execution: int = iterator.steps_per_execution
         self.share = _share_of(adapter)
         self._steps = 0
+
+    @property
+    def model(self) -> keras.Model:
+        return self._model()
 
     def install(self, dataset: Any, on_error: Callable[[BaseException], None]) -> None:
         """Have Keras read all of `dataset` in order. `on_error` gets what ends a loop early."""
@@ -128,7 +133,7 @@ class Call:
         frames = _stack()
         if error:
             frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-        has_stopped = getattr(self._model(), "stop_training", False)
+        has_stopped = getattr(self.model, "stop_training", False)
         if has_stopped or _is_under("on_train_batch_end", frames):
             return self._steps_begun()
         return max(0, self._steps_begun() - self.steps_per_execution)

@@ -37,17 +37,18 @@ def restore(loader: Loader, state: Any, strict: bool) -> None:
     """What `set_state` does."""
     core = core_of(loader)
     state = _in_present_version(state, core.row_order)
-    misfit = _misfit(state, core)
-    if not misfit:
-        _resume(loader, core.row_order, state)
-    elif strict:
+    row_order = core.row_order
+    if core.draws_seeds:
+        row_order = row_order.replace(seed=arguments.integer("seed", state["seed"], minimum=0))
+    misfit = _misfit(state, dataclasses.replace(core, row_order=row_order))
+    if misfit and strict:
         raise ValueError(f"{misfit} {_AFRESH}")
+    change(loader, row_order=row_order)
+    if misfit:
+        progress = Progress(Position(state["epoch"]), is_resumed=True)
+        change(loader, row_order=row_order.without_recut(), progress=progress)
     else:
-        change(
-            loader,
-            row_order=core.row_order.without_recut(),
-            progress=Progress(Position(state["epoch"])),
-        )
+        _resume(loader, row_order, state)
 
 
 def set_row_order(loader: Loader, row_order: RowOrder) -> None:
@@ -197,9 +198,12 @@ def _misfit(state: dict[str, Any], core: Core) -> str | None:
             f"loader has steps_per_epoch={row_order.steps}. Give one to both runs, or to neither."
         )
     if "rows" in state and state["rows"] != fingerprints.of_rows(row_order):
+        remedy = "Give each view a state and a backup folder of its own."
+        if core.draws_seeds:
+            remedy += " Under seed=None, only keras.utils.set_random_seed repeats a shuffled split."
         return (
             "This state was saved on a view of other rows, such as another fold, split or subset. "
-            "Give each view a state and a backup folder of its own."
+            f"{remedy}"
         )
     if "data" in state and state["data"] != fingerprints.of_data(core.sources):
         return (
