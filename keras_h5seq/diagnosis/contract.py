@@ -181,7 +181,8 @@ def _check_evaluation(view: H5Sequence) -> None:
         _require(
             all(_is_same(leaf, other[name]) for name, leaf in one.items()),
             "`preprocess` draws from `rng` in evaluation, so one model would score differently "
-            "from epoch to epoch. Augment only `if training`.",
+            "from epoch to epoch. Augment only `if training`, and where evaluation should augment "
+            "too, pass it loader.ordered(training=True).",
         )
 
 

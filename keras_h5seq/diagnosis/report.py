@@ -142,7 +142,8 @@ def _label_problems(
         has_sample_weights or row_order.draw or row_order.mix
     ):  # which may even the classes out
         yield from data_checks.imbalanced(name, classes)
-    if loader.training and not row_order.is_random and data_checks.is_sorted(classes):
+    trains_unshuffled = loader.training and not (row_order.is_random or row_order.is_ordered)
+    if trains_unshuffled and data_checks.is_sorted(classes):
         yield (
             f"The labels in `{name}` are sorted and shuffling is off, so each batch holds few "
             "classes and the model will forget the others. Pass shuffle=True to the loader."

@@ -185,7 +185,8 @@ class H5Sequence(Loader):
         Args:
             batch: `(x,)`, `(x, y)` or `(x, y, sample_weight)` as stored, yours to change in place.
             rng: The only source of randomness that keeps batches reproducible.
-            training: False under `predict`, `evaluate` and `ordered()`.
+            training: False under `predict` and `evaluate`, and in an `ordered()` view, unless
+                that view is `ordered(training=True)`.
 
         Returns:
             A batch of the same number of rows.
@@ -331,10 +332,17 @@ class H5Sequence(Loader):
 
     # Views
 
-    def ordered(self: Self, *, drop_remainder: bool = False) -> Self:
-        """A view with each row once, in order, and `training=False`."""
+    def ordered(self: Self, *, drop_remainder: bool = False, training: bool = False) -> Self:
+        """A view with each row once, in order.
+
+        Args:
+            drop_remainder: Whether to leave out a short last batch.
+            training: What `preprocess` is told. With True it augments, and each whole pass of
+                `predict` or `evaluate` moves the view on to the next epoch's draws.
+        """
         row_order = self._core.row_order.ordered(arguments.flag("drop_remainder", drop_remainder))
-        return view_of(self, _validated(row_order, self._sources), is_training=False)
+        is_training = arguments.flag("training", training)
+        return view_of(self, _validated(row_order, self._sources), is_training=is_training)
 
     def subset(self: Self, indices: slice | ArrayLike) -> Self:
         """A view of the rows at a slice, index list or mask of positions in this view."""

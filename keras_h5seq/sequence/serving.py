@@ -204,6 +204,13 @@ def prepare(loader: Loader) -> None:
     core.sources.prepare(core.row_order)
 
 
+def finish_scoring(loader: Loader) -> None:
+    """After a whole pass of predictions, give an `ordered(training=True)` view its next draws."""
+    core = core_of(loader)
+    if core.row_order.is_ordered and core.is_training:
+        loader.epoch += 1
+
+
 def finish_epoch(loader: Loader) -> None:
     """Call the loader's `on_epoch_end`, and make up for an override that does not move on."""
     epoch = loader.epoch

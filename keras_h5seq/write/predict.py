@@ -16,7 +16,7 @@ from keras_h5seq.rows import Array
 from keras_h5seq.sequence import nests
 from keras_h5seq.sequence.core import core_of
 from keras_h5seq.sequence.h5sequence import H5Sequence
-from keras_h5seq.sequence.serving import prepare
+from keras_h5seq.sequence.serving import finish_scoring, prepare
 from keras_h5seq.write import output
 
 
@@ -69,6 +69,7 @@ def predict_to_h5(
                 f"The loader gave {start:,} rows for its {count:,}. Keep the row count in "
                 "`__getitem__`."
             )
+    finish_scoring(view)
     return keras.tree.pack_sequence_as(results, [H5Array(target, key) for key in _by_key(results)])
 
 

@@ -21,12 +21,19 @@ from keras_h5seq.sequence.core import (
     view_of,
 )
 from keras_h5seq.sequence.keras_internals.bundles import bundle_size, fed_in_bundles
-from keras_h5seq.sequence.keras_internals.lifecycle import Call
+from keras_h5seq.sequence.keras_internals.lifecycle import Call, is_resetting
 from keras_h5seq.sequence.keras_internals.probes import bucket_samples
 from keras_h5seq.sequence.keras_internals.repeats import warn_if_draws_repeat
 from keras_h5seq.sequence.keras_internals.spans import scoring_span, training_span, warn_about_call
 from keras_h5seq.sequence.runs import Run
-from keras_h5seq.sequence.serving import Loop, Steps, finish_epoch, prepare, take_without_prefetch
+from keras_h5seq.sequence.serving import (
+    Loop,
+    Steps,
+    finish_epoch,
+    finish_scoring,
+    prepare,
+    take_without_prefetch,
+)
 
 
 class FitCounter:
@@ -51,7 +58,7 @@ class KerasDataset(keras.utils.PyDataset):
     """Serves a span of steps in each of Keras's epochs, and tells Keras that it needs no workers.
 
     For training that is the loader itself, which is advanced once for each epoch really trained.
-    For all else it is the `ordered()` view, and the loader is left alone.
+    For all else it is the `ordered()` view, and only `ordered(training=True)` is advanced.
     """
 
     def __init__(self, loader: Loader, call: Call) -> None:
@@ -135,9 +142,18 @@ class KerasDataset(keras.utils.PyDataset):
     def on_epoch_end(self) -> None:
         self._is_building = False
         self._shapes_to_show = []
-        was_reading = self._stop_reading()
-        if not was_reading or not self._is_training:
+        if not self._stop_reading():
             return
+        if self._is_training:
+            self._finish_training_span()
+        elif self._has_scored_all_rows():
+            finish_scoring(self._loader)
+
+    def _has_scored_all_rows(self) -> bool:
+        steps = self._call.steps_per_epoch or self._span.length
+        return steps >= self._span.length and not is_resetting()
+
+    def _finish_training_span(self) -> None:
         loader = self._loader
         end = self._span.after(self._span.length)
         for _ in range(end.epoch - self._span.start.epoch):

@@ -178,6 +178,11 @@ def keras_function_reading(loader: Loader) -> str | None:
     return frames[0].f_code.co_name
 
 
+def is_resetting() -> bool:
+    """Whether Keras is giving up a pass, as it does after taking a batch to build the model."""
+    return _is_under("reset", _stack())
+
+
 def warn_unrecognised() -> None:
     notify.warn(
         f"keras_h5seq does not recognise how Keras {keras.__version__} reads datasets, so this "
