@@ -13,6 +13,7 @@ from keras_h5seq.order.row_order import RowOrder
 from keras_h5seq.order.span import Position
 from keras_h5seq.properties import cached_property
 from keras_h5seq.sequence.sources import Sources
+from keras_h5seq.sequence.timings import Stopwatch
 from keras_h5seq.workers.job import Setting
 from keras_h5seq.workers.manager import WorkerManager
 
@@ -56,6 +57,7 @@ class Core:
 
     Attributes:
         first_drawn_seed: Under `seed=None`, the seed that was drawn as the loader was made.
+        stopwatch: That of the latest training epoch, or else of the latest loop.
     """
 
     manager: WorkerManager  # first, and so dropped first: workers end before their files go
@@ -64,6 +66,7 @@ class Core:
     progress: Progress
     is_training: bool = True
     first_drawn_seed: int | None = None
+    stopwatch: Stopwatch | None = None
 
     @property
     def draws_seeds(self) -> bool:
@@ -112,6 +115,13 @@ def note_progress(loader: Loader, **changes: Any) -> None:
     change(loader, progress=dataclasses.replace(loader._core.progress, **changes))
 
 
+def note_stopwatch(loader: Loader, stopwatch: Stopwatch) -> None:
+    """Have `loader.timings` follow a new loop, unless that would hide a training epoch."""
+    latest = loader._core.stopwatch
+    if stopwatch.is_training or latest is None or not latest.is_training:
+        change(loader, stopwatch=stopwatch)
+
+
 def view_of(loader: L, row_order: RowOrder, epoch: int | None = None, **changes: Any) -> L:
     """A loader with another row order, at the top of an epoch. It shares all else with this one."""
     # Not `copy.copy`, which would lose whatever a subclass's `__getstate__` leaves out.
@@ -119,7 +129,7 @@ def view_of(loader: L, row_order: RowOrder, epoch: int | None = None, **changes:
     view.__dict__.update(vars(loader))
     if epoch is None:
         epoch = loader._core.epoch
-    change(view, row_order=row_order, progress=Progress(Position(epoch)), **changes)
+    change(view, row_order=row_order, progress=Progress(Position(epoch)), stopwatch=None, **changes)
     return view
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, TypeVar
 
@@ -43,6 +44,7 @@ from keras_h5seq.sequence.splits import weighting
 from keras_h5seq.sequence.splits.splitting import fold_members, split_members
 from keras_h5seq.sequence.splits.units import rules_of
 from keras_h5seq.sequence.statistics import StatsOfInputs
+from keras_h5seq.sequence.timings import read_clock
 from keras_h5seq.workers.manager import WorkerManager
 
 Self = TypeVar("Self", bound="H5Sequence")
@@ -165,7 +167,9 @@ class H5Sequence(Loader):
         core = self._core
         if type(index) is not int or not 0 <= index < core.row_order.num_batches:
             index = self._checked_index(index)
+        began = time.perf_counter()
         batch, rows = core.sources.batch(core.row_order, core.epoch, index)
+        read_clock.seconds += time.perf_counter() - began
         is_numeric = core.sources.is_numeric
         if overrides(self, "preprocess"):  # making the generator costs as much as a small batch
             rng = core.row_order.preprocess_rng(core.epoch, index)
@@ -286,6 +290,22 @@ class H5Sequence(Loader):
         ```
         """
         return loops.epochs(self, arguments.integer("count", count, minimum=0))
+
+    @property
+    def timings(self) -> Any:
+        """Where the time of the latest training epoch went, or else that of the latest loop.
+
+        It has `total`, `waiting`, `reading` and `preprocessing`, in seconds. Print it to see
+        whether the data held training up. It is None before any loop.
+        """
+        if "timings" in vars(self):  # a subclass uses the name for something of its own
+            return vars(self)["timings"]
+        stopwatch = self._core.stopwatch
+        return stopwatch and stopwatch.timings()
+
+    @timings.setter
+    def timings(self, value: Any) -> None:
+        vars(self)["timings"] = value
 
     def get_state(self) -> dict[str, Any]:
         """The epoch, and how many of its batches the consumer has had, as a JSON-ready dict."""

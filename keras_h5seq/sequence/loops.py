@@ -9,7 +9,14 @@ from keras_h5seq import notify
 from keras_h5seq.order.row_order import RowOrder
 from keras_h5seq.order.span import Position, Share, Span
 from keras_h5seq.sequence.batches import Batch
-from keras_h5seq.sequence.core import Loader, change, core_of, note_progress, setting_of
+from keras_h5seq.sequence.core import (
+    Loader,
+    change,
+    core_of,
+    note_progress,
+    note_stopwatch,
+    setting_of,
+)
 from keras_h5seq.sequence.resuming.state import fit_to_share
 from keras_h5seq.sequence.runs import Run
 from keras_h5seq.sequence.serving import Loop, Steps, finish_epoch, prepare
@@ -95,6 +102,7 @@ def _batches(
         is_whole = True  # worker processes get the loader as it is now
         prepare(loader)
     with contextlib.closing(Loop(Steps(loader, counter.span), is_whole, run)) as loop:
+        note_stopwatch(loader, loop.stopwatch)
         for step in range(counter.span.length):
             batch = loop.take(step)
             counter.handed = step + 1

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import sys
+import time
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -17,6 +19,7 @@ from keras_h5seq.sequence import batches
 from keras_h5seq.sequence.core import Loader, core_of, has_hooks, overrides, setting_of, view_of
 from keras_h5seq.sequence.runs import Run
 from keras_h5seq.sequence.sources import read_order_of
+from keras_h5seq.sequence.timings import Stopwatch, read_clock
 from keras_h5seq.workers.ahead import ReadAhead
 from keras_h5seq.workers.failures import add_note
 
@@ -39,7 +42,16 @@ class Steps:
     def __len__(self) -> int:
         return self.span.length
 
-    def __call__(self, step: int) -> Any:
+    def __call__(self, step: int) -> tuple[Any, float, float]:
+        """The batch for one step, the seconds of reading it, and the seconds of all the rest."""
+        read_before = read_clock.seconds
+        began = time.perf_counter()
+        batch = self.batch(step)
+        seconds = time.perf_counter() - began
+        reading = read_clock.seconds - read_before
+        return batch, reading, seconds - reading
+
+    def batch(self, step: int) -> Any:
         """The batch for one step."""
         try:
             batch = self._make(*self.span.place(step))
@@ -115,15 +127,27 @@ class Loop:
 
     Args:
         is_whole: Whether the loop is sure to go on for long, so that reading ahead starts at once.
-        run: Keeps the prefetch for the next epoch's loop. By default it ends with this one.
+        run: Keeps the prefetch for the next epoch's loop. Only training has one. By default the
+            prefetch ends with this loop.
+        waits_since: For a consumer that is fed from another thread. It gives the time since which
+            the consumer has been waiting for a step, or infinity if it has not yet asked for it.
     """
 
-    def __init__(self, steps: Steps, is_whole: bool, run: Run | None = None) -> None:
+    def __init__(
+        self,
+        steps: Steps,
+        is_whole: bool,
+        run: Run | None = None,
+        waits_since: Callable[[int], float] | None = None,
+    ) -> None:
         core = core_of(steps.loader)
         span = steps.span
         self._steps = steps
         self._sources = core.sources
         self._setting = setting_of(steps.loader)
+        self.stopwatch = Stopwatch(self._setting, is_training=run is not None)
+        self._waits_since = waits_since
+        self._has_hooks = has_hooks(steps.loader)
         self._order = read_order_of(span.row_order, span)
         steps_taken = span.start.batches // span.share.count
         self._first = span.start.epoch * self._order.per_epoch + steps_taken
@@ -153,8 +177,14 @@ class Loop:
         self._needs_no_loader = is_alone and core.sources.is_numeric and not steps.runs_user_code()
         if is_new:
             prefetch.start()
+        # The consumer has waited for the workers to start, and for `workers="auto"` to choose.
+        self.stopwatch.latest = time.perf_counter()
+        self.stopwatch.waiting = self.stopwatch.latest - self.stopwatch.began
+        self.stopwatch.workers = self._ahead.setting
 
     def take(self, step: int) -> Any:
+        """The batch for one step."""
+        began = time.perf_counter()
         if step == self._first_step_ahead or self._prefetch.is_outdated:
             self._renew_prefetch(step)
         number = self._first + step
@@ -163,13 +193,35 @@ class Loop:
         # makes a loop over batches of 25 KB half as fast again.
         if self._needs_no_loader and (ready := self._prefetch.take_batch(number)):
             rows, lazy_values = ready
-            return batches.cast(self._sources.as_parts(lazy_values, rows), keras.config.floatx())
-        return self._ahead.take(step, end - self._first)
+            batch = batches.cast(self._sources.as_parts(lazy_values, rows), keras.config.floatx())
+            self._note_time(step, began, time.perf_counter() - began)
+            return batch
+        prefetching = time.perf_counter() - began
+        batch, reading, rest = self._ahead.take(step, end - self._first)
+        if self._has_hooks:
+            self.stopwatch.preprocessing += rest
+        else:
+            reading += rest
+        self._note_time(step, began, prefetching + reading)
+        return batch
 
     def close(self) -> None:
+        if not self._is_closed:
+            self.stopwatch.latest = time.perf_counter()
+            self.stopwatch.workers = self._ahead.setting
         self._is_closed = True
         self._ahead.close()
         self._finalizer()
+
+    def _note_time(self, step: int, began: float, reading: float) -> None:
+        """Count a request for a batch that came at the time `began`, and is answered now."""
+        stopwatch = self.stopwatch
+        now = stopwatch.latest = time.perf_counter()
+        stopwatch.reading += reading
+        if self._waits_since:
+            began = max(began, self._waits_since(step))
+        if began < now:
+            stopwatch.waiting += now - began
 
     def _new_prefetch(self, step: int) -> Prefetch:
         span = self._steps.span
@@ -195,7 +247,7 @@ def take_without_prefetch(steps: Steps, step: int) -> Any:
     span = steps.span
     with contextlib.closing(Run(core_of(steps.loader).sources, loops=0)) as run:
         run.hold_off(read_order_of(span.row_order, span))
-        return steps(step)
+        return steps.batch(step)
 
 
 def prepare(loader: Loader) -> None:

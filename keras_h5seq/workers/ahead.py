@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import sys
 import threading
 import weakref
@@ -45,6 +46,11 @@ class ReadAhead:
     @property
     def has_processes(self) -> bool:
         return self._setting.has_processes and self._manager.can_use_processes
+
+    @property
+    def setting(self) -> Setting:
+        """The workers in use, after `workers="auto"` has chosen or threads have taken over."""
+        return dataclasses.replace(self._setting, is_processes=self.has_processes)
 
     def take(self, number: int, end: int = sys.maxsize) -> Any:
         """Batch `number`. Workers go on to later batches, but only to those before `end`."""

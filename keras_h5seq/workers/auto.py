@@ -87,17 +87,9 @@ def choose(
     if len(choices) < _PASSES_TIMED:
         setting, reason = trial.run(depth)
         if setting not in choices:
-            notify.log.info("workers='auto' chose %s: %s", _in_words(setting), reason)
+            notify.log.info("workers='auto' chose %s: %s", setting, reason)
         choices.append(setting)
     return choices[-1], trial.made
-
-
-def _in_words(setting: Setting) -> str:
-    if setting.is_alone:
-        return "no workers"
-    if setting.is_processes:
-        return f"{setting.count} processes"
-    return f"{setting.count} threads"
 
 
 class _Trial:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 from typing import Any, Literal, Protocol
 
+from keras_h5seq.names import counted
+
 
 class ProcessesFailed(RuntimeError):
     """Processes cannot do this job at all, where threads could."""
@@ -21,6 +23,15 @@ class Setting:
     count: int | Literal["auto"]
     is_processes: bool
     depth: int
+
+    def __str__(self) -> str:
+        if self.count == "auto":
+            return "automatic workers"
+        if self.is_alone:
+            return "no workers"
+        if self.is_processes:
+            return counted(self.count, "process", "processes")
+        return counted(self.count, "thread")
 
     @property
     def is_alone(self) -> bool:

@@ -17,10 +17,12 @@ from keras_h5seq.sequence.core import (
     change,
     core_of,
     note_progress,
+    note_stopwatch,
     setting_of,
     view_of,
 )
 from keras_h5seq.sequence.keras_internals.bundles import bundle_size, fed_in_bundles
+from keras_h5seq.sequence.keras_internals.demand import Demand
 from keras_h5seq.sequence.keras_internals.lifecycle import Call, is_resetting
 from keras_h5seq.sequence.keras_internals.probes import bucket_samples
 from keras_h5seq.sequence.keras_internals.repeats import warn_if_draws_repeat
@@ -85,6 +87,11 @@ class KerasDataset(keras.utils.PyDataset):
             self._run = Run(core_of(loader).sources, call.epochs, call.has_ended)
             call.at_end(self._run.close)
         call.install(self, self._on_error)
+        self._demand = Demand()
+        self._waits_since = None
+        if keras.config.backend() == "tensorflow":
+            call.on_each_step(self._demand.begin_steps)
+            self._waits_since = self._demand.waits_since
         if self._suits_bundles():
             call.replace_tf_dataset(functools.partial(fed_in_bundles, size=self._next_bundle_size))
 
@@ -137,7 +144,9 @@ class KerasDataset(keras.utils.PyDataset):
         if self._is_training:
             self._counter = FitCounter(span, call)
             note_progress(loader, counter=self._counter)
-        self._loop = Loop(self._steps, is_whole=True, run=self._run)
+        self._demand.begin_epoch()
+        self._loop = Loop(self._steps, is_whole=True, run=self._run, waits_since=self._waits_since)
+        note_stopwatch(loader, self._loop.stopwatch)
 
     def on_epoch_end(self) -> None:
         self._is_building = False
@@ -181,6 +190,7 @@ class KerasDataset(keras.utils.PyDataset):
     def _next_bundle_size(self) -> int:
         if self._loop is None:
             return 1  # outside of an epoch, Keras reads only to learn the shapes
+        self._demand.begin_bundle()
         return bundle_size(self._batch_bytes())
 
     def _batch_bytes(self) -> int:

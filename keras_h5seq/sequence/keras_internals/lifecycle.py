@@ -40,7 +40,7 @@ _ADAPTER_NAMES = {
 }
 _ITERATOR_NAMES = {
     *("steps_per_epoch", "steps_per_execution", "_num_batches", "_steps_seen"),
-    *("on_epoch_begin", "on_epoch_end", "catch_stop_iteration"),
+    *("on_epoch_begin", "on_epoch_end", "catch_stop_iteration", "_enumerate_iterator"),
 }
 
 
@@ -107,6 +107,19 @@ class Call:
 
         adapter: Any = reference()
         adapter.get_tf_dataset = get_tf_dataset
+
+    def on_each_step(self, action: Callable[[int], None]) -> None:
+        """As the model begins a step, have `action` called with the epoch's steps begun so far."""
+        reference = self._iterator
+
+        def enumerate_steps() -> Iterator[Any]:
+            iterator: Any = reference()
+            for step in type(iterator)._enumerate_iterator(iterator):
+                action(iterator._steps_seen)
+                yield step
+
+        iterator: Any = reference()
+        iterator._enumerate_iterator = enumerate_steps
 
     def at_end(self, action: Callable[[], None]) -> None:
         """Have `action` called as the call returns. After an error, it may be called much later."""

@@ -34,7 +34,7 @@ def _batch_of(row: int, steps: Steps) -> Any:
     chances = (member_rows(row_order.members, "bucket()") == row).astype(np.float64)
     only_this_row = row_order.replace(shards=(), steps=1).resampled(chances)
     span = Span(only_this_row, Position(epoch), length=1, per_epoch=1)
-    return Steps(view_of(steps.loader, only_this_row, epoch), span, is_for_keras=True)(0)
+    return Steps(view_of(steps.loader, only_this_row, epoch), span, is_for_keras=True).batch(0)
 
 
 def _extremes(arrays: tuple[Any, ...]) -> tuple[Any, Any]:
