@@ -31,6 +31,7 @@ from keras_h5seq import notify
 from keras_h5seq.order.span import Share
 from keras_h5seq.sequence.core import Loader
 from keras_h5seq.sequence.keras_internals.stacks import innermost_frame
+from keras_h5seq.workers import child
 
 _CALLS = ("fit", "evaluate", "predict")
 # What the adapter's and the epoch iterator's own code must be seen to use.
@@ -206,7 +207,9 @@ def warn_unrecognised() -> None:
 
 def warn_if_wrapped() -> None:
     """Warn if Keras is scoring a shuffled loader through a dataset of the user's own."""
-    frames = list(_stack())[1:]  # a frame that held itself would keep the loader alive
+    # A forked worker's stack goes on into the call that started it, which may have ended long ago.
+    own_frames = itertools.takewhile(lambda frame: _module_of(frame) != child.__name__, _stack())
+    frames = list(own_frames)[1:]  # a frame that held itself would keep the loader alive
     calls = [frame for frame in frames if _is_keras(frame) and frame.f_code.co_name in _CALLS]
     if not calls or calls[0].f_code.co_name == "fit":
         return
