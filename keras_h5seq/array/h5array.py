@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
@@ -13,7 +14,7 @@ from keras_h5seq import arguments, machine
 from keras_h5seq.array.adapters import InMemory, lazy_from
 from keras_h5seq.array.in_memory import in_memory
 from keras_h5seq.array.lazy import Lazy
-from keras_h5seq.array.numpy_functions import called_eagerly
+from keras_h5seq.array.numpy_functions import called_eagerly, ufunc_called_eagerly
 from keras_h5seq.array.stored import open_stored
 from keras_h5seq.array.views import labels
 from keras_h5seq.array.views.concatenate import Concatenated
@@ -58,7 +59,7 @@ def _operator(ufunc: np.ufunc, is_reflected: bool = False) -> Any:
             return NotImplemented
         return array_of(lazy)
 
-    method.__doc__ = f"A lazy `np.{ufunc.__name__}`, with a scalar or another `H5Array`."
+    method.__doc__ = f"A lazy `np.{ufunc.__name__}`, with a scalar, a list or another `H5Array`."
 
     return method
 
@@ -159,6 +160,16 @@ class H5Array:
     def ndim(self) -> int:
         """The number of axes, `len(shape)`."""
         return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of values. As in a NumPy array of objects, a ragged row counts as one."""
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that `np.asarray(array).nbytes` would give, found without reading."""
+        return self.size * self.dtype.itemsize
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -264,10 +275,16 @@ class H5Array:
     __sub__ = _operator(np.subtract)
     __mul__ = _operator(np.multiply)
     __truediv__ = _operator(np.divide)
+    __floordiv__ = _operator(np.floor_divide)
+    __mod__ = _operator(np.remainder)
+    __pow__ = _operator(np.power)
     __radd__ = _operator(np.add, is_reflected=True)
     __rsub__ = _operator(np.subtract, is_reflected=True)
     __rmul__ = _operator(np.multiply, is_reflected=True)
     __rtruediv__ = _operator(np.divide, is_reflected=True)
+    __rfloordiv__ = _operator(np.floor_divide, is_reflected=True)
+    __rmod__ = _operator(np.remainder, is_reflected=True)
+    __rpow__ = _operator(np.power, is_reflected=True)
     __and__ = __rand__ = _operator(np.bitwise_and)
     __or__ = __ror__ = _operator(np.bitwise_or)
     __lt__ = _operator(np.less)
@@ -280,6 +297,12 @@ class H5Array:
 
     def __invert__(self) -> H5Array:
         return array_of(Elementwise(np.invert, [self._lazy]))
+
+    def __neg__(self) -> H5Array:
+        return array_of(Elementwise(np.negative, [self._lazy]))
+
+    def __abs__(self) -> H5Array:
+        return array_of(Elementwise(np.absolute, [self._lazy]))
 
     def __bool__(self) -> bool:
         is_mask = self._lazy.value_dtype.kind == "b"
@@ -298,6 +321,9 @@ class H5Array:
         options: dict[str, Any],
     ) -> Any:
         return called_eagerly(function, arguments, options, H5Array)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        return ufunc_called_eagerly(ufunc, method, inputs, options, H5Array)
 
     # Samples of differing shape
 

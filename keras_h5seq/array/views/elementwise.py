@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from keras_h5seq.array.lazy import Lazy, View
+from keras_h5seq.array.views.broadcast import with_list
 from keras_h5seq.array.views.lining_up import require_lined_up
 from keras_h5seq.names import as_text
 from keras_h5seq.prefetch.context import BatchContext
@@ -141,7 +142,9 @@ class _WithScalar:
 
 
 def operated(ufunc: np.ufunc, base: Lazy, other: Any, is_reflected: bool = False) -> Lazy | None:
-    """A lazy `ufunc(base, other)`; None unless `other` is a scalar or another lazy array."""
+    """A lazy `ufunc(base, other)`; None unless `other` is a scalar, a list or another lazy array."""
+    if isinstance(other, list | tuple):
+        return with_list(ufunc, base, other, is_reflected)
     if isinstance(other, numbers.Number | np.generic | str | bytes):
         return Elementwise(_WithScalar(ufunc, other, is_reflected), [base])
     if not isinstance(other, Lazy):
