@@ -25,7 +25,7 @@ from keras_h5seq.array.views.lookup import NO_DEFAULT, looked_up
 from keras_h5seq.array.views.mapped import Mapped, reshaped
 from keras_h5seq.array.views.pad import Padded
 from keras_h5seq.array.views.patches import Patches
-from keras_h5seq.array.views.segments import Segments
+from keras_h5seq.array.views.segments import segments_of
 from keras_h5seq.array.views.stitch import Stitched
 from keras_h5seq.array.views.take import take_rows
 from keras_h5seq.array.views.transpose import Transposed
@@ -338,9 +338,16 @@ class H5Array:
         """For a padded array: booleans over the axes that vary, which are True on real values."""
         return array_of(self._lazy.mask())
 
-    def segments(self, offsets: ArrayLike | H5Array) -> H5Array:
-        """A ragged array whose row `i` is `self[offsets[i]:offsets[i + 1]]`."""
-        return array_of(Segments(self._lazy, offsets))
+    def segments(
+        self, offsets: ArrayLike | H5Array, *, lengths: ArrayLike | H5Array | None = None
+    ) -> H5Array:
+        """A ragged array whose row `i` is `self[offsets[i]:offsets[i + 1]]`.
+
+        Args:
+            offsets: Where each row starts and, unless `lengths` is given, where the last ends.
+            lengths: The length of each row. Rows may then overlap, or come in any order.
+        """
+        return array_of(segments_of(self._lazy, offsets, lengths))
 
     def images(
         self,

@@ -17,32 +17,27 @@ from keras_h5seq.rows import Array, Rows, objects
 
 
 class Segments(View):
-    """Row `i` is `base[offsets[i]:offsets[i + 1]]`."""
+    """Row `i` is `base[starts[i]:stops[i]]`."""
 
     keeps_row_numbers = False
     traces_boxes = True
 
-    def __init__(self, base: Lazy, offsets: Any) -> None:
-        offsets = np.asarray(offsets)
-        if offsets.ndim != 1 or len(offsets) < 2 or offsets.dtype.kind not in "iu":
-            raise ValueError(
-                "`offsets` must be integers: where each row starts, and then where the last ends. "
-                f"But for {base.label} it is {offsets.dtype} of shape {offsets.shape}."
-            )
-        if base.is_ragged:
-            raise TypeError(f"segments() cuts a dense array, but {base.label} is ragged already.")
-        self._offsets = offsets = offsets.astype(np.int64)
-        require_ascending(offsets, base.shape[0], f"The offsets into {base.label}")
-        super().__init__(base, digest_of(offsets.tobytes()))
-        self.shape = (len(offsets) - 1,)
+    def __init__(self, base: Lazy, starts: Rows, stops: Rows) -> None:
+        super().__init__(base, digest_of((starts.tobytes(), stops.tobytes())))
+        self._starts = starts
+        self._stops = stops
+        self.shape = (len(starts),)
         self.dtype = np.dtype(object)
         self.element = base.dtype
         self.rank = len(base.shape)
-        self.catalog = base.catalog and base.catalog.renumbered(self._count_before)
+        if base.catalog and (np.diff(starts) >= 0).all():
+            self.catalog = base.catalog.renumbered(self._count_before)
+        elif base.catalog:
+            self.catalog = base.catalog.take(np.minimum(starts, base.shape[0] - 1))
 
     def shapes(self) -> Rows:
         rest = np.tile(np.array(self.base.shape[1:], np.int64), (self.shape[0], 1))
-        return np.column_stack([np.diff(self._offsets), rest])
+        return np.column_stack([self._stops - self._starts, rest])
 
     def read_rows(self, rows: Rows, context: BatchContext | None = None) -> Array:
         starts, lengths = self._spans(rows)
@@ -63,10 +58,60 @@ class Segments(View):
 
     def _spans(self, rows: Rows) -> tuple[Rows, Rows]:
         """Where each row starts in `base`, and its length."""
-        starts = self._offsets[rows]
-        return starts, self._offsets[rows + 1] - starts
+        starts = self._starts[rows]
+        return starts, self._stops[rows] - starts
 
     def _count_before(self, base_rows: Rows) -> Rows:
         """How many segments start before each row of `base`. At its end, that is all of them."""
-        counts = self._offsets[:-1].searchsorted(base_rows)
+        counts = self._starts.searchsorted(base_rows)
         return np.where(base_rows == self.base.shape[0], self.shape[0], counts)
+
+
+def segments_of(base: Lazy, offsets: Any, lengths: Any) -> Segments:
+    """What `H5Array.segments` gives, with its arguments checked."""
+    if base.is_ragged:
+        raise TypeError(f"segments() cuts a dense array, but {base.label} is ragged already.")
+    if lengths is not None:
+        return _from_lengths(base, np.asarray(offsets), np.asarray(lengths))
+    offsets = np.asarray(offsets)
+    if not _is_column_of_integers(offsets) or len(offsets) < 2:
+        raise ValueError(
+            "`offsets` must be integers: where each row starts, and then where the last ends. "
+            f"But for {base.label} it is {offsets.dtype} of shape {offsets.shape}."
+        )
+    offsets = offsets.astype(np.int64)
+    require_ascending(offsets, base.shape[0], f"The offsets into {base.label}")
+    return Segments(base, offsets[:-1], offsets[1:])
+
+
+def _from_lengths(base: Lazy, starts: Array, lengths: Array) -> Segments:
+    are_integers = _is_column_of_integers(starts) and _is_column_of_integers(lengths)
+    if not are_integers or not 0 < len(starts) == len(lengths):
+        raise ValueError(
+            "With `lengths`, both it and `offsets` must hold one integer for each row. But for "
+            f"{base.label}, `offsets` is {starts.dtype} of shape {starts.shape}, and `lengths` is "
+            f"{lengths.dtype} of shape {lengths.shape}."
+        )
+    starts = starts.astype(np.int64)
+    lengths = lengths.astype(np.int64)
+    is_outside = (starts < 0) | (lengths < 0) | (lengths > base.shape[0] - starts)
+    if is_outside.any():
+        row = int(is_outside.argmax())
+        raise ValueError(
+            f"Segments must lie within the {base.shape[0]:,} rows of {base.label}, but number "
+            f"{row:,} starts at {starts[row]:,} and has length {lengths[row]:,}. Starts count "
+            "rows, from 0."
+        )
+    stops = starts + lengths
+    has_several_datasets = base.catalog is not None and len(base.catalog.keys) > 1
+    if has_several_datasets and (starts[1:] < stops[:-1]).any():
+        raise ValueError(
+            f"The segments of {base.label} go back, as they would if each file counted its starts "
+            "from 0. If so, call segments() on each file, and join the results with concatenate(). "
+            "If the starts count through all files, sort them."
+        )
+    return Segments(base, starts, stops)
+
+
+def _is_column_of_integers(values: Array) -> bool:
+    return values.ndim == 1 and values.dtype.kind in "iu"
