@@ -16,6 +16,7 @@ from keras_h5seq import H5Array, H5Sequence, write_h5
 from keras_h5seq.array.in_memory import in_memory
 from keras_h5seq.diagnosis.contract import assert_loader_contract
 from keras_h5seq.sequence import nests
+from keras_h5seq.sequence.core import shortfall_of
 
 __all__ = ["assert_loader_contract", "assert_matches_arrays", "make_loader"]
 
@@ -76,6 +77,8 @@ def assert_matches_arrays(loader: H5Sequence, x: Any, y: Any = None) -> None:
     for name, values in expected.items():
         if len(values) != view.num_samples:
             raise AssertionError(f"The loader has {view.num_samples} rows, `{name}` {len(values)}.")
+    if shortfall := shortfall_of(view):
+        raise AssertionError(shortfall)
     start = 0
     for index in range(len(view)):
         actual = dict(nests.batch_leaves(view[index][: len(parts)]))

@@ -15,7 +15,7 @@ from keras_h5seq.array.lazy import Lazy
 from keras_h5seq.order.row_order import RowOrder
 from keras_h5seq.rows import Array, Rows
 from keras_h5seq.sequence import nests
-from keras_h5seq.sequence.core import Core, change, core_of, is_initialised
+from keras_h5seq.sequence.core import Core, change, core_of, is_initialised, shortfall_of
 
 _BATCHES_TRIED = 24
 _EPOCHS_TRIED = 2
@@ -27,12 +27,14 @@ def assert_loader_contract(loader: H5Sequence) -> None:
     It reads up to 24 batches, twice each, in two epochs and in the `ordered()` view, on a copy.
     It fails for global randomness, state changed by reading, attributes that cannot be pickled,
     inputs and targets of unequal length, shapes or dtypes that drift, random draws in evaluation,
-    and a forgotten `super()`.
+    a `__len__` that leaves rows out, and a forgotten `super()`.
     """
     __tracebackhide__ = True
     name = type(loader).__name__
     _require(is_initialised(loader), f"{name}.__init__ must call super().__init__(...).")
     twin = _as_a_worker_gets_it(loader)
+    if shortfall := shortfall_of(twin.ordered()):
+        raise AssertionError(shortfall)
     python_state = random.getstate()
     numpy_state = np.random.get_state()
     try:

@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 import keras
 
-from keras_h5seq import arguments
+from keras_h5seq import arguments, notify
+from keras_h5seq.names import counted
 from keras_h5seq.order.row_order import RowOrder
 from keras_h5seq.order.span import Position
 from keras_h5seq.properties import cached_property
@@ -161,3 +162,23 @@ def setting_of(loader: Loader) -> Setting:
         bool(loader.use_multiprocessing),
         arguments.integer("max_queue_size", loader.max_queue_size, minimum=1),
     )
+
+
+def shortfall_of(ordered: Loader) -> str | None:
+    """A message if a subclass's `__len__` stops short of an ordered view's last rows."""
+    row_order = ordered._core.row_order
+    count = ordered.num_batches
+    if count >= row_order.num_batches:
+        return None
+    left_out = row_order.num_samples - count * row_order.batch_size
+    return (
+        f"{type(ordered).__name__}.__len__ gives {count:,} batches, but {row_order.num_samples:,} "
+        f"rows make {row_order.num_batches:,}, so predict() and evaluate() leave out the last "
+        f"{counted(left_out, 'row')}. Delete `__len__`. To train on full batches only, pass "
+        "drop_remainder=True."
+    )
+
+
+def warn_of_shortfall(ordered: Loader) -> None:
+    if message := shortfall_of(ordered):
+        notify.warn(message)

@@ -14,7 +14,7 @@ from keras_h5seq.array.lazy import Lazy
 from keras_h5seq.order.row_order import RowOrder
 from keras_h5seq.rows import BLOCK_BYTES, Array, Rows
 from keras_h5seq.sequence import batches, nests
-from keras_h5seq.sequence.core import Loader, core_of, has_hooks
+from keras_h5seq.sequence.core import Loader, core_of, has_hooks, warn_of_shortfall
 from keras_h5seq.sequence.parts import LoaderSource
 from keras_h5seq.sequence.running_stats import Axis, RunningStats, Stats
 from keras_h5seq.sequence.sources import Sources
@@ -30,6 +30,7 @@ def targets_of(loader: Loader) -> Any:
     """All of `y`, as the model gets it, in the order of `ordered()`."""
     view = loader.ordered()
     if has_hooks(loader):
+        warn_of_shortfall(view)
         pieces = (_targets_in(view[index]) for index in range(len(view)))
     else:
         sources = core_of(loader).sources
@@ -91,6 +92,7 @@ def _changes_inputs(view: Loader) -> bool:
 
 def _of_batches(view: Loader, axis: Axis) -> StatsOfInputs:
     """The statistics of `x` as `preprocess` returns it."""
+    warn_of_shortfall(view)
     stats: dict[str, RunningStats] = {}
     # Where a batch keeps the shape of a padded source, the padding is left out.
     real_shapes = {

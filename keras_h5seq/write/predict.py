@@ -14,7 +14,7 @@ from keras_h5seq import arguments, notify
 from keras_h5seq.array.h5array import H5Array
 from keras_h5seq.rows import Array
 from keras_h5seq.sequence import nests
-from keras_h5seq.sequence.core import core_of
+from keras_h5seq.sequence.core import core_of, shortfall_of
 from keras_h5seq.sequence.h5sequence import H5Sequence
 from keras_h5seq.sequence.serving import finish_scoring, prepare
 from keras_h5seq.write import output
@@ -45,6 +45,8 @@ def predict_to_h5(
     filters = output.filter_options(compression)
     overwrite = arguments.flag("overwrite", overwrite)
     view = loader if core_of(loader).row_order.is_ordered else loader.ordered()
+    if shortfall := shortfall_of(view):
+        raise ValueError(shortfall)
     row_order = core_of(view).row_order
     target = os.path.expanduser(path)
     count = min(view.num_samples, len(row_order) * row_order.batch_size)

@@ -20,6 +20,7 @@ from keras_h5seq.sequence.core import (
     note_stopwatch,
     setting_of,
     view_of,
+    warn_of_shortfall,
 )
 from keras_h5seq.sequence.keras_internals.bundles import bundle_size, fed_in_bundles
 from keras_h5seq.sequence.keras_internals.demand import Demand
@@ -82,6 +83,8 @@ class KerasDataset(keras.utils.PyDataset):
         self._span = self._next_span()
         prepare(loader)
         warn_about_call(call, self._span, core_of(loader).row_order)
+        if not self._is_training:
+            warn_of_shortfall(self._ordered_view())
         self._run: Run | None = None
         if self._is_training:
             self._run = Run(core_of(loader).sources, call.epochs, call.has_ended)
