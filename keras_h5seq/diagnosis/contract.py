@@ -157,7 +157,7 @@ def _check_epoch(loader: H5Sequence, forms: dict[str, tuple[Any, ...]]) -> None:
     for index, batch in first.items():
         lengths = {name: len(leaf) if leaf.ndim else None for name, leaf in batch.items()}
         _require(
-            len(set(lengths.values())) == 1,
+            len(set(lengths.values())) == 1 or core_of(loader).sources.has_ragged,
             f"Inputs and targets must be of equal length, but in batch {index} they have {lengths} "
             "rows.",
         )

@@ -54,6 +54,12 @@ def classes_in(y: Array) -> Array | None:
 
 
 def not_finite(sample: Sample) -> Iterator[str]:
+    for name, values in sample.joined_samples.items():
+        if not np.isfinite(values).all():
+            yield (
+                f"`{name}` holds NaN or infinity. One is enough to make the loss NaN: replace them "
+                "in `preprocess`."
+            )
     for name, values in sample.arrays.items():
         for what, test in (("NaN", np.isnan), ("infinity", np.isinf)):
             bad = _in_any_place(test(values))

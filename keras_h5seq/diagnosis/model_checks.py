@@ -58,7 +58,9 @@ def scales_its_inputs(model: keras.Model) -> bool:
 
 def examine(model: keras.Model, sample: Sample) -> tuple[dict[str, Head], list[str]]:
     """The head for each array of `y`, and the problems found on the way."""
-    x = nests.mapped(lambda leaf: leaf[:_ROWS_TRIED], sample.batch[0])
+    x = sample.batch[0]
+    if not sample.joined_samples:
+        x = nests.mapped(lambda leaf: leaf[:_ROWS_TRIED], x)
     problems = []
     outputs = None
     try:

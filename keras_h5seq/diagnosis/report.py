@@ -86,6 +86,10 @@ def check(loader: H5Sequence, model: keras.Model | None = None, *, full: bool = 
             _describe(name, values, sample.is_real.get(name))
             for name, values in sample.arrays.items()
         ]
+        facts += [
+            f"`{name}` has no row for each sample, so it is checked only for NaN and infinity."
+            for name in sample.joined_samples
+        ]
         heads: dict[str, model_checks.Head] = {}
         misfits: list[str] = []
         if model is not None:

@@ -34,6 +34,8 @@ class Sample:
         stored: The numeric inputs as stored.
         is_real: For an array that is padded, which of its values are not padding. In `arrays`
             and `stored`, padding has been filled with the sample's own values.
+        joined_samples: The arrays in which `preprocess` has joined ragged samples, so that their
+            rows are not the loader's. They are not among `arrays`.
         batch: One batch as the loader gave it.
         locate: From an array's name and a row number to the file and the row there.
     """
@@ -42,6 +44,7 @@ class Sample:
     arrays: dict[str, Array]
     stored: dict[str, Array]
     is_real: dict[str, Array]
+    joined_samples: dict[str, Array]
     batch: tuple[Any, ...]
     locate: Callable[[str, int], str]
 
@@ -72,9 +75,10 @@ def take_sample(loader: Loader, damage: Damage) -> Sample:
     positions = np.concatenate([batch.positions for batch in sampled])
     order = positions.argsort()
     rows = take(damage.members, positions[order])
+    sources = core_of(loader).sources
+    joined_samples = _pop_joined_samples(sampled) if sources.has_ragged else {}
     arrays = _joined([batch.arrays for batch in sampled], order)
     stored = _joined([batch.stored for batch in sampled], order)
-    sources = core_of(loader).sources
     is_real = {}
     for name, source in sources.named:
         if not isinstance(source, Lazy) or not (unpadded := source.unpadded()):
@@ -83,7 +87,16 @@ def take_sample(loader: Loader, damage: Damage) -> Sample:
             _fill_padding(stored[name], unpadded.shapes()[rows])
         if name in arrays and arrays[name].shape[1:] == source.shape[1:]:
             is_real[name] = _fill_padding(arrays[name], unpadded.shapes()[rows])
-    return Sample(rows, arrays, stored, is_real, sampled[-1].batch, sources.locate)
+    return Sample(rows, arrays, stored, is_real, joined_samples, sampled[-1].batch, sources.locate)
+
+
+def _pop_joined_samples(sampled: list[_SampledBatch]) -> dict[str, Array]:
+    """Take the arrays without a row for each sample out of the batches. Returns their values."""
+    joined = {}
+    for name in list(sampled[0].arrays):
+        if any(len(batch.arrays[name]) != len(batch.positions) for batch in sampled):
+            joined[name] = np.concatenate([batch.arrays.pop(name).ravel() for batch in sampled])
+    return joined
 
 
 def _random_positions(loader: Loader, size: int) -> Rows:

@@ -15,8 +15,11 @@ Batch = tuple[Any, ...]
 _dtype = functools.cache(np.dtype)
 
 
-def validate_batch(result: Any, part_count: int, num_rows: int) -> Batch:
-    """What `preprocess` returned for a batch of that many parts and rows, as a batch of arrays."""
+def validate_batch(result: Any, part_count: int, num_rows: int | None) -> Batch:
+    """What `preprocess` returned for a batch of that many parts and rows, as a batch of arrays.
+
+    With None for `num_rows`, each array may have any number of rows.
+    """
     if part_count == 1 and isinstance(result, np.ndarray | dict):
         result = (result,)
     if not isinstance(result, tuple | list) or not 1 <= len(result) <= 3:
@@ -26,7 +29,12 @@ def validate_batch(result: Any, part_count: int, num_rows: int) -> Batch:
         )
     batch: Batch = nests.mapped(lambda leaf: leaf if is_sparse(leaf) else np.asarray(leaf), result)
     for name, leaf in nests.batch_leaves(batch):
-        if leaf.shape[:1] != (num_rows,):
+        if not leaf.ndim:
+            raise ValueError(
+                f"Keras needs an axis of rows in each array of a batch, but `preprocess` returned "
+                f"the scalar {leaf} as `{name}`. Return one value for each row."
+            )
+        if num_rows is not None and leaf.shape[0] != num_rows:
             raise ValueError(
                 f"`preprocess` must keep the row count, so that inputs and targets are of equal "
                 f"length, but it was given {num_rows:,} rows and returned `{name}` with shape "

@@ -174,7 +174,8 @@ class H5Sequence(Loader):
         if overrides(self, "preprocess"):  # making the generator costs as much as a small batch
             rng = core.row_order.preprocess_rng(core.epoch, index)
             result = self.preprocess(batch, rng, self.training)
-            batch = batches.validate_batch(result, len(batch), len(rows))
+            num_rows = None if core.sources.has_ragged else len(rows)
+            batch = batches.validate_batch(result, len(batch), num_rows)
             is_numeric = False
         if not is_numeric and not overrides(self, "__getitem__"):  # which may yet decode strings
             batches.require_numbers(batch, core.sources.label)
@@ -193,7 +194,8 @@ class H5Sequence(Loader):
                 that view is `ordered(training=True)`.
 
         Returns:
-            A batch of the same number of rows.
+            A batch of the same number of rows. If a source is ragged, its samples may be joined
+            instead, as graphs are into one graph.
         """
         return batch
 

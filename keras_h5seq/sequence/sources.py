@@ -68,6 +68,12 @@ def _with_text_as_objects(values: Array) -> Array:
     return values
 
 
+def _is_ragged(source: LoaderSource) -> bool:
+    if isinstance(source, Lazy):
+        return source.is_ragged
+    return source.shape[1:] == () and isinstance(source[0], np.ndarray | list)
+
+
 class Sources:
     """A loader's arrays. All its views share one.
 
@@ -78,6 +84,7 @@ class Sources:
         stored: The stored arrays beneath the sources.
         row_bytes: The bytes in one row of all sources together.
         is_numeric: Whether all sources hold numbers, so that Keras can take them as they are.
+        has_ragged: Whether the rows of any source differ in shape. `preprocess` may then join them.
     """
 
     # For each bucketed view, the sources for each of its buckets.
@@ -220,6 +227,7 @@ class Sources:
         leaves = [source for _, source in self.named]
         self.row_bytes = sum(math.prod(leaf.shape[1:]) * leaf.dtype.itemsize for leaf in leaves)
         self.is_numeric = all(leaf.dtype.kind in "biufc" for leaf in leaves)
+        self.has_ragged = any(map(_is_ragged, leaves))
         self.lazies = [leaf for leaf in leaves if isinstance(leaf, Lazy)]
         self._is_flat = self.is_numeric and all(isinstance(part, Lazy) for part in parts)
         self._narrowed = None

@@ -32,6 +32,8 @@ def targets_of(loader: Loader) -> Any:
     if has_hooks(loader):
         warn_of_shortfall(view)
         pieces = (_targets_in(view[index]) for index in range(len(view)))
+        if core_of(loader).sources.has_ragged:  # `preprocess` may give any number of rows
+            return keras.tree.map_structure(_joined, *pieces)
     else:
         sources = core_of(loader).sources
         stored = [source for _, source in nests.leaves(_targets_in(sources.parts), "y")]
@@ -68,6 +70,16 @@ def _targets_in(batch: Any) -> Any:
     if len(batch) < 2:
         raise ValueError("This loader has no targets. Pass `y`, or return one from `preprocess`.")
     return batch[_Y]
+
+
+def _joined(*pieces: Array) -> Array:
+    shapes = {piece.shape[1:] for piece in pieces}
+    if len(shapes) > 1:
+        raise ValueError(
+            f"`y` must keep its shape from batch to batch, but its rows have {sorted(shapes)[:2]}. "
+            "Pad it the same way in every call of `preprocess`."
+        )
+    return np.concatenate(pieces)
 
 
 def _read_and_cast(sources: Sources, rows: Rows, part: int) -> Any:

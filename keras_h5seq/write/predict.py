@@ -61,6 +61,8 @@ def predict_to_h5(
                 results = model.predict_on_batch(batch[0])
                 _, first_input = next(nests.batch_leaves(batch))
                 rows = range(start, start + len(first_input))
+                if core_of(view).sources.has_ragged:  # whose samples `preprocess` may have joined
+                    rows = range(start, min(start + row_order.batch_size, count))
                 for key, values in _by_key(results).items():
                     _write_rows(file, key, _storable(values), rows, count, filters)
                 start = rows.stop
