@@ -62,7 +62,17 @@ def make_loader(
 
     if cls.preprocess is H5Sequence.preprocess and cls.__getitem__ is H5Sequence.__getitem__:
         keys = nests.mapped(padded_if_ragged, keys)
-    return cls(path, *keys, **options)
+    try:
+        return cls(path, *keys, **options)
+    except TypeError as error:
+        if cls.__init__ is H5Sequence.__init__:
+            raise
+        name = cls.__name__
+        raise TypeError(
+            f"{name}(file, {', '.join(map(repr, keys))}) failed: {error}. If the class has "
+            "arguments of its own, write the file with the fixture h5_file, or with write_h5, and "
+            f"call it yourself: {name}(h5_file(images=x, labels=y))."
+        ) from error
 
 
 def assert_matches_arrays(loader: H5Sequence, x: Any, y: Any = None) -> None:

@@ -33,6 +33,7 @@ from keras_h5seq.sequence.core import (
     setting_of,
     view_of,
 )
+from keras_h5seq.sequence.describing import describe
 from keras_h5seq.sequence.keras_internals import lifecycle
 from keras_h5seq.sequence.keras_internals.backup import Backup
 from keras_h5seq.sequence.keras_internals.feed import KerasDataset
@@ -224,10 +225,25 @@ class H5Sequence(Loader):
         """The number of rows in this view."""
         return self._core.row_order.num_samples
 
+    @num_samples.setter
+    def num_samples(self, _: int) -> None:
+        raise AttributeError(
+            "`num_samples` cannot be set, because the loader counts the rows of each view itself. "
+            "Delete that line, or use another name. For fewer rows, call subset()."
+        )
+
     @property
     def training(self) -> bool:
         """Whether `preprocess` is told that it is training. False for an `ordered()` view."""
         return self._core.is_training
+
+    @training.setter
+    def training(self, _: bool) -> None:
+        raise AttributeError(
+            "`training` cannot be set, because the loader passes it to `preprocess` itself: True "
+            "under fit(), and False under predict() and evaluate(). Delete that line, or use "
+            "another name. To choose, call ordered() or ordered(training=True)."
+        )
 
     @property
     def batch_size(self) -> int:
@@ -517,15 +533,7 @@ class H5Sequence(Loader):
         self.close()
 
     def __repr__(self) -> str:
-        stored = ", ".join(
-            f"{name}: {source.shape[1:]} {source.dtype}" for name, source in self._sources.named
-        )
-        noun = "batch" if len(self) == 1 else "batches"
-        order = "shuffled" if self._core.row_order.is_random else "in order"
-        return (
-            f"<{type(self).__name__}: {self.num_samples:,} samples, {len(self):,} {noun} of "
-            f"{self.batch_size:,}, {order}; {stored}>"
-        )
+        return describe(self)
 
     # Inside
 

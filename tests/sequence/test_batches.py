@@ -122,8 +122,20 @@ def test_a_used_loader_pickles_small(tmp_path, options):
 
 def test_the_repr(path):
     assert repr(H5Sequence(path, "images", "labels")) == (
-        "<H5Sequence: 50 samples, 2 batches of 32, shuffled; x: (3,) float64, y: () int64>"
+        "<H5Sequence: 50 samples, 2 batches of 32, shuffled, epoch 0, no workers; "
+        "stored x: (3,) float64, y: () int64>"
     )
+
+
+def test_the_repr_tells_views_apart(path):
+    loader = H5Sequence(path, "images", "labels", workers=2, use_multiprocessing=True)
+    loader.epoch = 3
+    train, val = loader.split(0.2)
+    assert "shuffled, a subset of 50 rows, epoch 3, 2 processes" in repr(train)
+    assert "1 batch of 32, in order, for scoring" in repr(val)
+    assert "resampled, shard 1 of 2" in repr(loader.resample(np.ones(50)).shard(1, 2))
+    assert "mixed" in repr(loader.mix(np.arange(50) % 2))
+    assert "in order, with training=True" in repr(loader.ordered(training=True))
 
 
 def test_block_size_warns_when_runs_are_few(path):

@@ -42,3 +42,24 @@ def test_a_len_that_rounds_down_is_warned_of_in_scoring(tmp_path):
     with pytest.raises(ValueError, match=SHORT):
         predict_to_h5(model, loader, tmp_path / "out.h5")
     assert len(model.predict(loader.ordered(drop_remainder=True), verbose=0)) == 48
+
+
+@pytest.mark.parametrize(("name", "remedy"), [("training", "ordered"), ("num_samples", "subset")])
+def test_setting_what_the_loader_owns_says_what_to_do(name, remedy):
+    class Own(H5Sequence):
+        def __init__(self):
+            setattr(self, name, 1)
+            super().__init__(x=X)
+
+    with pytest.raises(AttributeError, match=f"`{name}` cannot be set.*another name.*{remedy}"):
+        Own()
+
+
+def test_a_subclass_with_its_own_arguments_is_pointed_to_h5_file(h5_loader, h5_file):
+    class Own(H5Sequence):
+        def __init__(self, path):
+            super().__init__(path, "images", "labels")
+
+    with pytest.raises(TypeError, match=r"Own\(file, 'x', 'y'\).*Own\(h5_file\("):
+        h5_loader(X, Y, cls=Own)
+    assert_matches_arrays(Own(h5_file(images=X, labels=Y)), X, Y)
