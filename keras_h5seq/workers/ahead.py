@@ -98,7 +98,9 @@ class ReadAhead:
                 self._manager.stop_using_processes()
                 self._start_runner()
         if is_news:
-            notify.warn(f"{reason} Threads take over from the processes.")
+            notify.warn(
+                f"Threads take over from the worker processes, and no batch is lost. {reason}"
+            )
 
     def _request(self, first: int, end: int) -> None:
         """Have the workers make batch `first` and those after it, and cancel all others."""

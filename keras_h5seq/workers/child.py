@@ -18,7 +18,7 @@ from typing import Any
 
 from keras_h5seq import system
 from keras_h5seq.workers import forks, serialization, slots
-from keras_h5seq.workers.draws import GeneratorWatch
+from keras_h5seq.workers.draws import GeneratorWatch, first_refusal
 from keras_h5seq.workers.failures import WorkerFailure
 from keras_h5seq.workers.job import Job
 from keras_h5seq.workers.messages import (
@@ -100,7 +100,7 @@ class _BatchMaker:
             self._watch.check(job)
             return slots.pack(batch, slot)
         except BaseException as error:
-            return WorkerFailure.of(error)
+            return WorkerFailure.of(first_refusal(error))
         finally:
             with contextlib.suppress(Exception):  # the process is ended without a chance to flush
                 sys.stdout.flush()

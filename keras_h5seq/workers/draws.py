@@ -163,8 +163,21 @@ def _refuse_tensorflow_draw(*_: Any, **__: Any) -> None:
 def _refuse_keras_draw(*_: Any, **__: Any) -> None:
     raise NeedsThreads(
         "The loader calls a random Keras layer or keras.random, and each worker process would "
-        f"repeat the same draws. {_ADVICE}"
+        f"repeat the same draws. {_ADVICE} Or pass use_multiprocessing=False to start on threads."
     )
+
+
+def first_refusal(error: BaseException) -> BaseException:
+    """The `NeedsThreads` that led to `error`, or else `error` itself.
+
+    A Keras layer raises a new exception for any that passes through it, with a text of its own.
+    """
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, NeedsThreads):
+            error = cause
+        cause = cause.__context__
+    return error
 
 
 def _state_of(generator: Any) -> bytes:

@@ -244,6 +244,33 @@ def test_a_random_layer_neither_hangs_nor_repeats_its_draws(tmp_path):
     assert run_python(tmp_path, RANDOM_LAYERS).splitlines()[-3:] == ["20 1", "20 1", "20 0"]
 
 
+MIX_UP = """
+    import multiprocessing, warnings
+    import keras, numpy as np
+    from keras_h5seq import H5Sequence
+
+    class MixedUp(H5Sequence):
+        def preprocess(self, batch, rng, training):
+            mixed = self.mix_up({"images": batch[0], "labels": batch[1]})
+            return tuple(keras.ops.convert_to_numpy(mixed[key]) for key in ("images", "labels"))
+
+    if __name__ == "__main__":
+        multiprocessing.set_start_method("spawn")
+        loader = MixedUp(x=np.ones((8, 2, 2, 3)), y=np.eye(8), use_multiprocessing=True)
+        loader.mix_up = keras.layers.MixUp()
+        with warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("always")
+            assert len(list(loader)) == 1
+        print(*(warning.message for warning in said))
+"""
+
+
+def test_the_fall_back_to_threads_names_its_cause(tmp_path):
+    said = run_python(tmp_path, MIX_UP)
+    assert "no batch is lost. The loader calls a random Keras layer" in said
+    assert "Exception" not in said
+
+
 @pytest.mark.forks
 @pytest.mark.parametrize("is_finished", [True, False])
 def test_dropping_a_loader_ends_its_workers_and_removes_its_files(
