@@ -15,6 +15,8 @@ _LARGEST_INPUT = 20
 _SMALLEST_INPUT = 1e-3
 _LARGEST_TARGET = 100
 _WORST_IMBALANCE = 10
+# What Keras's `preprocess_input` subtracts for ResNet and VGG, from blue, green and red.
+_IMAGENET_MEANS = np.array([103.939, 116.779, 123.68])
 
 
 def features(values: Array) -> Array:
@@ -89,6 +91,20 @@ def unscaled(name: str, values: Array) -> Iterator[str]:
             f"`{name}` is unscaled: it runs from {columns.min():.4g} to {columns.max():.4g}. A "
             f"network needs values near 1 in size, or its loss jumps or stalls. {remedy}."
         )
+
+
+def is_centred_for_imagenet(x: Array) -> bool:
+    """Whether these are pictures as ResNet and VGG take them: less their means, but not scaled."""
+    if x.ndim < 4 or x.dtype.kind != "f":
+        return False
+    if x.shape[-1] != 3:
+        x = np.moveaxis(x, 1, -1)  # channels first
+    if x.shape[-1] != 3 or x.min() > -_LARGEST_INPUT:
+        return False
+    positions = tuple(range(x.ndim - 1))
+    darkest = x.min(axis=positions) + _IMAGENET_MEANS
+    brightest = x.max(axis=positions) + _IMAGENET_MEANS
+    return bool(darkest.min() > -0.5 and brightest.max() < 255.5)
 
 
 def looks_like_ids(values: Array) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import math
 from typing import Any
 
@@ -19,6 +20,15 @@ _MOST_LINES = 8
 _MOST_BARS = 64
 
 
+class _NotebookFigure(Figure):
+    """A figure that a notebook shows even if pyplot was never imported."""
+
+    def _repr_png_(self) -> bytes:
+        stream = io.BytesIO()
+        self.savefig(stream, format="png")
+        return stream.getvalue()
+
+
 def draw(sample: Sample, classes: dict[str, Array]) -> Figure:
     """A figure with the first input's samples above, and its ranges and the first target below."""
     inputs = sample.part("x")
@@ -26,7 +36,7 @@ def draw(sample: Sample, classes: dict[str, Array]) -> Figure:
         raise ValueError("There is nothing to plot: `x` holds no real numbers.")
     name, x = next(iter(inputs.items()))
     target, y = next(iter(sample.part("y").items()), ("y", None))
-    figure = Figure(figsize=(11, 6), layout="constrained")
+    figure = _NotebookFigure(figsize=(11, 6), layout="constrained")
     halves: Any = figure.subfigures(2, 1, height_ratios=(2, 3))
     top, bottom = halves
 

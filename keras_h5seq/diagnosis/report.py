@@ -6,6 +6,7 @@ import dataclasses
 import os
 import textwrap
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import keras
 import numpy as np
@@ -13,11 +14,15 @@ import numpy as np
 from keras_h5seq import H5Sequence, arguments
 from keras_h5seq.diagnosis import data_checks, model_checks
 from keras_h5seq.diagnosis.damage import Damage
+from keras_h5seq.diagnosis.held_out import classes_left_out
 from keras_h5seq.diagnosis.sample import Sample, batches_per_second, take_sample
 from keras_h5seq.names import counted
 from keras_h5seq.order.members import pick
 from keras_h5seq.rows import Array, Rows
 from keras_h5seq.sequence.core import core_of
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _CLASSES_LISTED = 12
 
@@ -47,15 +52,21 @@ class Report:
         items = [wrapper.fill(f"- {problem}") for problem in self.problems]
         return "\n".join([*self._facts, "", verdict, *items])
 
-    def plot(self, path: str | os.PathLike[str]) -> None:
-        """Save a picture of some samples, the value ranges and the class counts."""
+    def plot(self, path: str | os.PathLike[str] | None = None) -> Figure:
+        """A matplotlib figure of some samples, the value ranges and the class counts.
+
+        A notebook shows it. With a `path`, it is saved there too.
+        """
         try:
             from keras_h5seq.diagnosis.plot import draw
         except ModuleNotFoundError as error:
             raise ModuleNotFoundError(
                 "Plotting needs matplotlib. Install it with: pip install matplotlib"
             ) from error
-        draw(self._sample, self._classes).savefig(os.path.expanduser(path), dpi=110)
+        figure = draw(self._sample, self._classes)
+        if path is not None:
+            figure.savefig(os.path.expanduser(path), dpi=110)
+        return figure
 
 
 def check(loader: H5Sequence, model: keras.Model | None = None, *, full: bool = False) -> Report:
@@ -103,6 +114,8 @@ def check(loader: H5Sequence, model: keras.Model | None = None, *, full: bool = 
         for name, x in sample.part("x").items():
             if model is None and data_checks.looks_like_ids(x):
                 facts.append(f"`{name}` is taken for ids to embed; if it is not, scale it.")
+            elif data_checks.is_centred_for_imagenet(x):
+                facts.append(f"`{name}` is taken for pictures as ResNet and VGG need them.")
             elif model is None or not model_checks.scales_its_inputs(model):
                 problems += data_checks.unscaled(name, x)
             problems += data_checks.constant(name, x)
@@ -117,6 +130,7 @@ def check(loader: H5Sequence, model: keras.Model | None = None, *, full: bool = 
             if found is not None:
                 classes[name] = found
                 facts.append(_balance(name, found))
+                problems += classes_left_out(loader, name, found)
     rate = batches_per_second(loader)
     facts.append(f"Speed: {rate:,.1f} batches per second on one thread, with `preprocess`.")
     return Report([*problems, *misfits], damage.positions, facts, sample, classes)
@@ -142,9 +156,8 @@ def _label_problems(
         yield from data_checks.counts_from_one(name, classes)
     row_order = core_of(loader).row_order
     has_sample_weights = len(sample.batch) >= 3
-    if not (
-        has_sample_weights or row_order.draw or row_order.mix
-    ):  # which may even the classes out
+    may_be_evened_out = has_sample_weights or row_order.draw or row_order.mix
+    if not may_be_evened_out:
         yield from data_checks.imbalanced(name, classes)
     trains_unshuffled = loader.training and not (row_order.is_random or row_order.is_ordered)
     if trains_unshuffled and data_checks.is_sorted(classes):

@@ -10,6 +10,7 @@ import keras
 
 from keras_h5seq import arguments, notify
 from keras_h5seq.names import counted
+from keras_h5seq.order.members import Members
 from keras_h5seq.order.row_order import RowOrder
 from keras_h5seq.order.span import Position
 from keras_h5seq.properties import cached_property
@@ -58,6 +59,7 @@ class Core:
 
     Attributes:
         first_drawn_seed: Under `seed=None`, the seed that was drawn as the loader was made.
+        held_out: On the training side of a split by position, the rows of the other side.
         stopwatch: That of the latest training epoch, or else of the latest loop.
     """
 
@@ -67,6 +69,7 @@ class Core:
     progress: Progress
     is_training: bool = True
     first_drawn_seed: int | None = None
+    held_out: Members | None = None
     stopwatch: Stopwatch | None = None
 
     @property

@@ -43,7 +43,7 @@ from keras_h5seq.sequence.running_stats import Axis
 from keras_h5seq.sequence.sources import Sources
 from keras_h5seq.sequence.splits import weighting
 from keras_h5seq.sequence.splits.splitting import fold_members, split_members
-from keras_h5seq.sequence.splits.units import rules_of
+from keras_h5seq.sequence.splits.units import Rules, rules_of
 from keras_h5seq.sequence.statistics import StatsOfInputs
 from keras_h5seq.sequence.timings import read_clock
 from keras_h5seq.workers.manager import WorkerManager
@@ -416,7 +416,7 @@ class H5Sequence(Loader):
         rules = rules_of(self, shuffle, stratify, groups)
         row_order = seeds.order_for_splits(self._core)
         train, validation = split_members(self._sources, row_order, validation_split, rules)
-        return self._pair_of_views(train, validation)
+        return self._pair_of_views(train, validation, rules)
 
     def folds(
         self: Self,
@@ -434,7 +434,7 @@ class H5Sequence(Loader):
         count = arguments.integer("count", count, minimum=2)
         rules = rules_of(self, shuffle, stratify, groups)
         pairs = fold_members(self._sources, seeds.order_for_splits(self._core), count, rules)
-        return [self._pair_of_views(train, validation) for train, validation in pairs]
+        return [self._pair_of_views(train, validation, rules) for train, validation in pairs]
 
     def bucket(self: Self, count: int = 8) -> Self:
         """A view whose training batches hold rows of like size, padded only as those need.
@@ -582,11 +582,15 @@ class H5Sequence(Loader):
     def _view(self: Self, row_order: RowOrder) -> Self:
         return view_of(self, _validated(row_order, self._sources))
 
-    def _view_of_rows(self: Self, members: Members) -> Self:
-        return self._view(self._core.row_order.replace(members=members))
+    def _view_of_rows(self: Self, members: Members, held_out: Members | None = None) -> Self:
+        row_order = _validated(self._core.row_order.replace(members=members), self._sources)
+        return view_of(self, row_order, held_out=held_out)
 
-    def _pair_of_views(self: Self, train: Members, validation: Members) -> tuple[Self, Self]:
-        return self._view_of_rows(train), self.ordered()._view_of_rows(validation)
+    def _pair_of_views(
+        self: Self, train: Members, validation: Members, rules: Rules
+    ) -> tuple[Self, Self]:
+        held_out = validation if rules.is_by_position else None
+        return self._view_of_rows(train, held_out), self.ordered()._view_of_rows(validation)
 
     def _require_fixed_rows(self, method: str) -> None:
         row_order = self._core.row_order

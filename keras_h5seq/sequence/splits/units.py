@@ -38,6 +38,10 @@ class Rules:
     groups: Any
 
     @property
+    def is_by_position(self) -> bool:
+        return not self.shuffle and self.labels_at is None and self.groups is None
+
+    @property
     def scatters_rows(self) -> bool:
         return self.shuffle and self.groups is None
 
