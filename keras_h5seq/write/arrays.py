@@ -11,7 +11,7 @@ import numpy as np
 from keras_h5seq import notify
 from keras_h5seq.array.h5array import H5Array, lazy_of
 from keras_h5seq.rows import BLOCK_BYTES, Array, objects
-from keras_h5seq.write import output, ragged
+from keras_h5seq.write import missing, output, ragged
 
 _MOST_RAGGED_ROWS_AT_ONCE = 1024
 
@@ -32,6 +32,8 @@ def write_array(
             "gives, write_h5(path, ({'x': row} for batch in loader.ordered() for row in "
             "batch[0]))."
         )
+    if _is_column_with_text(values):  # before NumPy can turn a NaN into the text "nan"
+        missing.require_no_missing_text(values, name)
     if hasattr(values, "iloc") or not hasattr(values, "shape"):  # pandas slices by label
         values = as_array(values)
     if not tuple(values.shape):
@@ -50,6 +52,16 @@ def write_array(
             step = _rows_in_next_block(block)
             del block  # so that the next can take its place in memory
             block = np.asarray(values[start : start + step] if start < count else ())
+
+
+def _is_column_with_text(values: Any) -> bool:
+    """Whether `values` is a list, a Series or a column of objects, in memory, that holds text."""
+    is_in_memory = isinstance(values, np.ndarray) or hasattr(values, "iloc")
+    holds_objects = is_in_memory and values.ndim == 1 and values.dtype.kind == "O"
+    if not holds_objects and not isinstance(values, list | tuple):
+        return False
+    present = (value for value in values if not missing.name_if_missing(value))
+    return isinstance(next(present, None), str | bytes)
 
 
 def _create(

@@ -13,7 +13,7 @@ import numpy as np
 
 from keras_h5seq import notify
 from keras_h5seq.rows import BLOCK_BYTES, Array, objects
-from keras_h5seq.write import output, ragged
+from keras_h5seq.write import missing, output, ragged
 from keras_h5seq.write.arrays import store, stored_dtype
 
 # The name under which a dense dataset waits while its rows are moved to a ragged one.
@@ -68,6 +68,7 @@ class _Column:
         check: Callable[[], None],
     ) -> None:
         row = _as_row(first)
+        self._first_as_missing = missing.name_if_missing(first)
         self._file = file
         self._name = name
         self._filters = filters
@@ -89,6 +90,7 @@ class _Column:
 
     def add(self, value: Any, where: str) -> None:
         """Take one sample's value. `where` names the sample in messages."""
+        self._require_no_missing_text(value, where)
         try:
             row = _as_row(value)
         except ValueError as error:
@@ -128,6 +130,17 @@ class _Column:
         self._held_rows = []
         self._held_bytes = 0
         self._append(self._dataset, objects(rows) if self._is_ragged else np.stack(rows))
+
+    def _require_no_missing_text(self, value: Any, where: str) -> None:
+        if self._item_type in (str, bytes) and (found := missing.name_if_missing(value)):
+            raise TypeError(
+                f"{where} has {found} for {self._name!r}, which holds text. {missing.REMEDY}"
+            )
+        if self._first_as_missing and isinstance(value, str | bytes):
+            raise TypeError(
+                f"{where} has text for {self._name!r}, but sample 0 has {self._first_as_missing}. "
+                f"{missing.REMEDY}"
+            )
 
     def _fits(self, row: Array) -> bool:
         if not ragged.fits(row, self._dtype):

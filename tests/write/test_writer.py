@@ -174,3 +174,18 @@ def test_a_full_disk_names_the_target_and_leaves_nothing(tmp_path, how, compress
     """
     assert "out/a.h5 could not be written" in run_python(tmp_path, code, how, compression)
     assert not list((tmp_path / "out").iterdir())
+
+
+@pytest.mark.parametrize("texts", [["a", np.nan, "c"], [np.nan, "b"]], ids=["later", "first"])
+@pytest.mark.parametrize("form", ["generator", "list", "series", "objects"])
+def test_a_missing_text_is_named(tmp_path, texts, form):
+    data = {
+        "generator": ({"caption": text} for text in texts),
+        "list": {"caption": texts},
+        "series": {"caption": pd.Series(texts)},
+        "objects": {"caption": np.array(texts, object)},
+    }[form]
+    with pytest.raises(TypeError, match=r"NaN.*no missing text.*fillna") as raised:
+        write_h5(tmp_path / "a.h5", data)
+    assert "'caption'" in str(raised.value)
+    assert not list(tmp_path.iterdir())
