@@ -31,7 +31,7 @@ _PASSES_TIMED = 2
 
 
 @dataclasses.dataclass(frozen=True)
-class Timings:
+class TrialTimes:
     """What the first batches of a job took.
 
     Attributes:
@@ -49,13 +49,13 @@ class Timings:
     speed_up: float | None = None
 
 
-def decide(timings: Timings, depth: int) -> tuple[Setting, str] | None:
+def decide(times: TrialTimes, depth: int) -> tuple[Setting, str] | None:
     """The workers to use, and why; None if that depends on a `speed_up` that is yet to be timed."""
-    cores = timings.cores
-    is_waiting = timings.busy_seconds < timings.seconds / 2
+    cores = times.cores
+    is_waiting = times.busy_seconds < times.seconds / 2
     alone = Setting(1, is_processes=False, depth=depth)
-    reason = f"a batch takes {timings.seconds * 1000:.2f} ms, with {counted(cores, 'core')}"
-    if timings.seconds < _LEAST_FOR_THREADS or (cores == 1 and not is_waiting):
+    reason = f"a batch takes {times.seconds * 1000:.2f} ms, with {counted(cores, 'core')}"
+    if times.seconds < _LEAST_FOR_THREADS or (cores == 1 and not is_waiting):
         return alone, reason
     wanted = _WAITING_THREADS_A_CORE * cores if is_waiting else cores
     count = max(2, min(wanted, depth, _MOST_WORKERS))
@@ -64,16 +64,16 @@ def decide(timings: Timings, depth: int) -> tuple[Setting, str] | None:
     if is_waiting:
         return threads, f"{reason}, mostly waiting"
 
-    is_worth_sending = timings.start_method is not None and timings.seconds >= _LEAST_FOR_PROCESSES
-    if is_worth_sending and timings.start_method == "fork":  # forks cost next to nothing to start
+    is_worth_sending = times.start_method is not None and times.seconds >= _LEAST_FOR_PROCESSES
+    if is_worth_sending and times.start_method == "fork":  # forks cost next to nothing to start
         return processes, reason
-    if timings.speed_up is None:
+    if times.speed_up is None:
         return None
-    reason += f", and two threads are {timings.speed_up:.1f} times as fast as one"
-    is_worth_spawning = timings.seconds * timings.batches >= _LEAST_EPOCH_FOR_SPAWNING
-    if is_worth_sending and is_worth_spawning and timings.speed_up < _GOOD_SPEED_UP:
+    reason += f", and two threads are {times.speed_up:.1f} times as fast as one"
+    is_worth_spawning = times.seconds * times.batches >= _LEAST_EPOCH_FOR_SPAWNING
+    if is_worth_sending and is_worth_spawning and times.speed_up < _GOOD_SPEED_UP:
         return processes, reason
-    if timings.speed_up >= _LEAST_SPEED_UP:
+    if times.speed_up >= _LEAST_SPEED_UP:
         return threads, reason
     return alone, reason
 
@@ -103,18 +103,18 @@ class _Trial:
 
     def run(self, depth: int) -> tuple[Setting, str]:
         """The workers to use, and why."""
-        timings = self._time_alone()
-        if timings is None:
+        times = self._time_alone()
+        if times is None:
             alone = Setting(1, is_processes=False, depth=depth)
             return alone, "there are too few batches to share out"
-        decision = decide(timings, depth)
+        decision = decide(times, depth)
         if decision is None:
-            speed_up = timings.seconds / self._time_on_two_threads(depth)
-            decision = decide(dataclasses.replace(timings, speed_up=speed_up), depth)
+            speed_up = times.seconds / self._time_on_two_threads(depth)
+            decision = decide(dataclasses.replace(times, speed_up=speed_up), depth)
         assert decision is not None
         return decision
 
-    def _time_alone(self) -> Timings | None:
+    def _time_alone(self) -> TrialTimes | None:
         """Time a few batches on this thread. None if the job is too short for that."""
         count = min(_MOST_BATCHES_TIMED, len(self._job) // 2)
         if count:
@@ -132,7 +132,7 @@ class _Trial:
         if not seconds:
             return None
         usual_seconds = statistics.median_low(seconds)
-        return Timings(
+        return TrialTimes(
             seconds=usual_seconds,
             busy_seconds=statistics.median_low(busy_seconds),
             batches=len(self._job),

@@ -120,25 +120,25 @@ def test_a_large_array_is_sent_again_only_when_it_changes(manager):
 
 
 @pytest.mark.parametrize(
-    ("timings", "count", "is_processes"),
+    ("times", "count", "is_processes"),
     [
-        (auto.Timings(1e-4, 1e-4, 999, 2, "fork"), 1, False),
-        (auto.Timings(0.02, 0.001, 999, 1, "fork"), 4, False),
-        (auto.Timings(0.01, 0.01, 999, 3, "fork"), 3, True),
-        (auto.Timings(0.01, 0.01, 999, 1, "fork"), 1, False),
-        (auto.Timings(0.01, 0.01, 999, 2, "spawn", 1.8), 2, False),
-        (auto.Timings(0.01, 0.01, 999, 2, "spawn", 1.1), 2, True),
-        (auto.Timings(0.01, 0.01, 20, 2, "spawn", 1.1), 2, False),
-        (auto.Timings(0.01, 0.01, 999, 2, None, 0.6), 1, False),
-        (auto.Timings(0.001, 0.001, 999, 2, "fork", 0.6), 1, False),
+        (auto.TrialTimes(1e-4, 1e-4, 999, 2, "fork"), 1, False),
+        (auto.TrialTimes(0.02, 0.001, 999, 1, "fork"), 4, False),
+        (auto.TrialTimes(0.01, 0.01, 999, 3, "fork"), 3, True),
+        (auto.TrialTimes(0.01, 0.01, 999, 1, "fork"), 1, False),
+        (auto.TrialTimes(0.01, 0.01, 999, 2, "spawn", 1.8), 2, False),
+        (auto.TrialTimes(0.01, 0.01, 999, 2, "spawn", 1.1), 2, True),
+        (auto.TrialTimes(0.01, 0.01, 20, 2, "spawn", 1.1), 2, False),
+        (auto.TrialTimes(0.01, 0.01, 999, 2, None, 0.6), 1, False),
+        (auto.TrialTimes(0.001, 0.001, 999, 2, "fork", 0.6), 1, False),
     ],
 )
-def test_auto_chooses_by_time_and_cores(timings, count, is_processes):
-    assert auto.decide(timings, 10)[0] == Setting(count, is_processes, 10)
+def test_auto_chooses_by_time_and_cores(times, count, is_processes):
+    assert auto.decide(times, 10)[0] == Setting(count, is_processes, 10)
 
 
 def test_auto_times_threads_only_if_it_must_and_loses_no_batch(manager, caplog):
-    assert auto.decide(auto.Timings(0.01, 0.01, 999, 2, None), 10) is None
+    assert auto.decide(auto.TrialTimes(0.01, 0.01, 999, 2, None), 10) is None
     with caplog.at_level(logging.INFO, "keras_h5seq"):
         job = Job(lambda number: sum(range(40_000)) and number, 20)
         ahead = ReadAhead(manager, job, Setting("auto", False, 10), None)
