@@ -323,7 +323,7 @@ class H5Sequence(Loader):
 
     @timings.setter
     def timings(self, value: Any) -> None:
-        vars(self)["timings"] = value
+        self.__dict__["timings"] = value
 
     def get_state(self) -> dict[str, Any]:
         """The epoch, and how many of its batches the consumer has had, as a JSON-ready dict."""

@@ -142,7 +142,7 @@ class _WithScalar:
 
 
 def operated(ufunc: np.ufunc, base: Lazy, other: Any, is_reflected: bool = False) -> Lazy | None:
-    """A lazy `ufunc(base, other)`; None unless `other` is a scalar, a list or another lazy array."""
+    """A lazy `ufunc(base, other)`; None unless `other` is a scalar, a list or a lazy array."""
     if isinstance(other, list | tuple):
         return with_list(ufunc, base, other, is_reflected)
     if isinstance(other, numbers.Number | np.generic | str | bytes):
