@@ -44,12 +44,16 @@ _MOST_RAGGED_ROWS_AT_ONCE = 256
 _MOST_CHAINED = 200
 # An array that is used twice at each step, as in `x = x * (1 - x)`, doubles its reads each time.
 _MOST_READS_FOR_A_ROW = 10_000
+# With a NumPy scalar these operators give an ndarray, as released programs expect.
+_EAGER_WITH_NUMPY_SCALARS = (np.power, np.floor_divide, np.remainder)
 
 
 def _operator(ufunc: np.ufunc, is_reflected: bool = False) -> Any:
     """The method behind an operator such as `+`."""
 
     def method(self: H5Array, other: Any) -> Any:
+        if isinstance(other, np.generic) and ufunc in _EAGER_WITH_NUMPY_SCALARS:
+            return NotImplemented
         if isinstance(other, H5Array):
             if ufunc in (np.equal, np.not_equal):
                 return NotImplemented  # identity, so that arrays can be kept in lists and dicts

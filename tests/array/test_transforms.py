@@ -41,7 +41,7 @@ def clips(tmp_path):
 def step(draw, lazy, plain):
     """One more method on a lazy array, and the same on the NumPy array that it stands for."""
     kinds = ["transpose", "reshape", "astype", "scalar", "array", "mask", "map", "take"]
-    kind = draw(st.sampled_from([*kinds, "concatenate", "windows", "patches", "pad"]))
+    kind = draw(st.sampled_from([*kinds, "list", "concatenate", "windows", "patches", "pad"]))
     count, is_mask = len(plain), plain.dtype == bool
     if kind == "transpose":
         axes = 0, *draw(st.permutations(range(1, plain.ndim)))
@@ -49,7 +49,7 @@ def step(draw, lazy, plain):
     if kind == "reshape":
         shape = draw(st.sampled_from([(count, -1), (-1, *plain.shape[:0:-1]), (*plain.shape, 1)]))
         return lazy.reshape(shape), plain.reshape(shape)
-    if kind == "astype" or (is_mask and kind in ("scalar", "array", "map")):
+    if kind == "astype" or (is_mask and kind in ("scalar", "list", "array", "map")):
         dtype = draw(st.sampled_from(["f4", "f8", "i8"]))
         return lazy.astype(dtype), plain.astype(dtype)
     if kind == "scalar":
@@ -58,6 +58,11 @@ def step(draw, lazy, plain):
         if function in ARITHMETIC and draw(st.booleans()):
             return function(scalar, lazy), function(scalar, plain)
         return function(lazy, scalar), function(plain, scalar)
+    if kind == "list":
+        shape = [draw(st.sampled_from([1, length])) for length in plain.shape[1:]]
+        values = numbered(1, *shape).tolist()
+        function = draw(st.sampled_from(ARITHMETIC + ORDERINGS))
+        return function(lazy, values), function(plain, values)
     if kind == "array":
         function = draw(st.sampled_from(ARITHMETIC + ORDERINGS))
         largest = lambda rows: rows.max(axis=-1, keepdims=True)  # noqa: E731
@@ -144,6 +149,8 @@ def test_what_was_released_of_operators_stays(array, paths):
     assert {array: 1}[array] == 1
     for result in (VALUES + array, np.add(array, array), np.concatenate([array, array])):
         assert type(result) is np.ndarray
+    for function in (operator.pow, operator.floordiv, operator.mod):
+        assert type(function(array, np.int64(2))) is np.ndarray
     assert_same(np.transpose(array), VALUES.T)
     assert_same(np.reshape(array, -1), VALUES.ravel())
 

@@ -61,6 +61,10 @@ JAX = """
             "loss": history["val_loss"][-1],
             "said": any("leaves out the last 1" in str(w.message) for w in said),
         }
+    try:
+        model.record(H5Sequence("data.h5", "x", "y", seed=None))
+    except ValueError as error:
+        runs["unseeded"] = str(error)
     print(json.dumps(runs))
 """
 
@@ -79,6 +83,7 @@ def test_data_parallel_over_two_jax_processes(tmp_path):
         residuals = np.sin(np.arange(ROWS - 1)) - run["weights"][1][0]
         assert run["loss"] == pytest.approx(np.mean(residuals**2), rel=1e-4)
     assert first["plain"] == first["threads"]
+    assert "Pass the same integer as `seed`" in first["unseeded"]
     assert np.array_equal(np.sum(first["steps"]["visits"], 0), np.sum(first["plain"]["visits"], 0))
 
 
