@@ -10,6 +10,9 @@ from keras_h5seq.workers.job import Setting
 
 # A consumer that waits for less than this share of a loop would gain too little to notice.
 _SMALL_SHARE = 0.1
+# Python code on another thread holds the GIL, so the consumer is slow to ask, and seems not to
+# wait. In examples/slow_preprocess.py it waits for 5% of an epoch that processes nearly halve.
+_SUSPECT_SHARE_ON_THREADS = 0.5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,12 +37,20 @@ class Timings:
         consumer = "training" if self._is_training else "the loop"
         share = self.waiting / self.total if self.total else 0
         wait = f"it waited for {self.waiting:.2f} s of {self.total:.2f} s ({share:.0%})"
-        if share < _SMALL_SHARE:
-            return f"Data did not hold {consumer} up: {wait}."
-        return (
-            f"Data held {consumer} up: {wait}. With {self._workers}, reading took "
-            f"{self.reading:.2f} s and preprocessing {self.preprocessing:.2f} s. {self._advice()}"
-        )
+        if share >= _SMALL_SHARE:
+            return (
+                f"Data held {consumer} up: {wait}. With {self._workers}, reading took "
+                f"{self.reading:.2f} s and preprocessing {self.preprocessing:.2f} s. "
+                f"{self._advice()}"
+            )
+        is_preprocessing_long = self.preprocessing >= _SUSPECT_SHARE_ON_THREADS * self.total > 0
+        if is_preprocessing_long and not self._workers.has_processes:
+            return (
+                f"Data may have held {consumer} up, though {wait}. Preprocessing took "
+                f"{self.preprocessing:.2f} s on other threads, and Python code there slows every "
+                "thread down. Try workers=2 or more, with use_multiprocessing=True."
+            )
+        return f"Data did not hold {consumer} up: {wait}."
 
     def _advice(self) -> str:
         if self.reading >= self.preprocessing:

@@ -125,7 +125,9 @@ def test_a_loop_of_ones_own_waits_for_the_loader_and_not_for_itself():
 @pytest.mark.parametrize(
     ("waiting", "reading", "count", "is_processes", "words"),
     [
-        (0.5, 9, 1, False, "did not hold training up: it waited for 0.50 s of 10.00 s (5%)."),
+        (0.5, 9, 2, True, "did not hold training up: it waited for 0.50 s of 10.00 s (5%)."),
+        (0.5, 1, 1, False, "may have held training up"),
+        (0.5, 1, 2, False, "Python code there slows"),
         (6, 1, 1, False, 'reading took 1.00 s and preprocessing 5.00 s. Try workers="auto"'),
         (6, 1, 2, False, "use_multiprocessing=True"),
         (6, 1, 2, True, "more workers if cores are idle"),
@@ -134,6 +136,10 @@ def test_a_loop_of_ones_own_waits_for_the_loader_and_not_for_itself():
 )
 def test_the_verdict(waiting, reading, count, is_processes, words):
     assert words in str(Timings(10, waiting, reading, 5, Setting(count, is_processes, 10), True))
+
+
+def test_a_little_preprocessing_on_threads_is_not_blamed():
+    assert "did not hold" in str(Timings(10, 0.5, 9, 2, Setting(2, False, 10), True))
 
 
 def test_a_subclass_may_keep_timings_of_its_own():
