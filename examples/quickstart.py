@@ -14,7 +14,7 @@ from keras_h5seq import H5Sequence, write_h5
 
 
 def train(path, x, y):
-    data = H5Sequence(path, x, y, batch_size=64, workers=2, use_multiprocessing=True)
+    data = H5Sequence(path, x, y, batch_size=64)
     print(data)
     train, validation = data.split(0.2, shuffle=True, stratify=True)
     stats, labels = train.stats(axis=None), data.targets()
@@ -46,7 +46,7 @@ def train_on_digits():
         train(path, "images", "labels")
 
 
-if __name__ == "__main__":  # worker processes may import this file
+if __name__ == "__main__":
     keras.utils.set_random_seed(0)
     if len(sys.argv) == 1:
         train_on_digits()

@@ -34,6 +34,7 @@ def run(*arguments, folder=ROOT):
         ("small_files", "variance explained"),
         ("from_tfrecords", "validation accuracy"),
         ("augmentation", "validation accuracy"),
+        ("slow_preprocess", "validation accuracy"),
         ("clips", "validation accuracy"),
         ("traces", "validation accuracy"),
         ("single_cell", "validation accuracy"),
