@@ -34,3 +34,14 @@ def run_page(page):
     names = {}
     exec(MODEL + "model = build_model()\n" + blocks((ROOT / page).read_text("utf-8")), names)
     return names
+
+
+def run_section(page, title, replacements=()):
+    """Run one section after the page's introduction, with the guide's `build_model`."""
+    guide, _ = sections("guide.md")["Train, validate, predict"].split("\ndata = ")
+    code = sections(page)[""] + sections(page)[title]
+    for old, new in replacements:
+        code = code.replace(old, new)
+    names = {"__name__": "__main__"}
+    exec(f"{guide}\n{code}", names)
+    return names

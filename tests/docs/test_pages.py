@@ -6,18 +6,55 @@ import unittest
 
 import h5py
 import keras
+import numpy as np
 import pytest
 from helpers import LOOPBACK, ROOT, run_python
-from manual import MODEL, PAGES, X, Y, blocks, run_page, sections
+from manual import MODEL, PAGES, X, Y, blocks, run_page, run_section, sections
 
+from keras_h5seq import H5Array, check
 from keras_h5seq.cli.main import main
-from keras_h5seq.testing import assert_matches_arrays
+from keras_h5seq.testing import assert_loader_contract, assert_matches_arrays
+
+NEW_MODEL = ("model.fit", "build_model().fit")
 
 
 @pytest.mark.keras
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md"])
-def test_pages_that_train(page):
-    assert int(run_page(page)["model"].optimizer.iterations.numpy()) > 0
+def test_the_readmes_example_is_whole_passes_check_and_learns():
+    names = {}
+    exec(blocks((ROOT / "README.md").read_text("utf-8")), names)
+    assert not check(names["train"]).problems
+    assert not check(names["train"], names["model"]).problems
+    assert np.mean(names["predictions"].argmax(axis=-1) == names["val"].targets()) > 0.9
+
+
+@pytest.mark.keras
+def test_the_guide_is_whole():
+    names = {}
+    exec(blocks((ROOT / "docs/guide.md").read_text("utf-8")), names)
+    assert names["data"].epoch == 7
+    assert names["train"].timings.total > 0
+    assert isinstance(names["standardised"], H5Array)
+
+
+@pytest.mark.keras
+def test_a_hand_written_sequence_and_its_successor_agree():
+    names = run_section("migrating.md", "From a hand-written Sequence", [NEW_MODEL])
+    old = names["Old"]("train.h5", training=False)
+    x, y = (np.concatenate([old[index][part] for index in range(len(old))]) for part in (0, 1))
+    assert_matches_arrays(names["new"].subset(slice(len(x))), x, y)
+    assert_loader_contract(names["new"])
+
+
+@pytest.mark.keras
+@pytest.mark.parametrize(
+    ("title", "folder"),
+    [("Colab and Google Drive", "/content/drive/MyDrive"), ("Clusters", "/shared/project")],
+)
+def test_hosts(tmp_path, monkeypatch, title, folder):
+    monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "2")
+    here = tmp_path.as_posix()
+    names = run_section("hosts.md", title, [(folder, here), ("/local/scratch", here)])
+    assert names["train"].epoch == 3
 
 
 @pytest.mark.slow
@@ -37,7 +74,7 @@ def test_migrating():
 def test_testing(h5_loader, h5_file):
     names = run_page("docs/testing.md")
     names["test_noisy"](h5_loader)
-    names["test_a_file"](h5_file)
+    names["test_digits"](h5_file)
     assert names["NoisyTest"]("test_contract").run(unittest.TestResult()).wasSuccessful()
 
 

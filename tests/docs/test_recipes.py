@@ -1,7 +1,10 @@
 """Each recipe gives the rows that it promises."""
 
+import h5py
+import keras
 import numpy as np
 import pandas as pd
+import pytest
 from helpers import write
 from manual import RNG, X, Y, sections
 
@@ -103,3 +106,54 @@ def test_foreground_is_drawn_more_often():
     masks[:, 4:14, 4:14, 4:14] = 1
     write("ct.h5", images=masks * 1.0, masks=masks)
     assert stacked(recipe("Patches by their share of foreground")[0], 1).mean() > 5 * masks.mean()
+
+
+@pytest.mark.keras
+def test_starts_and_lengths():
+    index = np.array(
+        [(0, 2, 0), (2, 3, 1), (5, 1, 0)], [("start", "u4"), ("length", "u4"), ("speaker", "i4")]
+    )
+    write("corpus.h5", frames=X[:6], index=index)
+    expected = np.zeros((3, 3, 4))
+    expected[0, :2], expected[1], expected[2, :1] = X[:2], X[2:5], X[5:6]
+    train, _ = recipe("A table of starts and lengths")
+    assert_matches_arrays(train, expected, index["speaker"])
+    model = keras.Sequential([keras.layers.Flatten(), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    first, last = model.fit(train, epochs=2, verbose=0).history["loss"]
+    assert last < first
+
+
+class EdgeSums(keras.Model):
+    """For each graph, a weight times the sum of the nodes that its edges point to."""
+
+    def __init__(self):
+        super().__init__()
+        self.dense = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
+
+    def call(self, x):
+        ops = keras.ops
+        targets = ops.cast(x["edges"][:, 1], "int32")
+        ends = ops.cast(ops.cumsum(x["sizes"]), "int32")[:, None]
+        starts = ends - ops.cast(x["sizes"], "int32")[:, None]
+        is_inside = ops.logical_and(starts <= targets, targets < ends)
+        messages = self.dense(ops.take(x["nodes"], targets, axis=0))
+        return ops.matmul(ops.cast(is_inside, "float32"), messages)
+
+
+@pytest.mark.keras
+def test_graphs():
+    energies = []
+    with h5py.File("molecules.h5", "w") as file:
+        for number in range(40):
+            size = 2 + number % 2
+            nodes = X[number, :size, None]
+            file[f"m{number}/nodes"] = nodes
+            file[f"m{number}/edges"] = [(0, other) for other in range(1, size)]
+            energies.append(nodes[1:].sum())
+            file[f"m{number}"].attrs["energy"] = energies[-1]
+    train, _ = recipe("Graphs")
+    model = EdgeSums()
+    model.compile(keras.optimizers.SGD(0.5), "mse")
+    model.fit(train, epochs=4, verbose=0)
+    np.testing.assert_allclose(model.predict(train, verbose=0)[:, 0], energies, atol=0.05)
