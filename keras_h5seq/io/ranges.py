@@ -14,10 +14,12 @@ from keras_h5seq.rows import Array, Rows
 ByteSpan = tuple[int, int]
 
 _LARGEST_ITEM = 2**30
-# Shorter ranges are copied no quicker after `touch`: the processor overlaps their copies anyway.
-SHORTEST_TOUCHED = 1024
+# Shorter ranges are copied no quicker after `_touch`: the processor overlaps their copies anyway.
+_SHORTEST_TOUCHED = 1024
 # The processor remembers the addresses of only so many pages. Touching more pushes out the first.
 _MOST_TOUCHED = 1536
+# Where rows can be copied a slice at a time, slices of 256 to 512 rows were the quickest.
+_ROWS_IN_A_SLICE = 384
 
 
 def merged(starts: Rows, stops: Rows, gap: int) -> tuple[Rows, Rows]:
@@ -48,22 +50,36 @@ def gather(buffer: Any, offsets: Rows, size: int) -> Array:
     """The `size` bytes at each offset, end to end, in a new array."""
     if size > _LARGEST_ITEM or size * len(buffer) >= 2**63:  # more than NumPy can describe
         return np.concatenate([np.frombuffer(buffer, np.uint8, size, at) for at in offsets.flat])
-    if size >= SHORTEST_TOUCHED:
-        touch(buffer, offsets)
+    if size >= _SHORTEST_TOUCHED:
+        _touch(np.frombuffer(buffer, np.uint8), offsets.ravel()[:_MOST_TOUCHED])
     # One overlapping item starts at every byte, so indexing is one memcpy per offset.
     items: Array = np.ndarray((len(buffer) - size + 1,), item_of(size), buffer, 0, (1,))
     return items[offsets.ravel()]
 
 
-def touch(buffer: Any, offsets: Rows) -> None:
-    """Read a byte of each of the first ranges, so that they are quicker to copy.
+def take_rows(table: Array, rows: Rows) -> Array:
+    """`table[rows]`, for a C-contiguous table of bytes."""
+    row_bytes = table.shape[1]
+    if row_bytes < _SHORTEST_TOUCHED:
+        return table.take(rows, 0)
+    first_bytes = table[:, 0]
+    taken = np.empty((len(rows), row_bytes), np.uint8)
+    for start in range(0, len(rows), _ROWS_IN_A_SLICE):
+        part = slice(start, start + _ROWS_IN_A_SLICE)
+        _touch(first_bytes, rows[part])
+        # `_touch` has checked the bounds. In its default mode, `take` would copy `out` twice.
+        table.take(rows[part], 0, out=taken[part], mode="wrap")
+    return taken
+
+
+def _touch(data: Array, places: Rows) -> None:
+    """Read these bytes, so that the ranges which start at them are quicker to copy.
 
     The processor must look up each page of a mapped file. Here it looks up many at once, where a
     copy would wait for one after another. Depending on the processor, shuffled rows of 3 KB are
-    then copied in up to a fifth less time.
+    then copied in up to a third less time. Raises `IndexError`.
     """
-    first_offsets = offsets.ravel()[:_MOST_TOUCHED]
-    np.frombuffer(buffer, np.uint8).take(first_offsets)
+    _ = data[places]
 
 
 @functools.lru_cache(maxsize=256)

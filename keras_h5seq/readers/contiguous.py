@@ -12,7 +12,7 @@ import numpy as np
 from keras_h5seq import counters, machine
 from keras_h5seq.io.file import ByteSource, File
 from keras_h5seq.io.range_reader import Owners, RangeReader, Ranges
-from keras_h5seq.io.ranges import SHORTEST_TOUCHED, gather, touch
+from keras_h5seq.io.ranges import gather, take_rows
 from keras_h5seq.properties import cached_property
 from keras_h5seq.readers.execute import Layout
 from keras_h5seq.readers.plans import CopyPlan, ReadPlan, SpanPlan, dense_strides, footprint
@@ -133,11 +133,9 @@ class Contiguous(Layout):
         if located is None:
             return None
         buffer, _ = located
-        if self._row_stride >= SHORTEST_TOUCHED:
-            touch(buffer, rows * self._row_stride + self._origin)
         # As bytes, since `take` would first copy a whole dataset that is not aligned.
         table: Array = np.ndarray((self.shape[0], self._row_stride), "u1", buffer, self._origin)
-        return table.take(rows, 0)
+        return take_rows(table, rows)
 
     def _from_extents(self, rows: Rows) -> Array | None:
         """The bytes of the rows; None if their files cannot be mapped."""
