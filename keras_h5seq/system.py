@@ -27,6 +27,7 @@ BINARY = getattr(os, "O_BINARY", 0)
 CAN_MAP_AT_ADDRESS = not IS_WINDOWS and sys.maxsize > 2**32
 # From mman.h, glibc's malloc.h and winioctl.h.
 _MAP_FIXED = 0x10
+_MADV_POPULATE_READ = 22
 _MFD_CLOEXEC = 1
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
@@ -184,6 +185,22 @@ def advise(mapping: Any, advice: str, *span: int) -> None:
     """`madvise` by name, such as "MADV_RANDOM"; nothing where the system lacks it."""
     if hasattr(mmap, advice):
         mapping.madvise(getattr(mmap, advice), *span)
+
+
+def populate(address: int, size: int) -> None:
+    """Map a range's pages in one call, so that reading them causes no page faults.
+
+    `address` is that of a page in a map. Only Linux 5.14 and later does anything. A failure is
+    ignored, since only speed depends on this. A file that has shrunk does not end the process.
+    """
+    if sys.platform == "linux":
+        _madvise(address, size, _MADV_POPULATE_READ)
+
+
+# From the C library, since `mmap.madvise` would keep the GIL for the whole call.
+if sys.platform == "linux":
+    _madvise = ctypes.CDLL(None).madvise
+    _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
 def map_at(address: int, descriptor: int, size: int) -> None:

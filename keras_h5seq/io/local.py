@@ -162,7 +162,7 @@ class LocalFile(File):
                 page_cache.announce(descriptor, offsets, sizes)
 
     def load(self, offsets: Rows, sizes: Rows | int, stop: threading.Event | None = None) -> None:
-        page_cache.load(self, offsets, sizes)
+        page_cache.load(self, offsets, sizes, self._handles.get("random_map"))
 
     def hdf5(self, *, despite_writers: bool = False) -> h5py.File:
         # A worker outlasts `fit`, and its lock would keep the user from writing afterwards.

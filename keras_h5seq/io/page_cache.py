@@ -16,6 +16,8 @@ import threading
 import time
 from collections.abc import Iterator
 
+import numpy as np
+
 from keras_h5seq import counters, system
 from keras_h5seq.io.file import DISK_REQUEST_BYTES, ByteSource
 from keras_h5seq.io.ranges import merged
@@ -82,8 +84,15 @@ def announcements(starts: Rows, stops: Rows) -> Iterator[tuple[int, int]]:
             yield start, min(_LONGEST_ANNOUNCEMENT, last - start)
 
 
-def load(source: ByteSource, offsets: Rows, sizes: Rows | int) -> None:
-    """Announce the short ranges, all at once, and stream the long ones."""
+def load(
+    source: ByteSource, offsets: Rows, sizes: Rows | int, mapped: memoryview | None = None
+) -> None:
+    """Announce the short ranges, all at once, and stream the long ones.
+
+    Args:
+        mapped: The map of `source` from which the ranges will be copied. The long ones are entered
+            in it, which spares whoever copies them a page fault for every few rows.
+    """
     starts, stops = merged(offsets, offsets + sizes, DISK_REQUEST_BYTES)
     counters.add(counters.BYTES_READ, int((stops - starts).sum()))
     is_short = stops - starts <= _LONGEST_ANNOUNCEMENT
@@ -91,3 +100,11 @@ def load(source: ByteSource, offsets: Rows, sizes: Rows | int) -> None:
         announce(descriptor, starts[is_short], stops[is_short] - starts[is_short])
         for start, stop in zip(starts[~is_short].tolist(), stops[~is_short].tolist(), strict=True):
             system.read_into_page_cache(descriptor, start, stop)
+            if mapped:
+                _populate(mapped, start, stop)
+
+
+def _populate(mapped: memoryview, start: int, stop: int) -> None:
+    page_start = start // mmap.PAGESIZE * mmap.PAGESIZE
+    pages = np.frombuffer(mapped, np.uint8)[page_start:stop]
+    system.populate(pages.ctypes.data, pages.nbytes)

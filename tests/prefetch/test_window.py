@@ -78,11 +78,11 @@ def test_labels_that_fit_are_loaded_again_as_the_passes_go_by(tmp_path, monkeypa
     label_bytes = collections.Counter()
     load = page_cache.load
 
-    def counting_load(file, offsets, sizes):
+    def counting_load(file, offsets, sizes, mapped):
         name = os.path.basename(file.path)
         if name.startswith("y"):
             label_bytes[name] += np.sum(sizes)
-        load(file, offsets, sizes)
+        load(file, offsets, sizes, mapped)
 
     monkeypatch.setattr(page_cache, "load", counting_load)
     inputs = H5Array(tmp_path / "x*.h5", "x")
