@@ -17,6 +17,7 @@ from keras_h5seq.prefetch.arrays import LoaderArrays
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.prefetch.order import Grouping, ReadOrder
 from keras_h5seq.prefetch.prefetch import ENDLESS, ReadyBatch, RowPrefetch
+from keras_h5seq.prefetch.throttle import Throttle
 
 # Smaller groups spend longer in Python, but stay in the processor's cache. With half of this, rows
 # of 3 KB came a sixth slower on one machine, and a tenth quicker on another.
@@ -103,6 +104,11 @@ class BatchGroups:
             unread = self._read_batches.stop
             if unread >= self.order.end_of_epoch(number) or self.is_outdated:
                 break
+            if throttle := self._throttle_in_force():
+                # No group is read, since one may hold far more rows than the throttle allows.
+                if unread == number:
+                    throttle.wait_to_read(len(self.order.rows_of(number)))
+                break
             self._drop_batches_before(number)
             self._read_batches = range(number, self._read_group_from(unread))
         if self._rows.window:
@@ -120,6 +126,17 @@ class BatchGroups:
 
     def context_for(self, number: int) -> BatchContext:
         return BatchContext(is_in_loop=True)
+
+    def _throttle_in_force(self) -> Throttle | None:
+        """The preload's throttle, if it now holds this loop back to one batch at a time."""
+        preload = self._rows.preload
+        if preload is None or not self.order.is_random:
+            return None
+        if self._rows.window:  # what a window holds answers only whole groups
+            return None
+        if not preload.is_reading_disk():
+            return None
+        return preload.throttle
 
     def _drop_batches_before(self, number: int) -> None:
         """Drop what the loop has passed without taking, as a subclass's `__getitem__` may."""

@@ -66,6 +66,12 @@ class Preload:
         for _ in range(self._thread_count):
             self.threads.start(self._load, self._note_end_of_thread)
 
+    def is_reading_disk(self) -> bool:
+        """Whether the bytes now being loaded come from a local disk, and not from memory."""
+        if self._is_remote or not self.threads.are_running:
+            return False
+        return self.throttle.is_disk_busy()
+
     def close(self) -> None:
         self.threads.stop.set()
         self.threads.join()

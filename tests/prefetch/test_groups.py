@@ -9,7 +9,7 @@ import pytest
 from helpers import assert_same, changes_open_files, forks, numbered, write
 
 from benchmarks.server import Server
-from keras_h5seq import H5Array, H5Sequence
+from keras_h5seq import H5Array, H5Sequence, system
 from keras_h5seq.io.local import LocalFile
 from keras_h5seq.prefetch.groups import BatchGroups
 from keras_h5seq.prefetch.preload import Preload
@@ -29,6 +29,7 @@ def folder(tmp_path):
 
 @pytest.mark.parametrize("workers", [1, 3])
 def test_many_batches_share_one_check_of_each_file(folder, monkeypatch, workers):
+    monkeypatch.setattr(system, "disk_reads", lambda: 0)  # a cold disk would put groups off
     checks = []
     is_unchanged = LocalFile.is_unchanged
 

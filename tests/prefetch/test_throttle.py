@@ -5,8 +5,10 @@ import numpy as np
 import pytest
 
 from keras_h5seq import H5Sequence, system, write_h5
+from keras_h5seq.io.local import LocalFile
 from keras_h5seq.prefetch import throttle
 from keras_h5seq.prefetch.throttle import Throttle
+from keras_h5seq.readers.contiguous import Contiguous
 
 MIB = 2**20
 
@@ -61,3 +63,67 @@ def test_a_loop_that_outruns_a_cold_disk_goes_on_when_the_preload_ends(tmp_path,
     with H5Sequence(tmp_path / "cold.h5", "x", batch_size=64) as loader:
         rows = np.concatenate([batch for (batch,) in loader])
     np.testing.assert_array_equal(rows[rows[:, 0].argsort()], x)
+
+
+def test_the_first_step_of_a_stalled_disk_is_awaited_only_for_a_while(monkeypatch):
+    monkeypatch.setattr(throttle, "_LONGEST_WAIT_SECONDS", 0.01)
+    assert not Throttle().is_disk_busy()
+
+
+@pytest.fixture
+def rest_of_the_preload(monkeypatch):
+    """An event. Until it is set, the preload stalls after its first step."""
+    may_go_on = threading.Event()
+    steps = itertools.count()
+    load = LocalFile.load
+
+    def stalling_load(file, offsets, sizes, stop):
+        if next(steps):
+            may_go_on.wait(30)
+        load(file, offsets, sizes, stop)
+
+    monkeypatch.setattr(LocalFile, "load", stalling_load)
+    return may_go_on
+
+
+@pytest.fixture
+def rows_in_each_read(monkeypatch):
+    counts = []
+    read = Contiguous.read
+
+    def counting_read(layout, selection):
+        counts.append(len(selection.rows))
+        return read(layout, selection)
+
+    monkeypatch.setattr(Contiguous, "read", counting_read)
+    return counts
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+@pytest.mark.parametrize(
+    ("is_cold", "shuffle", "has_groups"),
+    [(True, True, False), (False, True, True), (True, False, True)],
+)
+def test_only_a_shuffled_loop_on_a_cold_disk_goes_without_groups(
+    tmp_path,
+    monkeypatch,
+    rest_of_the_preload,
+    rows_in_each_read,
+    workers,
+    is_cold,
+    shuffle,
+    has_groups,
+):
+    monkeypatch.setattr(system, "disk_reads", itertools.count(step=int(is_cold)).__next__)
+    x = np.arange(40_000 * 100, dtype="f4").reshape(40_000, 100)
+    path = write_h5(tmp_path / "a.h5", {"x": x})
+    with H5Sequence(path, "x", batch_size=64, shuffle=shuffle, workers=workers) as loader:
+        expected = [x[loader.rows(index)] for index in range(625)]
+        batches = next(loader.epochs(1))
+        taken = list(itertools.islice(batches, 10))
+        largest_early_read = max(rows_in_each_read)
+        rest_of_the_preload.set()
+        taken += batches
+    assert (largest_early_read > 64) == has_groups
+    assert max(rows_in_each_read) > 64
+    np.testing.assert_array_equal(np.squeeze(taken), expected)
