@@ -106,7 +106,8 @@ class BatchGroups:
                 break
             if throttle := self._throttle_in_force():
                 # No group is read, since one may hold far more rows than the throttle allows.
-                if unread == number:
+                is_for_this_batch = unread == number  # and not for a later one that workers ask for
+                if is_for_this_batch:
                     throttle.wait_to_read(len(self.order.rows_of(number)))
                 break
             self._drop_batches_before(number)

@@ -25,14 +25,14 @@ class Throttle:
         self._changed = threading.Condition()
         self._rows_allowed: float = _FREE_ROWS
         self._is_disk_busy = False
-        self._has_a_step = False
+        self._is_first_step_done = False
 
     def note_step(self, size: int, *, was_on_disk: bool) -> None:
         """Take note that the preload has loaded `size` more bytes."""
         with self._changed:
             self._rows_allowed += size / _LOADED_BYTES_PER_ROW
             self._is_disk_busy = was_on_disk
-            self._has_a_step = True
+            self._is_first_step_done = True
             self._changed.notify_all()
 
     def note_end(self) -> None:
@@ -41,7 +41,7 @@ class Throttle:
     def is_disk_busy(self) -> bool:
         """Whether the preload's latest step came from the disk. It waits for the first step."""
         with self._changed:
-            self._changed.wait_for(lambda: self._has_a_step, _LONGEST_WAIT_SECONDS)
+            self._changed.wait_for(lambda: self._is_first_step_done, _LONGEST_WAIT_SECONDS)
             return self._is_disk_busy
 
     def wait_to_read(self, row_count: int) -> None:
