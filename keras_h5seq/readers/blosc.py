@@ -18,8 +18,14 @@ from keras_h5seq.rows import Array, ceil_div
 
 # The start of a Blosc chunk: its flags, its decoded size and its stored size.
 _BLOSC_HEADER = struct.Struct("<2xBxI4xI")
-# The start of a Blosc2 chunk: the same, and then the numbers of its six filters.
-_BLOSC2_HEADER = struct.Struct("<2xBxI4xI6s")
+# The start of a Blosc2 chunk: its flags, the size of an item, its decoded size, its stored size,
+# and the numbers of its six filters.
+_BLOSC2_HEADER = struct.Struct("<2xBBI4xI6s")
+# Where a Blosc2 chunk has the numbers of its filters, and where it has an option for each.
+_FILTER_NUMBERS = slice(16, 22)
+_FILTER_OPTIONS = slice(24, 30)
+_NO_FILTERS = bytes([0, 0, 0, 0, 0, 0])
+_SHUFFLE_ALONE = bytes([0, 0, 0, 0, 0, 1])
 # The flag of a chunk that is not compressed. The top three bits of the flags name the codec.
 _STORED_PLAIN = 2
 _CODEC_SHIFT = 5
@@ -64,7 +70,7 @@ def blosc2(data: Any, out: Any) -> int:
     mark, start, chunks_size = _FRAME_HEADER.unpack_from(data)
     if mark != _FRAME_MARK:
         raise ValueError("it is no Blosc2 frame")
-    flags, decoded_size, stored_size, filters = _BLOSC2_HEADER.unpack_from(data, start)
+    flags, itemsize, decoded_size, stored_size, filters = _BLOSC2_HEADER.unpack_from(data, start)
     chunk: Any = memoryview(data)[start : start + stored_size]
     if not _BLOSC2_HEADER.size <= stored_size == len(chunk):
         raise ValueError("it is cut short")
@@ -77,12 +83,27 @@ def blosc2(data: Any, out: Any) -> int:
         return len(out)
     if needs_plugin or stored_size != chunks_size:
         raise UnfamiliarChunk
+    if itemsize == 1 and filters == _SHUFFLE_ALONE and not flags & _STORED_PLAIN:
+        chunk = _without_shuffle(chunk)
     if boxes is not None:
         _decode_boxes(chunk, decoded_size, boxes, out)
         return len(out)
     if decoded_size > len(out):
         raise ValueError("it is too large")
     return len(imagecodecs.blosc2_decode(chunk, numthreads=1, out=out))
+
+
+def _without_shuffle(chunk: memoryview) -> memoryview | bytearray:
+    """A Blosc2 chunk of one-byte items, with the shuffle struck from its header.
+
+    Shuffling such items moves nothing, yet Blosc2 undoes it a byte at a time. That takes a fifth
+    of the time for 8-bit images that were saved with the default settings.
+    """
+    if any(chunk[_FILTER_OPTIONS]):  # an option can set another size for the items
+        return chunk
+    edited = bytearray(chunk)
+    edited[_FILTER_NUMBERS] = _NO_FILTERS
+    return edited
 
 
 def _decode_boxes(chunk: Any, decoded_size: int, boxes: _Boxes, out: Array) -> None:

@@ -122,6 +122,20 @@ def test_a_blosc2_chunk_with_a_plugin_goes_to_h5py(tmp_path):
     assert_same(H5Array(path)[[2, 0]], read_by_h5py(path)[[2, 0]])
 
 
+@pytest.mark.parametrize("step", ["NOFILTER", "SHUFFLE", "BITSHUFFLE", "DELTA"])
+@pytest.mark.parametrize("dtype", ["u1", "u2", "S3"])
+@pytest.mark.parametrize("shape", [(4, 1_200_000), (4, 1000, 1200)])
+def test_blosc2_chunks_of_many_blocks_with_each_filter(tmp_path, step, dtype, shape):
+    noise = np.random.default_rng(0).integers(256, size=shape, dtype="u1")
+    values = noise.copy()
+    values[:2] = np.sort(noise[:2])  # the other rows cannot be shrunk
+    values = values.view(dtype)
+    codec = hdf5plugin.Blosc2(filters=getattr(hdf5plugin.Blosc2, step))
+    path = write(tmp_path / "a.h5", {"chunks": (1, *values.shape[1:]), **codec}, x=values)
+    array = H5Array(path, cache=False)
+    assert array[shuffled(4)].tobytes() == read_by_h5py(path)[shuffled(4)].tobytes()
+
+
 @pytest.mark.parametrize("codec", [{"compression": "lzf"}, dict(hdf5plugin.Blosc())])
 def test_rows_that_the_codec_could_not_shrink(tmp_path, codec):
     values = np.random.default_rng(0).integers(256, size=(6, 3000), dtype="u1")
