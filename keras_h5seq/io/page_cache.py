@@ -63,6 +63,12 @@ def opened(source: ByteSource) -> Iterator[int]:
         os.close(descriptor)
 
 
+def is_cut_short(view: memoryview) -> bool:
+    """Whether `view` is a map of a file that has shrunk. Reading it could end the process."""
+    mapping = view.obj
+    return isinstance(mapping, mmap.mmap) and mapping.size() < len(mapping)
+
+
 def announce_mapped(view: memoryview, offsets: Rows, sizes: Rows | int) -> None:
     """Announce through a map, which unlike a descriptor keeps the GIL for all the calls."""
     mapping = getattr(view.obj, "base", view.obj)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from keras_h5seq import counters, system
+from keras_h5seq.index.dataset import Dataset
 from keras_h5seq.io import page_cache
 from keras_h5seq.io.file import ByteSource
 from keras_h5seq.io.range_reader import RangeReader, Ranges
@@ -20,13 +21,16 @@ from keras_h5seq.readers import filters
 from keras_h5seq.readers.plans import ChunkPlan, CopyPlan, ReadPlan, SpanPlan, footprint, run_length
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Source
-from keras_h5seq.rows import Array, Rows
+from keras_h5seq.rows import Array, Rows, ceil_div
 
 # Shorter runs of bytes are copied faster by NumPy's own strided loops.
 _SHORTEST_RUN = 16
 _CPU_CACHE_BYTES = 2**18
 # Strided items are gathered several at a time if at least this many fit in the processor's cache.
 _FEWEST_GATHERED = 8
+# Stored chunks are copied for about this many bytes of rows at a time. Copying for 8 MB at once was
+# up to 4% slower, as the copies had left the processor's cache before they were decoded.
+_COPIED_BYTES = 2**19
 
 # Threads that decode quick chunks side by side spend longer handing the GIL over than decoding.
 _quick_decoding = threading.Lock()
@@ -156,21 +160,31 @@ def _decode_rows(plan: ChunkPlan, file: ByteSource, masks: Array, values: Array)
     all_skipped = 2 ** len(dataset.filters) - 1
     is_plain = (masks == all_skipped) & (sizes == row_bytes)
     plain = np.flatnonzero(is_plain)
-    for number, data in zip(plain.tolist(), sliced(buffer, starts[plain], row_bytes), strict=True):
-        rows[number].data[:] = data
+    for number, row in zip(plain.tolist(), sliced(buffer, starts[plain], row_bytes), strict=True):
+        rows[number].data[:] = row
 
-    # All bytes leave the map before any is decoded. Decoding is slow, and reading a mapped file
-    # that was cut short meanwhile would end the process. A `pread` of each took 6 us longer.
     encoded = np.flatnonzero(~is_plain)
-    sizes = sizes[encoded]
-    copied = memoryview(b"".join(sliced(buffer, starts[encoded], sizes)))
-    chunks = sliced(copied, sizes.cumsum() - sizes, sizes)
+    chunks = _copied_out(dataset, buffer, starts[encoded], sizes[encoded])
     decode = filters.decoder_for(dataset.filters)
     for number, data, mask in zip(encoded.tolist(), chunks, masks[encoded].tolist(), strict=True):
         try:
             decode(data, mask, rows[number])
         except ValueError as error:
             raise DamagedChunk(number, error) from None
+
+
+def _copied_out(dataset: Dataset, buffer: memoryview, starts: Rows, sizes: Rows) -> Iterator[bytes]:
+    """A copy of each stored chunk in `buffer`, which may be a map.
+
+    Decoding is slow, and reading a mapped file that was cut short meanwhile would end the process.
+    So several chunks leave the map at once, just after a check. A `pread` of each took 6 us longer.
+    """
+    chunks = list(sliced(buffer, starts, sizes))
+    at_once = ceil_div(_COPIED_BYTES, dataset.chunk_bytes)
+    for first in range(0, len(chunks), at_once):
+        if page_cache.is_cut_short(buffer):
+            raise dataset.file.change_error()
+        yield from [bytes(chunk) for chunk in chunks[first : first + at_once]]
 
 
 def _decoded_chunks(plan: ChunkPlan, file: ByteSource, masks: Array) -> Iterator[Array]:

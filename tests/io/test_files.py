@@ -244,10 +244,9 @@ def test_new_rights_are_no_change_but_a_rewrite_that_keeps_the_time_is(tmp_path,
 
 
 @pytest.mark.skipif(os.name == "nt", reason="Windows refuses to cut a file that is mapped")
-@pytest.mark.parametrize("rows_in_a_chunk", [1, 2])
-def test_a_file_cut_short_under_the_decoder_is_an_error_and_no_crash(tmp_path, rows_in_a_chunk):
-    options = {"chunks": (rows_in_a_chunk, 64), "compression": "gzip"}
-    write(tmp_path / "a.h5", options, x=numbered(2000, 64))
+@pytest.mark.parametrize("chunk", [(1, 64), (2, 64), (1, 1000)])
+def test_a_file_cut_short_under_the_decoder_is_an_error_and_no_crash(tmp_path, chunk):
+    write(tmp_path / "a.h5", {"chunks": chunk, "compression": "gzip"}, x=numbered(2000, chunk[1]))
     code = """
         import os, imagecodecs
         from keras_h5seq import H5Array
