@@ -206,6 +206,10 @@ class Loop:
         return batch
 
     def close(self) -> None:
+        # At exit, Python runs the finalizers first. It closes an unfinished loop much later, when
+        # this module's names may be gone.
+        if not self._finalizer.alive:
+            return
         if not self._is_closed:
             self.stopwatch.latest = time.perf_counter()
             self.stopwatch.workers = self._ahead.setting

@@ -260,3 +260,20 @@ def test_a_failed_read_in_the_windows_thread_leaves_the_batches_to_be_read_in_pl
         assert_same(x, X[loader.rows(index)])
     assert caplog.text.count("a bad sector") == 1
     assert_nothing_is_left(caplog)
+
+
+@pytest.mark.parametrize("batches", ["iter(loader)", "next(epochs)"])
+def test_a_program_that_ends_in_mid_loop_ends_quietly(tmp_path, batches):
+    write(tmp_path / "a.h5", x=np.arange(1000.0))
+    code = f"""
+        import os
+        from keras_h5seq import H5Sequence
+        loader = H5Sequence("a.h5", "x", batch_size=10, workers=2)
+        epochs = loader.epochs(2)
+        batches = {batches}
+        def take():  # makes a cycle, so that the loop lives until Python clears its modules
+            return next(batches)
+        print(sum(len(take()[0]) for _ in range(20)))
+        os.dup2(1, 2)  # from here on, errors are part of the output
+    """
+    assert run_python(tmp_path, code).strip() == "200"
