@@ -6,6 +6,7 @@ prefetch down. It enters it here for as long as it runs.
 
 from __future__ import annotations
 
+import atexit
 import weakref
 from collections.abc import Hashable
 from typing import Any
@@ -57,6 +58,16 @@ class Registry:
         while self.indexed:
             _, loop = self.indexed.popitem()
             loop.close()
+
+
+@atexit.register
+def _end_all_reading_ahead() -> None:
+    """Close every prefetch while the modules are whole.
+
+    Python closes an unfinished loop only after it has cleared the names that closing needs.
+    """
+    for registry in list(_registries):
+        registry.close()
 
 
 @system.after_fork

@@ -50,6 +50,8 @@ class BackgroundThreads:
             raise bug
 
     def join(self) -> None:
+        if not self.are_running:  # as at exit, when the name `time` may be gone
+            return
         deadline = time.monotonic() + _LONGEST_JOIN_SECONDS
         for thread in self._threads:
             if thread.is_alive() and thread is not threading.current_thread():

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 
 import h5py
 import numpy as np
@@ -63,7 +64,9 @@ class Fallback(Source):
         # Rows that share no chunk are read with one plain index each, h5py's quickest way.
         self._reads_row_by_row = is_plain and self.band == 1 and self.row_bytes <= BLOCK_BYTES
 
-    def __del__(self) -> None:
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if is_exiting():  # Python may have cleared the modules' names by now, `sys` among them
+            return
         # The file may live on for other readers, and an h5py handle stops it being rewritten.
         self._dataset.origin.drop_handles()
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
-from helpers import assert_same, forks, numbered, run_python, write
+from helpers import THROUGH_H5PY, assert_same, forks, numbered, run_python, write
 from models import classifier
 
 from keras_h5seq import H5Sequence, machine
@@ -262,18 +262,44 @@ def test_a_failed_read_in_the_windows_thread_leaves_the_batches_to_be_read_in_pl
     assert_nothing_is_left(caplog)
 
 
-@pytest.mark.parametrize("batches", ["iter(loader)", "next(epochs)"])
-def test_a_program_that_ends_in_mid_loop_ends_quietly(tmp_path, batches):
-    write(tmp_path / "a.h5", x=np.arange(1000.0))
-    code = f"""
-        import os
-        from keras_h5seq import H5Sequence
-        loader = H5Sequence("a.h5", "x", batch_size=10, workers=2)
-        epochs = loader.epochs(2)
-        batches = {batches}
-        def take():  # makes a cycle, so that the loop lives until Python clears its modules
-            return next(batches)
-        print(sum(len(take()[0]) for _ in range(20)))
+def test_a_program_that_ends_in_the_middle_of_its_loops_ends_quietly(tmp_path, path):
+    code = """
+        import os, sys
+        from keras_h5seq import H5Sequence, machine
+
+        unfinished = []
+        for free_memory in (100_000, 10**9):  # for a shuffle window, and for a preload
+            for workers in (1, 2):
+                loaders = [H5Sequence(sys.argv[1], "x", workers=workers) for _ in range(3)]
+                epochs = loaders[0].epochs(2)
+                by_index = map(loaders[1].__getitem__, range(100))
+                for batches in (next(epochs), by_index, iter(loaders[2])):
+                    with machine.limits(free_memory=free_memory):
+                        for _ in range(20):
+                            next(batches)
+                    unfinished.append((epochs, batches))
+
+        def count():  # makes a cycle, so that the loops live until Python clears its modules
+            return len(unfinished)
+
+        print(count())
         os.dup2(1, 2)  # from here on, errors are part of the output
     """
-    assert run_python(tmp_path, code).strip() == "200"
+    assert run_python(tmp_path, code, path).strip() == "12"
+
+
+def test_a_program_that_reads_through_h5py_ends_quietly(tmp_path):
+    write(tmp_path / "a.h5", THROUGH_H5PY, x=X)
+    code = """
+        import os
+        import keras_h5seq, keras
+
+        loader = keras_h5seq.H5Sequence("a.h5", "x", batch_size=8, cache=False)
+
+        def count():  # makes a cycle, so that the loader lives until Python clears its modules
+            return len(loader[0][0])
+
+        print(count())
+        os.dup2(1, 2)  # from here on, errors are part of the output
+    """
+    assert run_python(tmp_path, code).strip() == "8"
