@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_h5seq.rows import Array, Rows
+from keras_h5seq.rows import Array, Rows, aligned_empty
 
 # The offset of a range's first byte, and of the byte after its last.
 ByteSpan = tuple[int, int]
@@ -63,7 +63,7 @@ def take_rows(table: Array, rows: Rows) -> Array:
     if row_bytes < _SHORTEST_TOUCHED:
         return table.take(rows, 0)
     first_bytes = table[:, 0]
-    taken = np.empty((len(rows), row_bytes), np.uint8)
+    taken = aligned_empty((len(rows), row_bytes), np.uint8)
     for start in range(0, len(rows), _ROWS_IN_A_SLICE):
         part = slice(start, start + _ROWS_IN_A_SLICE)
         _touch(first_bytes, rows[part])

@@ -18,6 +18,12 @@ def test_rows_are_taken_as_numpy_takes_them(row_bytes, count):
     assert_same(take_rows(table, rows), table[rows])
 
 
+def test_wide_rows_land_where_tensorflow_need_not_copy_them():
+    table = np.zeros((20, 2500), "u1")
+    taken = [take_rows(table, shuffled(count)) for count in range(1, 20)]
+    assert {rows.ctypes.data % 64 for rows in taken} == {0}
+
+
 @pytest.mark.parametrize("row_bytes", [8, 1024])
 @pytest.mark.parametrize("row", [500, -501])
 def test_a_row_outside_the_table_does_not_wrap_around(row_bytes, row):

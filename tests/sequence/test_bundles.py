@@ -58,6 +58,11 @@ def test_a_bundle_holds_neighbouring_batches_of_one_shape():
     np.testing.assert_equal(split_again, batches)
 
 
+def test_bundles_lie_where_tensorflow_need_not_copy_them():
+    result = list(bundles.bundled(iter([(X[:3],)] * 40), lambda: 2))
+    assert {x.ctypes.data % 64 for (x,) in result} == {0}
+
+
 def test_batches_that_are_slow_to_read_go_singly(monkeypatch):
     monkeypatch.setattr(bundles, "_MOST_SECONDS", -1)
     result = bundles.bundled(iter([(X[:4],)] * 3), lambda: 32)

@@ -15,6 +15,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_h5seq.rows import Array, aligned_empty
 from keras_h5seq.sequence.batches import Batch
 
 # In bundles, `fit` was a sixth quicker on batches of 128 KiB, and no quicker on 625 KiB.
@@ -55,7 +56,13 @@ def bundled(batches: Iterator[Batch], size: Callable[[], int]) -> Iterator[Batch
     """All of `batches`, in their order, in bundles of up to `size()`."""
     for _, batches_of_one_shape in itertools.groupby(batches, key=_shapes):
         while bundle := _take(batches_of_one_shape, size()):
-            yield keras.tree.map_structure(lambda *arrays: np.stack(arrays), *bundle)
+            yield keras.tree.map_structure(_stacked, *bundle)
+
+
+def _stacked(*arrays: Array) -> Array:
+    """The arrays along a new first axis, in memory that TensorFlow need not copy."""
+    first = arrays[0]
+    return np.stack(arrays, out=aligned_empty((len(arrays), *first.shape), first.dtype))
 
 
 def _take(batches: Iterator[Batch], count: int) -> list[Batch]:
