@@ -98,7 +98,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         elif isinstance(fault, int) or server.token not in f"{self.path} {self.headers}":
             self._begin(int(fault or 403), 0)
         elif path.is_dir():
-            page = "".join(f'<a href="{each.name}">a</a>' for each in path.iterdir()).encode()
+            names = [each.name + "/" * each.is_dir() for each in path.iterdir()]
+            page = "".join(f'<a href="{name}">a</a>' for name in names).encode()
             self._begin(200, len(page), **{"Content-Type": "text/html"})
             self.wfile.write(page * (self.command == "GET"))
         elif path.exists():

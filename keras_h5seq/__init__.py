@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from keras_h5seq.write.predict import predict_to_h5
     from keras_h5seq.write.writer import write_h5
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["H5Array", "H5Sequence", "check", "concatenate", "predict_to_h5", "write_h5"]
 
 # Names load on first use: importing Keras takes seconds, and most of the package does without it.

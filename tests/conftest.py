@@ -66,6 +66,14 @@ def counts():
 
 
 @pytest.fixture
+def s3():
+    from s3 import S3
+
+    with S3() as running:
+        yield running
+
+
+@pytest.fixture
 def limit():
     """`limit(memory=...)` has the package assume such a machine until the test ends."""
     with contextlib.ExitStack() as stack:

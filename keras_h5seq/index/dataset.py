@@ -91,6 +91,12 @@ class Dataset:
         return label_of(self.key, self.origin.path)
 
     @property
+    def files(self) -> list[File]:
+        """The files that hold its values, through links and virtual mappings too."""
+        mapped = [file for source in self.sources for file in source.dataset.files]
+        return [self.file, *self.raw_files, *mapped]
+
+    @property
     def rank(self) -> int:
         return len(self.extent)
 

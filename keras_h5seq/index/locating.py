@@ -10,7 +10,12 @@ from typing import NamedTuple
 import h5py
 
 from keras_h5seq.index import globs
-from keras_h5seq.index.paths import MemberPath, hdf5_names, is_macos_litter
+from keras_h5seq.index.paths import (
+    MemberPath,
+    hdf5_names,
+    is_macos_litter,
+    without_archives_of_others,
+)
 from keras_h5seq.io.archives.containers import CODECS
 from keras_h5seq.io.archives.members import Archive, Member, archive_of
 from keras_h5seq.io.by_path import file_at, file_of, inodes_open_in_hdf5
@@ -126,7 +131,8 @@ def _members(archive: Archive, path: MemberPath) -> list[File]:
     else:
         present = [name for name in entries if not is_macos_litter(name)]
         in_folder = [name for name in present if name.rpartition("/")[0] == wanted]
-        names = hdf5_names(in_folder) or [name for name in present if globs.matches(name, wanted)]
+        matching = [name for name in present if globs.matches(name, wanted)]
+        names = hdf5_names(in_folder) or without_archives_of_others(matching)
     if not names:
         raise FileNotFoundError(
             f"No member of {archive.file.path} matches {path.member!r}. It holds "

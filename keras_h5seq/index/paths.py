@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import glob
 import os
 import re
 import urllib.request
@@ -17,9 +16,11 @@ import numpy as np
 
 from keras_h5seq import notify, system
 from keras_h5seq.index import globs
+from keras_h5seq.io.archives.containers import CODECS
 from keras_h5seq.io.remote import transport
 from keras_h5seq.io.remote.urls import Url, is_url, split_query
 from keras_h5seq.names import (
+    Text,
     is_pattern,
     listing,
     name_in_archive,
@@ -32,12 +33,9 @@ PathName = str | os.PathLike[str]
 Files = PathName | Iterable[PathName]
 
 _UNORDERED_ITERATORS = ("ScandirIterator", "set_iterator")
-SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".h5ad", ".loom", ".mat", ".nc", ".nc4", ".nxs")
-# A folder stands for its files of the first of these kinds that it holds.
-_KINDS = (
-    SUFFIXES,
-    (".nwb", ".fast5"),
-    tuple(suffix + packing for suffix in SUFFIXES for packing in (".gz", ".bz2", ".xz")),
+SUFFIXES = (
+    *(".h5", ".hdf5", ".hdf", ".he5", ".h5ad", ".loom"),
+    *(".mat", ".nc", ".nc4", ".nxs", ".nwb", ".fast5"),
 )
 _CHAIN = re.compile(r"(zip|tar)://(.*?)::(.+)", re.DOTALL)
 
@@ -253,10 +251,9 @@ def _expand_url(url: Url) -> FoundPaths:
     whole, _ = url.revealed()
     address, _ = split_query(whole)
     if url.endswith("/"):
-        wanted = hdf5_names(transport.matches(url, address + "*"))
+        wanted = hdf5_names(globs.find_on_server(url, address + "*"))
     elif is_pattern(after_host) and not transport.exists(url):
-        found = filter(_names_a_file, transport.matches(url, address))
-        wanted = [match for match in found if not globs.is_hidden(match, url)]
+        wanted = without_archives_of_others(globs.find_on_server(url, address))
     else:
         return FoundPaths([url], is_matched=False)
     if not wanted:
@@ -266,12 +263,6 @@ def _expand_url(url: Url) -> FoundPaths:
     return FoundPaths(natural_sorted(wanted), is_matched=True)
 
 
-def _names_a_file(url: Url) -> bool:
-    """False for a folder, for the links by which a server sorts its listing, and for litter."""
-    name = url.rpartition("/")[2]
-    return bool(name) and not name.startswith(("._", "?"))
-
-
 def _absolute(path: str) -> str:
     # `abspath` would cancel "link/..", which the system resolves to somewhere else.
     if ".." in path and ".." in PurePath(path).parts:
@@ -279,13 +270,24 @@ def _absolute(path: str) -> str:
     return os.path.abspath(path)
 
 
-def hdf5_names(names: Sequence[str]) -> list[str]:
+def hdf5_names(names: Sequence[Text]) -> list[Text]:
     """Those of a folder's files that the folder stands for."""
     visible = [name for name in names if not os.path.basename(name).startswith(".")]
-    for suffixes in _KINDS:
-        if found := [name for name in visible if name.lower().endswith(suffixes)]:
-            return found
-    return []
+    wanted = [name for name in visible if _unpacked_name(name).lower().endswith(SUFFIXES)]
+    return without_archives_of_others(wanted)
+
+
+def without_archives_of_others(names: Sequence[Text]) -> list[Text]:
+    """The names without 'a.h5.gz', if 'a.h5' or another archive of it is among them."""
+    by_unpacked_name: dict[str, Text] = {}
+    for name in sorted(names):
+        by_unpacked_name.setdefault(_unpacked_name(name), name)
+    return list(by_unpacked_name.values())
+
+
+def _unpacked_name(name: str) -> str:
+    stem, dot, suffix = name.rpartition(".")
+    return stem if dot + suffix.lower() in CODECS else name
 
 
 def _in_folder(folder: str) -> list[str]:
@@ -305,9 +307,7 @@ def _matching(pattern: str) -> list[str]:
     for count in range(1, len(parts)):
         if os.path.isdir(os.path.join(*parts[:count])):
             literal_count = count
-    escaped = os.path.join(*map(glob.escape, parts[:literal_count]), *parts[literal_count:])
-    return natural_sorted(
-        _absolute(path)
-        for path in glob.glob(escaped, recursive=True)
-        if not os.path.isdir(path) and not is_macos_litter(path)
-    )
+    folder = os.path.join(os.curdir, *parts[:literal_count])
+    found = globs.find_on_disk(folder, "/".join(parts[literal_count:]))
+    paths = [_absolute(path) for path in found if not is_macos_litter(path)]
+    return natural_sorted(without_archives_of_others(paths))

@@ -8,7 +8,7 @@ import functools
 import io
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import h5py
@@ -16,6 +16,9 @@ import hdf5plugin
 import numpy as np
 
 from keras_h5seq.io import scratch
+from keras_h5seq.io.archives.members import Member
+from keras_h5seq.io.file import File
+from keras_h5seq.io.local import LocalFile
 from keras_h5seq.write.sink import Sink
 
 COMPRESSIONS = ("gzip", "lzf", "zstd", "lz4", "blosc")
@@ -65,6 +68,19 @@ def fast_layout(
     elif grows:
         options["chunks"] = (chunk_height(row_bytes), *shape[1:])
     return options
+
+
+def require_not_a_source(path: str, sources: Iterable[File]) -> None:
+    """Raise if writing `path` would replace one of the files that are being read."""
+    if not os.path.exists(path):
+        return
+    for source in sources:
+        while isinstance(source, Member):
+            source = source.archive.file
+        if isinstance(source, LocalFile) and os.path.samefile(path, source.path):
+            raise ValueError(
+                f"{path} is one of the sources, which are never changed. Name another."
+            )
 
 
 @contextlib.contextmanager

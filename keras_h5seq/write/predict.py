@@ -49,6 +49,8 @@ def predict_to_h5(
         raise ValueError(shortfall)
     row_order = core_of(view).row_order
     target = os.path.expanduser(path)
+    for stored in core_of(view).sources.stored:
+        output.require_not_a_source(target, stored.files)
     count = min(view.num_samples, len(row_order) * row_order.batch_size)
     start = 0
     with (

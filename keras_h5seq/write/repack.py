@@ -17,7 +17,6 @@ from keras_h5seq.index.locating import open_files
 from keras_h5seq.index.paths import find_files
 from keras_h5seq.io.bitfields import read_box
 from keras_h5seq.io.h5py_files import HDF5_ERRORS, damaged, open_hdf5
-from keras_h5seq.io.remote.urls import Url
 from keras_h5seq.names import counted, encoded
 from keras_h5seq.readers.bands import tiles_of
 from keras_h5seq.readers.resolved_vds import needs_resolving, open_resolved
@@ -42,17 +41,13 @@ def repack(
     """Write `destination`, and say what it holds."""
     paths = find_files(sources, selection.storage_options).paths
     destination = os.path.expanduser(destination)
-    local_paths = [path for path in paths if not isinstance(path, Url)]
-    if os.path.exists(destination) and any(
-        os.path.samefile(destination, path) for path in local_paths
-    ):
-        raise ValueError(
-            f"{destination} is one of the sources, which are never changed. Name another."
-        )
     filters = output.filter_options(compression)
     with output.new_file(destination, overwrite, "--overwrite") as (target, check):
         files = open_files(paths, selection.locking, cache=False)
         outputs, inputs = plan_outputs(files, selection)
+        datasets = [dataset for source in inputs for dataset in source.datasets.values()]
+        linked_files = [file for dataset in datasets for file in dataset.files]
+        output.require_not_a_source(destination, {*files, *linked_files})
         total = sum(planned.nbytes for planned in outputs.values())
         filled = dict.fromkeys(outputs, 0)
         with notify.progress("Repacking", total) as advance:

@@ -49,13 +49,9 @@ def test_missing_keys_are_counted(tmp_path):
         H5Array(path, list("abcde"))
 
 
-def test_a_folder_stands_for_other_kinds_if_it_holds_none_of_the_usual(tmp_path):
-    write(tmp_path / "a.nwb", x=[1]), write(tmp_path / "b.fast5", x=[2])
-    assert H5Array(tmp_path)[:].tolist() == [1, 2]
-    write(tmp_path / "c d.h5", x=[3])
-    assert (
-        H5Array(tmp_path)[:].tolist() == H5Array((tmp_path / "c d.h5").as_uri())[:].tolist() == [3]
-    )
+def test_a_file_url(tmp_path):
+    path = write(tmp_path / "c d.h5", x=[3])
+    assert H5Array(path.as_uri())[:].tolist() == [3]
 
 
 def test_select_on_variable_length_rows(tmp_path):

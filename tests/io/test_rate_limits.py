@@ -8,6 +8,7 @@ import shutil
 import socket
 import time
 
+import aiohttp
 import numpy as np
 import pytest
 from helpers import assert_same, shuffled, write
@@ -110,16 +111,31 @@ def test_short_pauses_without_end_add_up_to_the_limit(server, monkeypatch):
     assert len(server.requests) == 2
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("is_in_session", [False, True])
-def test_a_redirects_target_is_reused_while_it_holds_and_gets_no_credentials(
-    server, storage, is_in_session
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"headers": {"Authorization": "Bearer hush"}},
+        {"headers": {"X-Api-Key": "hush", "User-Agent": "hush"}},
+        {"cookies": {"session": "hush"}},
+    ],
+    ids=str,
+)
+def test_a_redirects_target_is_reused_while_it_holds_and_gets_no_headers_of_the_user(
+    server, storage, options, is_in_session
 ):
     shutil.copy(server.folder / "a.h5", storage.folder / "blob")
+    server.token = "hush"  # without it, the server refuses
     storage.token = "signature=first"
     seen = []
-    storage.intercept = lambda _, headers: seen.append(headers["Authorization"])
-    server.intercept = lambda *_: (302, {"Location": f"{storage.url}/blob?{storage.token}"}, b"")
-    options = {"headers": {"Authorization": "Bearer dummy"}}
+    storage.intercept = lambda _, headers: seen.append(str(headers))
+
+    def redirect(path, headers):
+        if "hush" in str(headers):
+            return 302, {"Location": f"{storage.url}/blob?{storage.token}"}, b""
+
+    server.intercept = redirect
     if is_in_session:
         options = {"client_kwargs": options}
     array = H5Array(f"{server.url}/a.h5", "x", cache=False, storage_options=options)
@@ -128,9 +144,34 @@ def test_a_redirects_target_is_reused_while_it_holds_and_gets_no_credentials(
     storage.token = "signature=second"
     for row in range(1000, 2000, 100):
         assert_same(array[row], VALUES[row])
-    assert set(seen) == {None}
-    if not is_in_session:  # whose credentials would go to any server that it asks directly
-        assert (asked_at_first, len(server.requests)) == (1, 2)
+    assert seen
+    assert "hush" not in "".join(seen)
+    assert (asked_at_first, len(server.requests)) == (1, 2)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_the_password_of_a_session_and_the_headers_of_a_listing_stay_at_their_origin(
+    server, storage
+):
+    shutil.copy(server.folder / "a.h5", storage.folder / "a.h5")
+    seen = []
+    storage.intercept = lambda _, headers: seen.extend(headers.keys())
+    server.intercept = lambda path, _: (302, {"Location": storage.url + path}, b"")
+    client = {"auth": aiohttp.BasicAuth("me", "hush")}
+    options = {"headers": {"X-Api-Key": "hush"}, "client_kwargs": client}
+    array = H5Array(f"{server.url}/", "x", storage_options=options)
+    assert_same(array[ROWS], VALUES[ROWS])
+    assert "/" in storage.requests
+    assert not {"X-Api-Key", "Authorization"} & set(seen)
+
+
+def test_a_redirect_within_one_origin_keeps_the_headers(server):
+    server.token = "hush"
+    moved = (302, {"Location": "/a.h5"}, b"")
+    server.intercept = lambda path, _: moved if path == "/old.h5" else None
+    options = {"headers": {"X-Api-Key": "hush"}}
+    array = H5Array(f"{server.url}/old.h5", "x", storage_options=options)
+    assert_same(array[ROWS], VALUES[ROWS])
 
 
 class Hub:

@@ -286,33 +286,21 @@ def test_without_the_extra_the_error_names_it(server, monkeypatch):
 @pytest.mark.filterwarnings("ignore:.*not all kept on disk")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.slow
-def test_s3(tmp_path):
-    import s3fs
-    from moto.server import ThreadedMotoServer
-
-    moto = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    moto.start()
-    try:
-        endpoint = f"http://127.0.0.1:{moto.get_host_and_port()[1]}"
-        options = {"key": "dummy", "secret": "dummy-secret", "endpoint_url": endpoint}
-        store = s3fs.S3FileSystem(**options)
-        store.mkdir("bucket")
-        for k, rows in zip((1, 2, 10), np.split(np.arange(600), 3), strict=True):
-            store.put(str(write(tmp_path / "a.h5", x=VALUES[rows], y=rows)), f"bucket/d/{k}.h5")
-        for files, cache in (("s3://bucket/d/*.h5", "auto"), ("s3://bucket/d/", False)):
-            settings = {"storage_options": options, "cache": cache, "use_multiprocessing": True}
-            with H5Sequence(files, "x", "y", workers=2, **settings) as loader:
-                run_epoch(loader)
-                assert loader.targets().tolist() == list(range(600))
-        store.copy("bucket/d/1.h5", "bucket/b.h5")
-        array = H5Array("s3://bucket/b.h5", "x", storage_options=options, cache=False)
-        store.put(str(tmp_path / "a.h5"), "bucket/b.h5")
-        with pytest.raises(OSError, match="s3://bucket/b.h5 has changed"):
-            array[100]
-        with pytest.raises(FileNotFoundError, match="s3://bucket/d/3.h5 does not exist"):
-            H5Array("s3://bucket/d/3.h5", storage_options=options)
-    finally:
-        moto.stop()
+def test_s3(tmp_path, s3):
+    for k, rows in zip((1, 2, 10), np.split(np.arange(600), 3), strict=True):
+        s3.store.put(str(write(tmp_path / "a.h5", x=VALUES[rows], y=rows)), f"bucket/d/{k}.h5")
+    for files, cache in (("s3://bucket/d/*.h5", "auto"), ("s3://bucket/d/", False)):
+        settings = {"storage_options": s3.options, "cache": cache, "use_multiprocessing": True}
+        with H5Sequence(files, "x", "y", workers=2, **settings) as loader:
+            run_epoch(loader)
+            assert loader.targets().tolist() == list(range(600))
+    s3.store.copy("bucket/d/1.h5", "bucket/b.h5")
+    array = H5Array("s3://bucket/b.h5", "x", storage_options=s3.options, cache=False)
+    s3.store.put(str(tmp_path / "a.h5"), "bucket/b.h5")
+    with pytest.raises(OSError, match="s3://bucket/b.h5 has changed"):
+        array[100]
+    with pytest.raises(FileNotFoundError, match="s3://bucket/d/3.h5 does not exist"):
+        H5Array("s3://bucket/d/3.h5", storage_options=s3.options)
 
 
 def test_only_a_signature_is_left_out_of_an_objects_key():

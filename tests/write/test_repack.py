@@ -1,3 +1,5 @@
+import zipfile
+
 import h5py
 import numpy as np
 import pandas as pd
@@ -141,3 +143,24 @@ def test_xarray_opens_a_repacked_netcdf_file_with_its_dimensions(tmp_path, keys)
         part.to_netcdf(tmp_path / f"{k}.nc", encoding={"t2m": {"zlib": True}})
     assert main(["repack", str(tmp_path / "?.nc"), "-o", str(tmp_path / "all.nc"), *keys]) == 0
     xr.testing.assert_equal(xr.load_dataset(tmp_path / "all.nc"), xr.concat(parts, "time"))
+
+
+@pytest.mark.parametrize("kind", ["link", "virtual", "archive"])
+def test_the_output_never_replaces_a_file_that_a_source_rests_on(tmp_path, capsys, kind):
+    output = write(tmp_path / "out.h5", x=X, other=-X)
+    source = tmp_path / "index.h5"
+    with h5py.File(source, "w") as file:
+        if kind == "link":
+            file["x"] = h5py.ExternalLink(output, "x")
+        else:
+            layout = h5py.VirtualLayout(X.shape, X.dtype)
+            layout[:] = h5py.VirtualSource(output, "x", X.shape)
+            file.create_virtual_dataset("x", layout)
+    if kind == "archive":
+        with zipfile.ZipFile(output, "w") as archive:
+            archive.write(write(source, x=X), "a.h5")
+        source = f"zip://a.h5::{output}"
+    before = output.read_bytes()
+    assert run(tmp_path, source, "--keys", "x", "--overwrite") == 2
+    assert "out.h5 is one of the sources" in capsys.readouterr().err
+    assert output.read_bytes() == before

@@ -30,6 +30,10 @@ class ObjectChanged(OSError):
         )
 
 
+class KeepsFailing(OSError):
+    """A fault that may pass has outlasted all attempts, so the answer is unknown."""
+
+
 class RangesIgnored(Exception):
     """The server sends the whole object when it is asked for a range."""
 

@@ -7,6 +7,7 @@ import threading
 from typing import Any
 
 from keras_h5seq import system
+from keras_h5seq.io.remote.middlewares import middlewares_for
 from keras_h5seq.io.remote.urls import Url
 
 # The longest that a server may stay silent.
@@ -52,12 +53,11 @@ def _identity(options: dict[str, Any]) -> bytes | str:
 
 def _new_system(url: Url) -> Any:
     whole, options = url.revealed()
-    is_s3 = whole.startswith(("s3://", "s3a://"))
     kind: type[Exception]
     try:
         import fsspec
 
-        if is_s3:
+        if url.is_s3:
             # Retries are ours to count, and botocore's ten connections are too few.
             tuning = {
                 "max_pool_connections": _MOST_CONNECTIONS,
@@ -67,8 +67,9 @@ def _new_system(url: Url) -> Any:
         if url.is_http:  # a redirect often leads to a signed URL
             client = {"requote_redirect_url": False, **(options.get("client_kwargs") or {})}
             options = {**options, "client_kwargs": client}
+            options["middlewares"] = middlewares_for(whole, options)
         store, _ = fsspec.core.url_to_fs(whole, skip_instance_cache=True, **options)
-        if is_s3:
+        if url.is_s3:
             store.retries = 1
         return store
     except ImportError as error:
@@ -90,6 +91,6 @@ def call(url: Url, method: str, *arguments: Any, size: int = 0, **options: Any) 
     """Call a method of the file system, with a time limit that allows for `size` bytes."""
     store, _ = system_for(url)
     if store.async_impl:
-        waits = 6 if method == "glob" else 1
+        waits = 6 if method in ("ls", "find") else 1
         options["timeout"] = waits * SILENCE_SECONDS + size / SLOWEST_BYTES_A_SECOND
     return getattr(store, method)(*arguments, **options)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import random
-import re
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -13,9 +12,16 @@ from typing import Any, TypeVar
 from keras_h5seq.io.cache_paths import NoRoomError
 from keras_h5seq.io.ranges import ByteSpan
 from keras_h5seq.io.remote import hugging_face, stores, web
-from keras_h5seq.io.remote.answers import ObjectChanged, RangesIgnored, Refused, Retry, Version
+from keras_h5seq.io.remote.answers import (
+    KeepsFailing,
+    ObjectChanged,
+    RangesIgnored,
+    Refused,
+    Retry,
+    Version,
+)
 from keras_h5seq.io.remote.rate_limits import rate_limit_of
-from keras_h5seq.io.remote.urls import Url, split_query
+from keras_h5seq.io.remote.urls import Url
 
 T = TypeVar("T")
 
@@ -33,7 +39,9 @@ def exists(url: Url) -> bool:
     """Whether an object has this very name, though it looks like a glob."""
     try:
         version_of(url)
-    except OSError:
+    except KeepsFailing:
+        raise
+    except OSError:  # servers refuse such a name with all kinds of status
         return False
     return True
 
@@ -123,24 +131,29 @@ def download(url: Url, version: Version, write: Callable[[int, bytes], None]) ->
     _retried(url, lambda: web.run(address, web.download(address, version, write)))
 
 
-def matches(url: Url, pattern: str) -> list[Url]:
-    """The files that `pattern`, a glob on the same server, stands for."""
-    whole, options = url.revealed()
-    _, query = split_query(whole)
-    store, path = stores.system_for(Url.of(pattern, options))
-    store.invalidate_cache()
-    found = _retried(url, lambda: stores.call(url, "glob", path, detail=True))
-    # fsspec leaves the user and host out of the names of some stores.
-    prefix = _folder_before_wildcard(pattern)
-    stores_prefix = _folder_before_wildcard(path)
-    suffix = f"?{query}" if query else ""
-    names = [name for name, info in found.items() if info["type"] != "directory"]
-    return [Url.of(prefix + name[len(stores_prefix) :] + suffix, options) for name in names]
+def names_in(folder: Url, *, is_deep: bool) -> list[str]:
+    """The names in a folder, with a slash at the end of each subfolder's.
 
+    With `is_deep`, a store that can list all the files beneath a folder at once gives those.
+    """
+    store, path = stores.system_for(folder)
 
-def _folder_before_wildcard(pattern: str) -> str:
-    before_wildcard = re.split(r"[*?\[]", pattern)[0]
-    return before_wildcard.rpartition("/")[0]
+    def ask() -> list[dict[str, Any]]:
+        store.invalidate_cache(path)
+        if is_deep and folder.is_s3:
+            return list(stores.call(folder, "find", path, detail=True).values())
+        return list(stores.call(folder, "ls", path, detail=True))
+
+    # A web page may link to another scheme, and fsspec leaves the host out of some stores' names.
+    prefix = path.split("://")[-1].rstrip("/") + "/"
+    names = []
+    for info in _retried(folder, ask):
+        whole_name = info["name"].split("://")[-1]
+        name = whole_name.removeprefix(prefix).rstrip("/")
+        # A web server's listing also links to itself, and to itself in other orders.
+        if whole_name.startswith(prefix) and name and not name.startswith(("?", "#")):
+            names.append(f"{name}/" if info["type"] == "directory" else name)
+    return names
 
 
 def _retried(url: Url, ask: Callable[[], T]) -> T:
@@ -189,8 +202,10 @@ def _failure(url: Url, kind: type[Exception], cause: str, was_retried: bool) -> 
             f"{url} may not be read ({cause}). Check the credentials in `storage_options`, and "
             "that a signed URL has not expired."
         )
-    attempts = f" in {ATTEMPTS} attempts" if was_retried else ""
-    return OSError(f"{url} could not be read{attempts}: {cause}. Check the server and the network.")
+    remedy = "Check the server and the network."
+    if was_retried:
+        return KeepsFailing(f"{url} could not be read in {ATTEMPTS} attempts: {cause}. {remedy}")
+    return OSError(f"{url} could not be read: {cause}. {remedy}")
 
 
 def _is_passing(error: Exception) -> bool:

@@ -5,9 +5,12 @@ from __future__ import annotations
 import re
 import urllib.parse
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from keras_h5seq.io.cache_paths import digest_of
+
+if TYPE_CHECKING:
+    from yarl import URL
 
 _SCHEME = re.compile(r"[a-zA-Z][\w+.:-]+://")
 _USER = re.compile(r"(?<=://)[^/]*@")
@@ -51,6 +54,10 @@ class Url(str):
     def is_http(self) -> bool:
         return self.lower().startswith(("http://", "https://"))
 
+    @property
+    def is_s3(self) -> bool:
+        return self.startswith(("s3://", "s3a://"))
+
     def revealed(self) -> tuple[str, dict[str, Any]]:
         """The whole URL and its storage options, for fsspec alone."""
         return self._whole, self._options
@@ -72,12 +79,15 @@ class Url(str):
         return text
 
 
-def as_sent(whole: str) -> str:
+def address_of(whole: str) -> URL:
     """A web address with only what must be quoted, since a signature covers its very spelling."""
+    import yarl
+
     origin = re.match(r"[^/]*//[^/?#]*", whole)
     assert origin is not None
     rest = re.sub(r"%(?![0-9a-fA-F]{2})", "%25", whole[origin.end() :])
-    return origin[0] + urllib.parse.quote(rest, "%/:?#[]@!$&'()*+,;=")
+    quoted = origin[0] + urllib.parse.quote(rest, "%/:?#[]@!$&'()*+,;=")
+    return yarl.URL(quoted, encoded=origin[0].isascii())
 
 
 def is_url(name: str) -> bool:

@@ -11,7 +11,7 @@ from keras_h5seq.io.ranges import ByteSpan
 from keras_h5seq.io.remote import stores
 from keras_h5seq.io.remote.answers import ObjectChanged, RangesIgnored, Refused, Retry, Version
 from keras_h5seq.io.remote.rate_limits import pause_asked_in
-from keras_h5seq.io.remote.urls import Url, as_sent
+from keras_h5seq.io.remote.urls import Url, address_of
 
 if TYPE_CHECKING:
     from aiohttp import ClientResponse
@@ -49,11 +49,11 @@ async def _get(
                 return response
             response.close()
         _redirects.pop(url.key, None)
-    response = await _request(url, _address_of(whole), span)
+    response = await _request(url, address_of(whole), span)
     if response.status not in _WITH_DATA:
         response.close()
         raise _error_for(response)
-    if response.history and await _may_go_straight(url):
+    if response.history:
         _redirects[url.key] = response.url
     else:
         _redirects.pop(url.key, None)
@@ -67,15 +67,10 @@ async def _request(url: Url, address: URL, span: ByteSpan | None) -> ClientRespo
     store, whole = stores.system_for(url)
     options = dict(store.kwargs)
     headers = {**options.pop("headers", {}), "Accept-Encoding": "identity"}
-    own_address = _address_of(whole)
+    own_address = address_of(whole)
     if address != own_address:
         options.pop("params", None)  # the target has its own query
-    if address.origin() != own_address.origin():
-        # As in following a redirect, another server gets no credentials.
-        headers = {name: text for name, text in headers.items() if not _is_credential(name)}
-        options.pop("auth", None)
-        options.pop("cookies", None)
-    elif own_address.user and not address.user:
+    if address.origin() == own_address.origin() and own_address.user and not address.user:
         address = address.with_user(own_address.user).with_password(own_address.password)
     silence = stores.SILENCE_SECONDS
     total = None
@@ -89,26 +84,6 @@ async def _request(url: Url, address: URL, span: ByteSpan | None) -> ClientRespo
     )
     session = await store.set_session()
     return await session.get(address, headers=headers, **options)
-
-
-def _address_of(whole: str) -> URL:
-    import yarl
-
-    return yarl.URL(as_sent(whole), encoded=whole.split("/")[2].isascii())
-
-
-def _is_credential(header: str) -> bool:
-    return header.lower() in ("authorization", "cookie", "proxy-authorization")
-
-
-async def _may_go_straight(url: Url) -> bool:
-    """Whether a redirect's target may be asked directly.
-
-    It may not if the session itself holds credentials, which it would send to any server.
-    """
-    store, _ = stores.system_for(url)
-    session = await store.set_session()
-    return session.auth is None and not any(map(_is_credential, session.headers))
 
 
 def _error_for(response: ClientResponse) -> Exception:

@@ -6,11 +6,12 @@ before by a rename, so a kill at any moment leaves weights and position that bel
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import h5py
 import keras
@@ -27,6 +28,9 @@ _ATTRIBUTE = "keras_h5seq_backup"
 _LATEST = "latest.weights.h5"
 _PREVIOUS = "previous.weights.h5"
 _PARTIAL = ".part-"
+# What Keras's own callback writes beside its weights file.
+_KERAS_RECORD = "training_metadata.json"
+_KERAS_FILES = (_KERAS_RECORD, f"{_KERAS_RECORD}.bkp", f"{_LATEST}.bkp")
 
 
 class Backup(keras.callbacks.BackupAndRestore):
@@ -56,13 +60,14 @@ class Backup(keras.callbacks.BackupAndRestore):
                 "call it on a batch."
             )
         self._unsaved_steps = 0
+        self._require_names_are_free()
         latest = self._folder / _LATEST
         previous = self._folder / _PREVIOUS
         if latest.exists():
             try:
                 self._restore(latest)
             except OSError:
-                if not previous.exists():
+                if _kind_of(previous) != "backup":
                     raise
                 self._restore(previous)
 
@@ -91,8 +96,34 @@ class Backup(keras.callbacks.BackupAndRestore):
 
     def on_train_end(self, logs: dict[str, float] | None = None) -> None:
         lifecycle.begin_fit_at(self.model, None)
-        if self.delete_checkpoint:  # another process of the same run may be at it too
-            shutil.rmtree(self._folder, ignore_errors=True)
+        if self.delete_checkpoint:
+            self._delete()
+
+    def _delete(self) -> None:
+        """Remove the backup's own files, and their folder if that leaves it empty."""
+        candidates = (self._folder / _PREVIOUS, self._folder / _LATEST)
+        ours = [path for path in candidates if _kind_of(path) == "backup"]
+        if _keras_epoch_in(self._folder) is not None:
+            ours += [self._folder / name for name in _KERAS_FILES]
+        scratch.remove(*map(str, ours))
+        # The folder may hold other files, or another process of the same run may have removed it.
+        with contextlib.suppress(OSError):
+            scratch.remove_abandoned(str(self._folder), _PARTIAL)
+            self._folder.rmdir()
+
+    def _require_names_are_free(self) -> None:
+        """Raise if a save would replace a file that is no backup."""
+        latest = self._folder / _LATEST
+        previous = self._folder / _PREVIOUS
+        replaced = [latest, previous] if self.double_checkpoint else [latest]
+        for path in replaced:
+            kind = _kind_of(path)
+            has_spare = path == latest and _kind_of(previous) == "backup"
+            if kind == "other" or (kind == "damaged" and not has_spare):
+                raise FileExistsError(
+                    f"{path} cannot be read as a backup, and backup() would replace it. Give "
+                    "backup() a folder of its own, or if this is a damaged backup, delete it."
+                )
 
     def _is_read_by_fit(self) -> bool:
         """Whether `fit` has been reading the loader in this epoch."""
@@ -113,6 +144,7 @@ class Backup(keras.callbacks.BackupAndRestore):
             "loader": state,
             "seeds": [variable.numpy().tolist() for variable in _seeds(self.model)],
         }
+        self._require_names_are_free()
         self._folder.mkdir(parents=True, exist_ok=True)
         scratch.remove_abandoned(str(self._folder), _PARTIAL)
         partial = self._folder / f"{scratch.new_name(_PARTIAL)}.weights.h5"
@@ -124,7 +156,7 @@ class Backup(keras.callbacks.BackupAndRestore):
                 file.attrs[_ATTRIBUTE] = json.dumps(record)
             with open(partial, "rb+") as stream:
                 os.fsync(stream.fileno())
-            if self.double_checkpoint and latest.exists():
+            if self.double_checkpoint and _kind_of(latest) == "backup":
                 shutil.copyfile(latest, spare)
                 os.replace(spare, self._folder / _PREVIOUS)
             os.replace(partial, latest)
@@ -152,13 +184,35 @@ class Backup(keras.callbacks.BackupAndRestore):
         lifecycle.begin_fit_at(model, record["fit_epoch"])
 
 
+def _kind_of(path: Path) -> Literal["backup", "other", "damaged", "missing"]:
+    """A backup is a weights file by this callback or by Keras's own. Any other is the user's."""
+    try:
+        with h5py.File(path, "r", locking=False) as file:
+            has_record = _ATTRIBUTE in file.attrs
+    except FileNotFoundError:
+        return "missing"
+    except HDF5_ERRORS:
+        return "damaged"
+    if has_record or _keras_epoch_in(path.parent) is not None:
+        return "backup"
+    return "other"
+
+
+def _keras_epoch_in(folder: Path) -> int | None:
+    """The epoch of a backup by Keras's own callback; None if the folder holds no such backup."""
+    with contextlib.suppress(OSError, ValueError):
+        match json.loads((folder / _KERAS_RECORD).read_bytes()):
+            case {"epoch": int(epoch), "batch": int(), **others} if not others:
+                return epoch
+    return None
+
+
 def _record_in(path: Path) -> dict[str, Any]:
     try:
         with h5py.File(path, "r", locking=False) as file:
             text = file.attrs.get(_ATTRIBUTE)
         if text is None:  # left by Keras's own callback, which knows only the epoch
-            epoch = json.loads(path.with_name("training_metadata.json").read_text())["epoch"]
-            return {"fit_epoch": epoch}
+            return {"fit_epoch": _keras_epoch_in(path.parent)}
         record: dict[str, Any] = json.loads(text)
     except HDF5_ERRORS as error:
         raise OSError(
