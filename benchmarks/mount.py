@@ -19,7 +19,7 @@ from pathlib import Path
 
 import numpy as np
 
-READS, OPENS, READS_TO_FAIL, INODE_SHIFT = range(4)
+READS, OPENS, READS_TO_FAIL, ERROR_NUMBER, INODE_SHIFT = range(5)
 STATUS_FIELDS = ("st_mode", "st_size", "st_nlink", "st_uid", "st_gid", "st_ino")
 TIME_FIELDS = ("st_atime", "st_mtime", "st_ctime")
 START_SECONDS = 20
@@ -52,7 +52,7 @@ class SlowMount:
         self._scratch = Path(tempfile.mkdtemp(prefix="h5seq-mount-", dir=self.source.parent))
         self.folder = self._scratch / "mount"
         self.folder.mkdir()
-        self._numbers = np.memmap(self._scratch / "numbers", np.int64, "w+", shape=4)
+        self._numbers = np.memmap(self._scratch / "numbers", np.int64, "w+", shape=5)
         settings = json.dumps(dataclasses.asdict(self), default=str)
         self._process = subprocess.Popen([sys.executable, __file__, self._scratch, settings])
         deadline = time.monotonic() + START_SECONDS
@@ -75,8 +75,9 @@ class SlowMount:
     def opens(self):
         return int(self._numbers[OPENS])
 
-    def fail_reads(self, count):
-        """Have the next `count` reads fail with EIO."""
+    def fail_reads(self, count, error_number=errno.EIO):
+        """Have the next `count` reads fail."""
+        self._numbers[ERROR_NUMBER] = error_number
         self._numbers[READS_TO_FAIL] = count
 
     def renumber_inodes(self):
@@ -135,7 +136,7 @@ def serve(scratch, mount):
             numbers[READS] += 1
             if numbers[READS_TO_FAIL] > 0:
                 numbers[READS_TO_FAIL] -= 1
-                raise fuse.FuseOSError(errno.EIO)
+                raise fuse.FuseOSError(int(numbers[ERROR_NUMBER]))
             return os.pread(descriptor, size, offset)
 
         def write(self, path, content, offset, descriptor):

@@ -17,13 +17,13 @@ def is_integer(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
-def integer(name: str, value: Any, minimum: int | None = None) -> int:
+def integer(name: str, value: Any, minimum: int | None = None, maximum: int = _LARGEST) -> int:
     if not is_integer(value):
         raise TypeError(f"`{name}` must be an integer, but got {value!r}.")
     if minimum is not None and value < minimum:
         raise ValueError(f"`{name}` must be at least {minimum}, but got {value}.")
-    if abs(value) > _LARGEST and name != "seed":  # NumPy's generators take seeds of any size
-        raise ValueError(f"`{name}` must be at most {_LARGEST:,}, but got {value}.")
+    if abs(value) > maximum and name != "seed":  # NumPy's generators take seeds of any size
+        raise ValueError(f"`{name}` must be at most {maximum:,}, but got {value}.")
     return int(value)
 
 

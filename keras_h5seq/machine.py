@@ -175,8 +175,12 @@ def _cgroup_memory() -> Iterator[tuple[int, int]]:
     for folder in _cgroups("memory"):
         for limit_name, used_name, prefix in _CGROUP_MEMORY:
             limit = _text(folder / limit_name)
-            if limit.isdigit() and int(limit) < _NO_LIMIT:
-                stats = dict(map(str.split, _text(folder / "memory.stat").splitlines()))
+            if not limit.isdigit():
+                continue
+            stats = dict(map(str.split, _text(folder / "memory.stat").splitlines()))
+            # In version 1, this includes the limits of the groups above, which a container hides.
+            limit = stats.get("hierarchical_memory_limit", limit)
+            if int(limit) < _NO_LIMIT:
                 cached = [stats.get(f"{prefix}{age}_file", 0) for age in ("active", "inactive")]
                 used = int(_text(folder / used_name) or 0)
                 yield int(limit), used - sum(map(int, cached))

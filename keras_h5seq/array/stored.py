@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_h5seq import system, users
+from keras_h5seq import system, users, waits
 from keras_h5seq.array.lazy import Lazy
 from keras_h5seq.io.changes import first_changed
 from keras_h5seq.io.file import File
@@ -95,6 +95,8 @@ class Stored(Lazy):
         """Check every file, and ask servers for their versions, as before an epoch."""
         if not self._uses_files:
             self._join_files()
+        if any(file.is_remote for file in self.files):
+            waits.watch_for_interrupts()
         recheck_all(self.files)
         if changed := first_changed(self.files, may_be_late=True):
             self._rescan(changed)

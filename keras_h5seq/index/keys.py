@@ -92,6 +92,8 @@ def missing(tree: Tree, key: str) -> Exception:
         for link in tree.links(group, parent):
             if link.name.casefold() in key.casefold():
                 alike.append(f"{parent}/{link.name}".lstrip("/"))
+    if key in (*present, *alike):
+        return damaged(f"{key!r} in {tree.path}", "its group lists it, but cannot look it up")
     matching = "matching " if is_pattern(key) else ""
     return KeyError(
         f"{tree.path} has no dataset {matching}{shortened(key)!r}."

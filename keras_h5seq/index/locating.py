@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
 import h5py
 
+from keras_h5seq import waits
 from keras_h5seq.index import globs
 from keras_h5seq.index.paths import (
     MemberPath,
@@ -16,7 +18,7 @@ from keras_h5seq.index.paths import (
     is_macos_litter,
     without_archives_of_others,
 )
-from keras_h5seq.io.archives.containers import CODECS
+from keras_h5seq.io.archives.containers import CODECS, with_starts
 from keras_h5seq.io.archives.members import Archive, Member, archive_of
 from keras_h5seq.io.by_path import file_at, file_of, inodes_open_in_hdf5
 from keras_h5seq.io.cache_paths import CacheSetting
@@ -50,11 +52,13 @@ def try_files(
 ) -> list[File | FileFailure]:
     """The file at each path, or why there is none. A glob in an archive gives several files."""
     # All servers are asked at once.
-    requests = {
-        number: background().submit(remote_file, path, cache)
-        for number, path in enumerate(paths)
-        if isinstance(path, Url)
-    }
+    given_up = threading.Event()
+    with waits.cancelled_by(given_up):
+        requests = {
+            number: background().submit(remote_file, path, cache)
+            for number, path in enumerate(paths)
+            if isinstance(path, Url)
+        }
     being_written = inodes_open_in_hdf5()
     outcomes: list[File | FileFailure] = []
     try:
@@ -68,6 +72,7 @@ def try_files(
             except OSError as error:
                 outcomes.append(FileFailure(str(path), error))
     finally:
+        given_up.set()
         for request in requests.values():
             request.cancel()
     return outcomes
@@ -145,8 +150,10 @@ def _members(archive: Archive, path: MemberPath) -> list[File]:
                 f"{name!r} in {archive.file.path} is a link to {target!r:.200}, which is no file "
                 "in that archive. Name other members, or pack it again with tar --dereference."
             )
+    names = natural_sorted(names)
+    chosen = with_starts(archive.file, archive.kind, [entries[name] for name in names])
     members: list[File] = [
-        archive.member(entries[name], path.of(name)) for name in natural_sorted(names)
+        archive.member(entry, path.of(name)) for entry, name in zip(chosen, names, strict=True)
     ]
     archive.unpack()
     return members

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import h5py
 
-from keras_h5seq import notify
+from keras_h5seq import notify, waits
 from keras_h5seq.index import manifest_cache, parallel_scan
 from keras_h5seq.index.dataset import Dataset, Group
 from keras_h5seq.index.descriptions import is_self_contained, record_of
@@ -52,6 +53,7 @@ class Manifest:
 
     def ask_all(self, queries_for: Callable[[File], Sequence[MetadataQuery]]) -> None:
         """Scan whatever is not known yet. A failure is left for whoever needs that answer."""
+        given_up = threading.Event()
         on_threads = []
         on_processes = []
         for file, answers in self.answers.items():
@@ -60,13 +62,15 @@ class Manifest:
                 continue
             if file.is_scanned_by_thread:
                 scan = functools.partial(answer_all, file, unknown)
-                on_threads.append((file, background().submit(file.scanned, scan)))
+                with waits.cancelled_by(given_up):
+                    on_threads.append((file, background().submit(file.scanned, scan)))
             else:
                 on_processes.append(parallel_scan.ScanTask(file, unknown))
         with (
             notify.progress("Scanning files", len(on_threads) + len(on_processes)) as advance,
             contextlib.ExitStack() as stack,
         ):
+            stack.callback(given_up.set)
             for _, future in on_threads:
                 stack.callback(future.cancel)
             results = stack.enter_context(contextlib.closing(parallel_scan.scan(on_processes)))

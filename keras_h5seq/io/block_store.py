@@ -182,7 +182,7 @@ class BlockStore(ByteSource):
     def expect(self, offsets: Rows, sizes: Rows | int) -> None:
         page_cache.announce_mapped(self.buffer, offsets, sizes)
 
-    def load(self, offsets: Rows, sizes: Rows | int, stop: threading.Event | None = None) -> None:
+    def load(self, offsets: Rows, sizes: Rows | int) -> None:
         page_cache.load(self, offsets, sizes)
 
     def _table_start(self, count: int) -> int:

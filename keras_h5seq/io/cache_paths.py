@@ -141,28 +141,22 @@ class CachePath:
     @contextlib.contextmanager
     def draft(self) -> Iterator[tuple[int, str]]:
         """A new file to fill and then `publish`: its descriptor and its path."""
-        path = scratch.new_name(f"{self.path}.part-")
-        with self.writing():
-            os.makedirs(self.folder, exist_ok=True)
-            self._clear_leftovers()
-            flags = os.O_RDWR | os.O_CREAT | os.O_EXCL | system.BINARY
-            descriptor = os.open(path, flags, self.mode)
-        try:
-            yield descriptor, path
-        finally:
-            os.close(descriptor)
-            scratch.remove(path)
+        with scratch.draft(f"{self.path}.part-") as path:
+            with self.writing():
+                os.makedirs(self.folder, exist_ok=True)
+                self._clear_leftovers()
+                flags = os.O_RDWR | os.O_CREAT | os.O_EXCL | system.BINARY
+                descriptor = os.open(path, flags, self.mode)
+            try:
+                yield descriptor, path
+            finally:
+                os.close(descriptor)
 
     def publish(self, draft: str) -> None:
-        """Give a finished draft this path."""
+        """Give a finished draft this path, unless another job gets there first."""
         with self.writing():
-            scratch.remove(self.path)
-            try:
-                os.link(draft, self.path)  # Windows cannot rename an open file
-            except FileExistsError:  # another job got there first
-                pass
-            except OSError:
-                os.replace(draft, self.path)
+            scratch.remove(self.path)  # Windows cannot rename the open draft over it
+            scratch.publish(draft, self.path, overwrite=False)
 
     def _clear_leftovers(self) -> None:
         if self.is_private:

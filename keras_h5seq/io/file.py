@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import contextlib
-import threading
 import time
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -55,11 +54,8 @@ class ByteSource(abc.ABC):
         """Start loading ranges that will soon be asked for, and return at once."""
 
     @abc.abstractmethod
-    def load(self, offsets: Rows, sizes: Rows | int, stop: threading.Event | None = None) -> None:
-        """Load ranges into the page cache or the mirror, in file order and in large requests.
-
-        If a server asks for a pause, setting `stop` ends the wait, and the rest is not loaded.
-        """
+    def load(self, offsets: Rows, sizes: Rows | int) -> None:
+        """Load ranges into the page cache or the mirror, in file order and in large requests."""
 
     def can_map(self, offsets: Rows, sizes: Rows | int) -> bool:
         """Whether `mapped` holds these ranges already."""

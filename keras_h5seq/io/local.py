@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import mmap
 import os
-import threading
 import time
 import weakref
 from collections.abc import Iterator
@@ -161,7 +160,7 @@ class LocalFile(File):
             with page_cache.opened(self) as descriptor:
                 page_cache.announce(descriptor, offsets, sizes)
 
-    def load(self, offsets: Rows, sizes: Rows | int, stop: threading.Event | None = None) -> None:
+    def load(self, offsets: Rows, sizes: Rows | int) -> None:
         page_cache.load(self, offsets, sizes, self._handles.get("random_map"))
 
     def hdf5(self, *, despite_writers: bool = False) -> h5py.File:

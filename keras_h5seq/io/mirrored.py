@@ -14,11 +14,10 @@ import threading
 import time
 import uuid
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from keras_h5seq import counters, notify, system
+from keras_h5seq import counters, notify, system, waits
 from keras_h5seq.io import pages, ranges
 from keras_h5seq.io.block_store import BlockStore
 from keras_h5seq.io.cache_paths import CachePath, NoRoomError
@@ -41,9 +40,9 @@ _POLL_SECONDS = 0.002
 
 
 @functools.cache
-def background() -> ThreadPoolExecutor:
+def background() -> waits.ThreadPool:
     """The threads that wait for servers."""
-    return ThreadPoolExecutor(_THREADS, "keras_h5seq fetch")
+    return waits.ThreadPool(_THREADS, "keras_h5seq fetch")
 
 
 system.after_fork(background.cache_clear)
@@ -68,6 +67,7 @@ class MirroredFile(File):
         self._has_changed = False
         self._checked_at = time.monotonic()
         self._mirror_identity: object = None
+        self._closed = threading.Event()  # which cancels the waits for this file
 
     @abc.abstractmethod
     def read_spans(self, spans: list[ByteSpan]) -> dict[ByteSpan, bytes]:
@@ -89,8 +89,8 @@ class MirroredFile(File):
     def widest_gap(self) -> int:
         return 0
 
-    def wait_for_server(self, stop: threading.Event | None) -> None:
-        """Sit out any pause that the server has asked for, unless `stop` is set."""
+    def wait_for_server(self) -> None:
+        """Sit out any pause that the server has asked for."""
 
     # Changes
 
@@ -109,7 +109,8 @@ class MirroredFile(File):
 
     def recheck(self) -> None:
         try:
-            self._has_changed |= self.ask_if_changed()
+            with waits.cancelled_by(self._closed):
+                self._has_changed |= self.ask_if_changed()
         except OSError as error:  # what was fetched is still of the one version
             notify.log.info("%s", error)
         self._checked_at = time.monotonic()
@@ -138,6 +139,8 @@ class MirroredFile(File):
     def obtain(self, wanted: Rows) -> tuple[BlockStore | None, dict[int, bytes | memoryview]]:
         """Wait for these pages. Returns the mirror, and those of them that it does not hold."""
         held: dict[int, bytes | memoryview] = {}
+        closed = self._closed
+        wait = None
         while True:
             mirror = self.mirror()
             lacking = mirror.missing(wanted) if mirror else wanted
@@ -147,24 +150,28 @@ class MirroredFile(File):
             absent = [page for page in lacking.tolist() if page not in held]
             if not absent:
                 return mirror, held
-            self.wait_for_server(None)
-            claimed = self.claim(np.array(absent))
-            if len(claimed):
-                held.update(self.fetch(claimed))
-            else:
-                time.sleep(_POLL_SECONDS)
+            wait = wait or waits.Wait()
+            with waits.cancelled_by(closed):
+                wait.check()
+                self.wait_for_server()
+                claimed = self.claim(np.array(absent))
+                if len(claimed):
+                    held.update(self.fetch(claimed))
+                else:
+                    wait.sleep(_POLL_SECONDS)
 
     def expect(self, offsets: Rows, sizes: Rows | int) -> None:
         claimed = self.claim(self.absent(self.pages_under(offsets, sizes)))
         if len(claimed):
-            background().submit(self.fetch, claimed)  # a failure recurs for whoever needs the pages
+            with waits.cancelled_by(self._closed):
+                background().submit(self.fetch, claimed)  # a failure recurs for whoever needs these
 
-    def load(self, offsets: Rows, sizes: Rows | int, stop: threading.Event | None = None) -> None:
+    def load(self, offsets: Rows, sizes: Rows | int) -> None:
         starts, stops = ranges.merged(offsets, offsets + sizes, self.request_bytes)
         wanted = self.pages_under(starts, stops - starts)
         if mirror := self.mirror():
             mirror.load(mirror.recorded(wanted) * PAGE, PAGE)
-        self.wait_for_server(stop)
+        self.wait_for_server()
         claimed = self.claim(self.absent(wanted))
         if len(claimed):
             self.fetch(_bridged(claimed, _OVERLAP * len(wanted)))
@@ -184,6 +191,8 @@ class MirroredFile(File):
         return mirror is not None and not len(mirror.missing(self.pages_under(offsets, sizes)))
 
     def close(self) -> None:
+        self._closed.set()
+        self._closed = threading.Event()
         self._forget_mirror()
         if self.cache_path:
             self.cache_path.release()
@@ -250,6 +259,7 @@ class MirroredFile(File):
         held: dict[int, bytes] = {}
         try:
             for spans in _in_groups(self._spans_of(claimed)):
+                waits.Wait().check()
                 contents = self.read_spans(spans)
                 counters.add(counters.BYTES_FETCHED, sum(map(len, contents.values())))
                 if in_memory := self._keep(contents):
@@ -341,4 +351,4 @@ def recheck_all(files: Iterable[File]) -> None:
     answers = [background().submit(file.recheck) for file in due]
     if len(answers) <= _THREADS:
         for answer in answers:
-            answer.result()
+            waits.Wait().result_of(answer)

@@ -7,20 +7,18 @@ fetched as those of remote files are. In all else they are local files.
 from __future__ import annotations
 
 import contextlib
-import errno
 import functools
 import os
-import re
 import tempfile
 import time
 import weakref
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import h5py
 
-from keras_h5seq import machine, system
+from keras_h5seq import machine, system, waits
+from keras_h5seq.io import faults
 from keras_h5seq.io.cache_paths import CachePath, CacheSetting, cache_path_for
 from keras_h5seq.io.file import File
 from keras_h5seq.io.file_object import FileObject, open_as_hdf5
@@ -33,29 +31,26 @@ T = TypeVar("T")
 
 # What a mounted file's fingerprint has in place of its inode, which some mounts make up anew.
 ANY_INODE = -1
-ATTEMPTS = 6
-FIRST_PAUSE_SECONDS = 0.2
 _THREADS = 32
 # The kernel cuts a read into requests of about this size, and each takes a round trip.
 _KERNEL_REQUEST = 2**17
-_PASSING_ERRORS = {
-    errno.EIO,
-    errno.ESTALE,
-    errno.ETIMEDOUT,
-    errno.ENOTCONN,
-    errno.ECONNABORTED,
-    errno.ECONNRESET,
-    errno.EHOSTDOWN,
-    errno.EHOSTUNREACH,
-}
+
+_retrier = faults.Retrier()
 
 
 @functools.cache
-def _readers() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(_THREADS, "keras_h5seq mount")
+def _readers() -> waits.DaemonPool:
+    return waits.DaemonPool(_THREADS, "keras_h5seq mount")
+
+
+@functools.cache
+def _checkers() -> waits.DaemonPool:
+    """The threads that look for changes. They may need to read, and so cannot be the readers."""
+    return waits.DaemonPool(_THREADS, "keras_h5seq mount check")
 
 
 system.after_fork(_readers.cache_clear)
+system.after_fork(_checkers.cache_clear)
 
 
 class _Descriptor:
@@ -96,7 +91,8 @@ class MountedFile(MirroredFile, LocalFile):
         return _KERNEL_REQUEST
 
     def is_unchanged(self) -> bool:
-        self._has_changed = self.ask_if_changed()
+        self._checked_at = time.monotonic()
+        self._has_changed = not self.retried(self._is_same_version)
         return self.seems_unchanged()
 
     def seems_unchanged(self) -> bool:
@@ -106,7 +102,11 @@ class MountedFile(MirroredFile, LocalFile):
 
     def ask_if_changed(self) -> bool:
         self._checked_at = time.monotonic()
-        return not self.retried(lambda: LocalFile.is_unchanged(self))
+        wait = waits.Wait()
+        return not self.retried(lambda: wait.result_of(_checkers().submit(self._is_same_version)))
+
+    def _is_same_version(self) -> bool:
+        return LocalFile.is_unchanged(self)
 
     def read_spans(self, spans: list[ByteSpan]) -> dict[ByteSpan, bytes]:
         contents = self._read_side_by_side(spans)
@@ -124,20 +124,24 @@ class MountedFile(MirroredFile, LocalFile):
         )
 
     def retried(self, action: Callable[[], T]) -> T:
-        for attempt in range(ATTEMPTS):
-            if attempt:
-                time.sleep(FIRST_PAUSE_SECONDS * 2 ** (attempt - 1))
+        def attempt() -> T:
             try:
                 return action()
             except HDF5_ERRORS as error:
-                number = _passing_error_in(error)
-                if number is None:
-                    raise
-                self._handles.pop("descriptor", None)  # a mount that reconnects may forget it
-        assert number is not None
-        raise OSError(
-            f"{self.path} could not be read in {ATTEMPTS} attempts: {os.strerror(number)}. Check "
-            "the mount and the network, or copy the file to a local disk."
+                if faults.is_passing(error):
+                    self._handles.pop("descriptor", None)  # a mount that reconnects may forget it
+                raise
+
+        try:
+            return _retrier.run(attempt)
+        except faults.KeepsFailing as error:
+            if error.args:  # an inner call has given up, and has said why
+                raise
+            number = faults.passing_errno_in(error)
+            cause = os.strerror(number) if number else error.__cause__
+        raise faults.KeepsFailing(
+            f"{self.path} could not be read in {faults.ATTEMPTS} attempts: {cause}. Check the "
+            "mount and the network, or copy the file to a local disk."
         )
 
     def has_our_inode(self, fingerprint: tuple[int, ...]) -> bool:
@@ -148,25 +152,36 @@ class MountedFile(MirroredFile, LocalFile):
         return self._read_side_by_side(spans)
 
     def _read_side_by_side(self, spans: list[ByteSpan]) -> list[bytes]:
-        if len(spans) == 1:
-            return [self._read_span(spans[0])]
-        self.retried(self._descriptor)  # so that the threads do not each open the file
-        return list(_readers().map(self._read_span, spans))
+        contents: dict[ByteSpan, bytes] = {}
+        wait = waits.Wait()
+
+        def read_the_rest() -> None:
+            wanted = [span for span in spans if span not in contents]
+            if len(wanted) > 1 and "descriptor" not in self._handles:
+                # Otherwise each thread would open the file.
+                wait.result_of(_readers().submit(self._descriptor))
+            reads = [_readers().submit(self._read_span, span) for span in wanted]
+            errors = []
+            for span, read in zip(wanted, reads, strict=True):
+                try:
+                    contents[span] = wait.result_of(read)
+                except OSError as error:
+                    errors.append(error)
+            if errors:
+                raise errors[0]
+
+        self.retried(read_the_rest)
+        return [contents[span] for span in spans]
 
     def _read_span(self, span: ByteSpan) -> bytes:
         start, stop = span
-        size = stop - start
-
-        def read() -> bytes:
-            descriptor = self._descriptor()
-            content = self.read_exactly(descriptor.number, size, start)
-            if self.cache_path:
-                # The mirror keeps these bytes. Stray pages in the kernel's cache would also cut a
-                # later, larger read into many small requests.
-                system.advise_file(descriptor.number, "POSIX_FADV_DONTNEED", start, size)
-            return content
-
-        return self.retried(read)
+        descriptor = self._descriptor()
+        content = self.read_exactly(descriptor.number, stop - start, start)
+        if self.cache_path:
+            # The mirror keeps these bytes. Stray pages in the kernel's cache would also cut a
+            # later, larger read into many small requests.
+            system.advise_file(descriptor.number, "POSIX_FADV_DONTNEED", start, stop - start)
+        return content
 
     def _descriptor(self) -> _Descriptor:
         """The one descriptor for all reads. On FUSE, each `open` drops the file's cached pages."""
@@ -182,17 +197,3 @@ class MountedFile(MirroredFile, LocalFile):
         if cache == "auto" and machine.is_mounted(tempfile.gettempdir()):
             return None
         return cache_path_for(cache, ("mirror", self.path), self.fingerprint, is_secret=True)
-
-
-def _passing_error_in(error: BaseException | None) -> int | None:
-    """The number of a system error that may pass, in this exception or in one that caused it."""
-    while error is not None:
-        # For a failed read, h5py raises various types, with the number only in the message.
-        in_message = re.search(r"\berrno = (\d+)", str(error))
-        number: int | None = getattr(error, "errno", None)
-        if in_message:
-            number = int(in_message[1])
-        if number in _PASSING_ERRORS:
-            return number
-        error = error.__cause__
-    return None

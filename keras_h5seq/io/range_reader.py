@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from keras_h5seq import waits
 from keras_h5seq.io import page_cache
 from keras_h5seq.io.file import ByteSource, File, Located
 from keras_h5seq.io.mirrored import background
@@ -140,13 +140,13 @@ class RangeReader:
         return True
 
 
-def load_ranges(ranges: Iterable[FileRanges], stop: threading.Event) -> None:
+def load_ranges(ranges: Iterable[FileRanges]) -> None:
     """Load all the ranges, and wait for that. Remote files are asked side by side."""
     futures = []
     for file, offsets, sizes in ranges:
         if file.is_remote:
-            futures.append(background().submit(file.load, offsets, sizes, stop))
+            futures.append(background().submit(file.load, offsets, sizes))
         elif len(offsets):
-            file.load(offsets, sizes, stop)
+            file.load(offsets, sizes)
     for future in futures:
-        future.result()
+        waits.Wait().result_of(future)

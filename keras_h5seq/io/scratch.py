@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import hashlib
 import os
 import re
 import secrets
 import socket
 import time
+from collections.abc import Iterator
 
 import psutil
 
@@ -54,3 +56,27 @@ def remove(*paths: str) -> None:
     for path in paths:
         with contextlib.suppress(OSError):
             os.unlink(path)
+
+
+@contextlib.contextmanager
+def draft(prefix: str, suffix: str = "") -> Iterator[str]:
+    """The path of a file to fill and then `publish`. Whatever is left there is removed."""
+    path = new_name(prefix) + suffix
+    try:
+        yield path
+    finally:
+        remove(path)
+
+
+def publish(draft: str, path: str, *, overwrite: bool) -> bool:
+    """Give a finished draft its name, in one step. False if that is taken and must stay so."""
+    if overwrite:
+        os.replace(draft, path)
+        return True
+    try:
+        os.link(draft, path)  # which, unlike a rename, fails if the path is taken
+    except OSError as error:
+        if error.errno == errno.EEXIST or os.path.lexists(path):
+            return False
+        os.rename(draft, path)  # a file system without hard links
+    return True

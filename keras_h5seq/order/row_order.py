@@ -18,6 +18,9 @@ from keras_h5seq.order.streams import Stream, generator
 from keras_h5seq.properties import cached_property
 from keras_h5seq.rows import Array, Rows, ceil_div
 
+# Positions in the order of rows are 64-bit integers, and reading ahead adds to them.
+_MOST_ROWS_SERVED = 2**60
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Draw:
@@ -180,6 +183,18 @@ class RowOrder:
         if self.mix:
             return self.num_batches
         return None
+
+    def require_reachable(self, epoch: int) -> None:
+        """Raise if the rows up to the end of `epoch` are too many to number."""
+        epoch_rows = len(self.members)
+        if self.chain_steps:
+            epoch_rows = self.chain_steps * self.step_rows
+        if epoch_rows * (epoch + 1) > _MOST_ROWS_SERVED:
+            raise ValueError(
+                f"A loader can serve at most {_MOST_ROWS_SERVED:,} rows in all its epochs, but "
+                f"would be in epoch {epoch:,}, with {epoch_rows:,} rows in each. Lower `epoch` or "
+                "`steps_per_epoch`."
+            )
 
     def chances(self) -> Array | None:
         """Each member's share of the draws in training; None if each comes once a pass."""

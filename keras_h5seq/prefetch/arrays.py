@@ -93,7 +93,7 @@ class LoaderArrays:
         """Make the copies that a pass in this order needs, so that no worker has to."""
         if not any(isinstance(part, CachedSource) for part in descendants(self.sources)):
             return
-        memory_left = machine.memory_budget()
+        memory_left = min(machine.memory_budget(), int(machine.free_memory() / 2))
         for stored, samples in self.sample_requests(order, 0).items():
             requests = samples[0]
             rows_in_a_pass = sum(map(len, requests)) * order.per_pass

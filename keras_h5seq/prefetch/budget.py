@@ -32,8 +32,7 @@ def total_bytes(processes: int, free_memory: float) -> int:
     quarter = machine.memory_limit() / 4
     free = free_memory + sum(window.nbytes for window in list(_open_windows))
     # The other half of what is free is left to the program and the page cache.
-    grown = min(quarter, free / 2)
-    return int(max(machine.memory_budget(), grown) / processes)
+    return int(min(quarter, free / 2) / processes)
 
 
 def bytes_for_new_window(total: int, *, is_in_order: bool) -> int:

@@ -86,7 +86,7 @@ class Preload:
                 if self._is_remote:
                     self._show_progress(int(sizes.sum()))
             disk_reads = system.disk_reads()
-            file.load(offsets, sizes, self.threads.stop)
+            file.load(offsets, sizes)
             was_on_disk = not file.is_remote and system.disk_reads() > disk_reads
             self.throttle.note_step(int(sizes.sum()), was_on_disk=was_on_disk)
 

@@ -7,7 +7,6 @@ for their pages one by one, from a disk that the pass keeps busy.
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterable
 
 from keras_h5seq.io.range_reader import FileRanges, load_ranges
@@ -30,9 +29,9 @@ class Reloader:
         self._bytes_between_reloads = _STREAMED_PER_RELOAD * cost
         self._bytes_since_reload = 0
 
-    def note_streamed(self, nbytes: int, stop: threading.Event) -> None:
+    def note_streamed(self, nbytes: int) -> None:
         """Count bytes that the window has read, and reload the ranges if they are due."""
         self._bytes_since_reload += nbytes
         if self._bytes_since_reload >= self._bytes_between_reloads:
             self._bytes_since_reload = 0
-            load_ranges(self._ranges, stop)
+            load_ranges(self._ranges)

@@ -47,7 +47,7 @@ class Block:
             is_new = np.concatenate([[True], rows[1:] != rows[:-1]])
             selection = Selection(rows[is_new])
             ranges = list(table.array.reader.ranges(selection))
-            load_ranges(ranges, stop)
+            load_ranges(ranges)
             if stop.is_set():
                 return
             # A pass takes long, and reading a mapped file that has shrunk ends the process.

@@ -6,15 +6,16 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 
-from keras_h5seq import notify
+from keras_h5seq import notify, waits
 
-# A thread that is waiting for a silent server cannot be hurried. It ends when its request does.
+# A thread that is reading from a local disk cannot be hurried. It ends when its read does.
 _LONGEST_JOIN_SECONDS = 5
 
 
 class BackgroundThreads:
-    """Threads that run until their work is done or `stop` is set.
+    """Threads that run until their work is done or `stop` is set, which cancels their waits too.
 
     An `OSError` only stops them: the batch that needs those bytes meets it again, and reports it.
     Any other exception is a bug, and is kept for the loop to raise.
@@ -59,8 +60,9 @@ class BackgroundThreads:
 
     def _run(self, work: Callable[[], None], at_end: Callable[[], None] | None) -> None:
         try:
-            work()
-        except OSError as error:
+            with waits.cancelled_by(self.stop):
+                work()
+        except (OSError, CancelledError) as error:
             notify.log.info("The %s has stopped: %s", self._name, error)
             self.stop.set()
         except BaseException as error:

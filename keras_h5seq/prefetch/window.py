@@ -9,9 +9,9 @@ from __future__ import annotations
 import collections
 import dataclasses
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 
-from keras_h5seq import machine
+from keras_h5seq import machine, waits
 from keras_h5seq.io import pages
 from keras_h5seq.io.changes import require_unchanged
 from keras_h5seq.prefetch import budget
@@ -114,7 +114,7 @@ class ShuffleWindow:
         length = memory.capacity - min(spare, memory.capacity // 4)
         end = self._course.batches.stop
         being_served = range(self._course.batches.start, memory.first)
-        with ThreadPoolExecutor(self._thread_count, "keras_h5seq shuffle window") as pool:
+        with waits.ThreadPool(self._thread_count, "keras_h5seq shuffle window") as pool:
             for turn, first in enumerate(range(memory.first, end, length)):
                 batches = range(first, min(first + length, end))
                 # Each pass turns round, and so starts with what the page cache still holds.
@@ -129,7 +129,7 @@ class ShuffleWindow:
         self.was_closed = True
 
     def _read_pass(
-        self, batches: range, being_served: range, is_backwards: bool, pool: ThreadPoolExecutor
+        self, batches: range, being_served: range, is_backwards: bool, pool: waits.ThreadPool
     ) -> bool:
         """Read the rows of `batches` into the slots that the loop frees. False if it has ended."""
 
@@ -154,7 +154,7 @@ class ShuffleWindow:
                 return False
             self.memory.give_up_before(first_kept)
             reads.append(pool.submit(block.read, self.threads.stop))
-            self._reloader.note_streamed(block_bytes, self.threads.stop)
+            self._reloader.note_streamed(block_bytes)
             if len(reads) > self._thread_count:
                 reads.popleft().result()
                 let_loop_reach(_between(_SHARE_WHEN_LISTED, 1, block.batches_filled / len(batches)))

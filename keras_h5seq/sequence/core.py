@@ -72,6 +72,9 @@ class Core:
     held_out: Members | None = None
     stopwatch: Stopwatch | None = None
 
+    def __post_init__(self) -> None:
+        self.row_order.require_reachable(self.epoch)
+
     @property
     def draws_seeds(self) -> bool:
         """Whether the loader was made with `seed=None`."""

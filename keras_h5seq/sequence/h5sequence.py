@@ -52,6 +52,8 @@ Self = TypeVar("Self", bound="H5Sequence")
 
 # With fewer runs of neighbouring rows in a batch than this, a model learns less from sorted data.
 _FEWEST_RUNS = 8
+# All folds are made at once, and each takes some kilobytes.
+_MOST_FOLDS = 100_000
 
 
 class H5Sequence(Loader):
@@ -431,7 +433,7 @@ class H5Sequence(Loader):
         Each row is in exactly one validation view. The options are those of `split`.
         """
         self._require_fixed_rows("folds")
-        count = arguments.integer("count", count, minimum=2)
+        count = arguments.integer("count", count, minimum=2, maximum=_MOST_FOLDS)
         rules = rules_of(self, shuffle, stratify, groups)
         pairs = fold_members(self._sources, seeds.order_for_splits(self._core), count, rules)
         return [self._pair_of_views(train, validation, rules) for train, validation in pairs]

@@ -9,7 +9,7 @@ import weakref
 from concurrent.futures import CancelledError
 from typing import Any
 
-from keras_h5seq import notify
+from keras_h5seq import notify, waits
 from keras_h5seq.workers import auto
 from keras_h5seq.workers.job import BatchFuture, Job, NeedsThreads, ProcessesFailed, Runner, Setting
 from keras_h5seq.workers.manager import WorkerManager
@@ -59,6 +59,7 @@ class ReadAhead:
                 return self._made.pop(number)
             return self._job(number)
         runners = self._runners[:]
+        wait = waits.Wait()
         try:
             with self._lock:
                 self._request(number, end)
@@ -67,8 +68,8 @@ class ReadAhead:
                 future = self._futures.pop(number, None)
             if future:
                 return _wait_for(future)
-        except CancelledError:  # another thread has closed the runner
-            pass
+        except CancelledError:
+            wait.check()  # if it was not Ctrl-C or an exit, another thread has closed the runner
         except ProcessesFailed as error:
             if not (self._is_auto or isinstance(error, NeedsThreads)):
                 raise

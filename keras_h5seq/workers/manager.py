@@ -6,10 +6,10 @@ import multiprocessing
 import threading
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
-from keras_h5seq import notify, system
+from keras_h5seq import notify, system, waits
 from keras_h5seq.workers import serialization
 from keras_h5seq.workers.draws import CallTrace
 from keras_h5seq.workers.job import Job, ProcessesFailed, Runner, Setting
@@ -27,8 +27,9 @@ class WorkerManager:
         has_keras_draws: For each kind of job that was traced, whether it uses Keras's generators.
     """
 
+    _closed: threading.Event
     _pools: dict[str, Pool]
-    _executors: dict[int, ThreadPoolExecutor]
+    _executors: dict[int, waits.ThreadPool]
 
     def __init__(self) -> None:
         self.forget_workers()
@@ -64,8 +65,9 @@ class WorkerManager:
         """Run `function(number)` on a pool of so many threads."""
         with self._lock:
             if count not in self._executors:
-                self._executors[count] = ThreadPoolExecutor(count, "keras_h5seq")
-            return self._executors[count].submit(function, number)
+                self._executors[count] = waits.ThreadPool(count, "keras_h5seq")
+            with waits.cancelled_by(self._closed):
+                return self._executors[count].submit(function, number)
 
     def stop_using_processes(self) -> None:
         self.can_use_processes = False
@@ -78,11 +80,14 @@ class WorkerManager:
         with self._lock:
             executors = self._executors
             self._executors = {}
+            self._closed.set()
+            self._closed = threading.Event()
         for executor in executors.values():
             executor.shutdown()
 
     def forget_workers(self) -> None:
         self._lock = threading.Lock()
+        self._closed = threading.Event()  # which cancels the threads' waits for servers
         self._pools = {}
         self._executors = {}
 

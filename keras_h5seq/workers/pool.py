@@ -20,7 +20,7 @@ from typing import Any
 
 import psutil
 
-from keras_h5seq import notify
+from keras_h5seq import notify, waits
 from keras_h5seq.workers.draws import CallTrace
 from keras_h5seq.workers.failures import WorkerFailure
 from keras_h5seq.workers.job import Job, NeedsThreads, ProcessesFailed
@@ -83,7 +83,9 @@ class Pool:
     def result(self, task: Task, most_lent: int) -> Any:
         """Wait for a batch. Beyond `most_lent` batches in shared memory, it is copied."""
         began = time.monotonic()
+        wait = waits.Wait()
         while task.reply is None:
+            wait.check()
             self._collect()
             waited = time.monotonic() - began
             job = task.pooled.job

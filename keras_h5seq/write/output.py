@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import functools
 import io
 import math
@@ -104,21 +103,24 @@ def new_file(
     os.makedirs(folder, exist_ok=True)
     prefix = f".{name[:40]}.part-"
     scratch.remove_abandoned(folder, prefix)
-    partial = os.path.join(folder, scratch.new_name(prefix))
-    try:
-        with io.FileIO(partial, "x+") as stream:
+    with scratch.draft(os.path.join(folder, prefix)) as draft:
+        with io.FileIO(draft, "x+") as stream:
             sink = Sink(stream)
             check = functools.partial(_require_no_failure, sink, path)
             with h5py.File(sink, "w", rdcc_nbytes=CHUNK_BYTES) as file:
                 yield file, check
             sink.sync()
             check()
-        if overwrite:
-            _replace(partial, target, path)
-        elif not _put_unless_taken(partial, target):
+        try:
+            is_published = scratch.publish(draft, target, overwrite=overwrite)
+        except PermissionError as error:
+            raise PermissionError(
+                f"{path} cannot be replaced ({error.strerror}), and is as it was. Windows "
+                "refuses while a file is open or mapped: close() the loaders and arrays that "
+                "read it, and other programs too, or choose another path."
+            ) from error
+        if not is_published:
             raise exists
-    finally:
-        scratch.remove(partial)
 
 
 def _require_no_failure(sink: Sink, path: str) -> None:
@@ -128,25 +130,3 @@ def _require_no_failure(sink: Sink, path: str) -> None:
             f"{path} could not be written: {failure.strerror}. Nothing was left "
             "there. Make room, or choose another place",
         )
-
-
-def _replace(partial: str, target: str, shown_path: str) -> None:
-    try:
-        os.replace(partial, target)
-    except PermissionError as error:
-        raise PermissionError(
-            f"{shown_path} cannot be replaced ({error.strerror}), and is as it was. Windows "
-            "refuses while a file is open or mapped: close() the loaders and arrays that "
-            "read it, and other programs too, or choose another path."
-        ) from error
-
-
-def _put_unless_taken(partial: str, target: str) -> bool:
-    """Give the new file its name. False if another file has taken that meanwhile."""
-    try:
-        os.link(partial, target)  # which, unlike a rename, fails if the path is taken
-    except OSError as error:
-        if error.errno == errno.EEXIST or os.path.lexists(target):
-            return False
-        os.rename(partial, target)  # a file system without hard links
-    return True

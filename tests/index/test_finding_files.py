@@ -19,7 +19,7 @@ FOLDERS = ["a", "b", "c"]
 
 @pytest.fixture(autouse=True)
 def _short_pauses(monkeypatch):
-    monkeypatch.setattr("keras_h5seq.io.remote.transport.FIRST_PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr("keras_h5seq.io.faults.FIRST_PAUSE_SECONDS", 0.001)
 
 
 @pytest.fixture

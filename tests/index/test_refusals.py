@@ -96,3 +96,16 @@ def test_a_dataset_that_needs_a_newer_h5py_is_not_called_corrupt():
         return
     with pytest.raises(OSError, match="'x' in .*hdf5_2.h5 .*needs a newer h5py"):
         H5Array(path, "x")
+
+
+def test_a_name_that_a_damaged_group_lists_but_cannot_find(tmp_path):
+    path = write(tmp_path / "a.h5", x=[1], y=[2])
+    content = bytearray(path.read_bytes())
+    # The last key of the group's B-tree says where the greatest name lies. Make it the empty name.
+    last_key = content.index(b"TREE") + 40
+    content[last_key : last_key + 8] = bytes(8)
+    path.write_bytes(content)
+    with h5py.File(path) as file:
+        assert (list(file), "x" in file) == (["x", "y"], False)
+    with pytest.raises(OSError, match="'x' in .*a.h5 cannot be read.* may be corrupt"):
+        H5Array(path, "x")

@@ -1,11 +1,13 @@
 """Files on a network mount, imitated with FUSE."""
 
 import contextlib
+import errno
 import gc
 import gzip
 import os
 import pickle
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -16,6 +18,7 @@ from helpers import THROUGH_H5PY, assert_same, numbered, shuffled, write
 
 from benchmarks.mount import CannotMount, SlowMount
 from keras_h5seq import H5Array, H5Sequence, write_h5
+from keras_h5seq.io.faults import Retrier
 from keras_h5seq.io.mounted import MountedFile
 from keras_h5seq.prefetch.preload import Preload
 
@@ -35,7 +38,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:Each shuffled row")
 @pytest.fixture
 def mount(tmp_path, monkeypatch):
     """With no page cache, so that each read reaches the file system."""
-    monkeypatch.setattr("keras_h5seq.io.mounted.FIRST_PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr("keras_h5seq.io.faults.FIRST_PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr("keras_h5seq.io.mounted._retrier", Retrier())
     (source := tmp_path / "source").mkdir()
     with contextlib.ExitStack() as stack:
         try:
@@ -71,6 +75,43 @@ def test_a_lasting_fault_in_the_scan_is_not_called_damage(mount):
     mount.fail_reads(10**6)
     with pytest.raises(OSError, match="a.h5 could not be read in 6 attempts"):
         H5Array(path)
+
+
+@pytest.mark.parametrize("name", ["ESHUTDOWN", "EREMOTEIO", "ESTALE"])
+def test_other_faults_that_may_pass(mount, name):
+    array = H5Array(on(mount, x=VALUES))
+    mount.fail_reads(3, getattr(errno, name))
+    assert_same(array[ROWS], VALUES[ROWS])
+
+
+def test_a_lasting_fault_is_not_tried_again(mount):
+    array = H5Array(on(mount, x=VALUES))
+    mount.fail_reads(10**6, errno.EACCES)
+    reads = mount.reads
+    with pytest.raises(PermissionError):
+        array[0]
+    assert mount.reads == reads + 1
+
+
+@pytest.mark.parametrize("is_in_scan", [False, True])
+def test_a_dead_mount_is_given_up_on_once_for_all_files(mount, monkeypatch, is_in_scan):
+    for number in range(10):
+        on(mount, f"{number}.h5", x=VALUES[:60])
+    loader = None if is_in_scan else H5Sequence(mount.folder, "x")
+    monkeypatch.setattr("keras_h5seq.io.faults.FIRST_PAUSE_SECONDS", 0.05)
+    mount.fail_reads(10**6)
+    sleep = time.sleep
+    slept = []
+
+    def note_sleep(seconds):
+        if threading.current_thread() is threading.main_thread():
+            slept.append(seconds)
+        sleep(seconds)
+
+    monkeypatch.setattr(time, "sleep", note_sleep)
+    with pytest.raises(OSError, match="could not be read in 6 attempts"):
+        list(loader or H5Sequence(mount.folder, "x"))
+    assert sum(slept) < 1.5 * 0.05 * (1 + 2 + 4 + 8 + 16)
 
 
 @pytest.mark.forks
@@ -198,3 +239,19 @@ def test_a_mount_is_asked_for_later_groups_while_it_is_being_preloaded(mount, mo
             # A group has 64 batches, so batch 150 is in the third.
             later_offsets = first_offset + loader.rows(150) * VALUES[0].nbytes
             assert announced >= set(later_offsets.tolist())
+
+
+def test_garbage_with_h5py_objects_does_not_block_a_read_through_h5py(mount, tmp_path):
+    array = H5Array(on(mount, options=LAYOUTS["h5py"], x=VALUES), cache=False)
+    other = write(tmp_path / "other.h5", x=[1])
+    thresholds = gc.get_threshold()
+    try:
+        for threshold, row in enumerate(ROWS.tolist(), 1):
+            gc.collect(0)
+            gc.set_threshold(5 * threshold)
+            circle = [h5py.File(other)]
+            circle.append(circle)
+            del circle
+            assert_same(array[row], VALUES[row])
+    finally:
+        gc.set_threshold(*thresholds)

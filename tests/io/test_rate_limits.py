@@ -7,6 +7,7 @@ import math
 import shutil
 import socket
 import time
+import warnings
 
 import aiohttp
 import numpy as np
@@ -80,10 +81,16 @@ def as_a_policy(seconds):
 
 @pytest.mark.parametrize(
     ("headers_for", "cache"),
-    [(in_seconds, "auto"), (in_seconds, False), (as_a_date, "auto"), (as_a_policy, "auto")],
+    [
+        (in_seconds, "auto"),
+        (in_seconds, False),
+        (as_a_date, "auto"),
+        (as_a_policy, "auto"),
+        (lambda seconds: {}, "auto"),
+    ],
 )
 def test_one_pause_and_one_warning_and_then_few_requests(server, monkeypatch, headers_for, cache):
-    monkeypatch.setattr("keras_h5seq.io.remote.transport.FIRST_PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr("keras_h5seq.io.faults.FIRST_PAUSE_SECONDS", 0.001)
     # With no limit, the file takes about twenty requests, or eight without a cache.
     server.intercept = limit = Limit(8 if cache else 5, headers_for)
     loader = H5Sequence(f"{server.url}/a.h5", "x", "y", batch_size=64, cache=cache)
@@ -93,6 +100,57 @@ def test_one_pause_and_one_warning_and_then_few_requests(server, monkeypatch, he
         assert_same(x, VALUES[y])
     assert len([warning for warning in said if "rate" in str(warning.message)]) == 1
     assert limit.pauses == 1
+    assert len(server.requests) < 300
+
+
+@pytest.mark.skipif(not hasattr(time, "tzset"), reason="this system cannot change its time zone")
+@pytest.mark.parametrize(
+    "form", ["%a, %d %b %Y %H:%M:%S GMT", "%A, %d-%b-%y %H:%M:%S GMT", "%a %b %e %H:%M:%S %Y"]
+)
+def test_a_date_to_wait_for_is_in_gmt(server, form):
+    in_two_hours = time.strftime(form, time.gmtime(time.time() + 7250))
+    server.intercept = lambda *_: (429, {"Retry-After": in_two_hours}, b"")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TZ", "EST5")
+        time.tzset()
+        with pytest.raises(OSError, match="limits the rate") as raised:
+            H5Array(f"{server.url}/a.h5", "x")
+    time.tzset()
+    assert "wait of 7,2" in str(raised.value)
+
+
+def refusing(count, intercept, is_meant):
+    """Answers 429 to the first `count` requests that are meant, and leaves the rest as they are."""
+    refusals = [(429, {}, b"")] * count
+
+    def answer(path, headers):
+        if refusals and is_meant(path):
+            return refusals.pop()
+        return intercept(path, headers)
+
+    return answer
+
+
+def test_a_limit_on_a_listing(server, monkeypatch):
+    monkeypatch.setattr("keras_h5seq.io.faults.FIRST_PAUSE_SECONDS", 0.001)
+    server.intercept = refusing(8, server.intercept, lambda path: path == "/")
+    with pytest.warns(UserWarning, match="limits the rate"):
+        assert len(H5Array(f"{server.url}/", "y")) == 3000
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.slow
+@pytest.mark.parametrize("marker", ["prefix=", "a.h5"])
+def test_s3_asks_to_slow_down(server, s3, monkeypatch, marker):
+    monkeypatch.setattr("keras_h5seq.io.remote.rate_limits._LONGEST_GUESSED_PAUSE_SECONDS", 0.01)
+    s3.store.put(str(server.folder / "a.h5"), "bucket/d/a.h5")
+    array = H5Array("s3://bucket/d/", "x", storage_options=s3.options, cache=False)
+    s3.refuse(marker, 503, "SlowDown", times=8)
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        assert_same(array[2000], VALUES[2000])
+        assert len(H5Array("s3://bucket/d/", "y", storage_options=s3.options)) == 3000
+    assert any("limits the rate" in str(warning.message) for warning in said)
 
 
 def test_a_wait_past_the_limit_is_refused_at_once(server):
@@ -174,6 +232,17 @@ def test_a_redirect_within_one_origin_keeps_the_headers(server):
     assert_same(array[ROWS], VALUES[ROWS])
 
 
+@pytest.mark.parametrize("fault", ["reset", "short"])
+def test_a_redirects_target_that_hangs_up_is_given_up(server, storage, monkeypatch, fault):
+    monkeypatch.setattr("keras_h5seq.io.faults.FIRST_PAUSE_SECONDS", 0.001)
+    shutil.copy2(server.folder / "a.h5", storage.folder / "a.h5")
+    server.intercept = lambda path, _: (302, {"Location": storage.url + path}, b"")
+    array = H5Array(f"{server.url}/a.h5", "x", cache=False)
+    server.intercept = lambda *_: None
+    storage.faults += [fault] * 999
+    assert_same(array[ROWS], VALUES[ROWS])
+
+
 class Hub:
     """The dataset repository `lab/data`, whose one file lies on the storage server."""
 
@@ -243,3 +312,19 @@ def test_two_commits_of_one_size_never_mix(hub, storage, has_link_expired):
 def test_a_file_that_the_hub_lacks(hub):
     with pytest.raises(FileNotFoundError, match="hf://datasets/lab/data/test.h5 does not exist"):
         H5Array("hf://datasets/lab/data/test.h5", **hub.options)
+
+
+@pytest.mark.parametrize("name", ["train.h5", "*.h5"])
+def test_a_limit_on_the_hubs_api(hub, server, monkeypatch, name):
+    monkeypatch.setattr("keras_h5seq.io.faults.FIRST_PAUSE_SECONDS", 0.001)
+    server.intercept = refusing(8, hub, lambda path: path.startswith("/api/"))
+    with pytest.warns(UserWarning, match="limits the rate"):
+        assert len(H5Array(f"hf://datasets/lab/data/{name}", **hub.options)) == 3000
+
+
+def test_the_hubs_token_beside_a_netrc_entry(hub, tmp_path, monkeypatch):
+    (tmp_path / "netrc").write_text("machine 127.0.0.1 login me password dummy")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    array = H5Array("hf://datasets/lab/data/train.h5", **hub.options)
+    assert_same(array[ROWS], VALUES[ROWS])
+    assert hub.tokens == {"Bearer hf_dummy"}

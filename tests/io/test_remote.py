@@ -1,11 +1,15 @@
 """Files on web servers and in S3, all started here on loopback."""
 
+import base64
 import gzip
 import multiprocessing
 import os
 import pickle
 import sys
+import threading
 import traceback
+import urllib.request
+import zipfile
 
 import h5py
 import numpy as np
@@ -24,7 +28,7 @@ from helpers import (
 from benchmarks.server import Server
 from keras_h5seq import H5Array, H5Sequence, machine, write_h5
 from keras_h5seq.cli.main import main
-from keras_h5seq.io.remote import stores, transport
+from keras_h5seq.io.remote import stores
 from keras_h5seq.io.remote.urls import Url
 
 VALUES = np.random.default_rng(0).random((600, 1024), "f4")
@@ -41,7 +45,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Each shuffled row")
 
 @pytest.fixture
 def server(tmp_path, monkeypatch):
-    monkeypatch.setattr(transport, "FIRST_PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr("keras_h5seq.io.faults.FIRST_PAUSE_SECONDS", 0.001)
     (tmp_path / "served").mkdir()
     write(tmp_path / "served" / "a.h5", x=VALUES, unused=-VALUES, y=np.arange(600))
     with Server(tmp_path / "served") as running:
@@ -156,7 +160,7 @@ def test_all_shards_share_one_allowance_and_keep_what_fits(
     assert sum(fetched[1:]) < 4 * 0.7 * values.nbytes
 
 
-@pytest.mark.parametrize("fault", ["reset", "short", "silence", 429, 500, 503])
+@pytest.mark.parametrize("fault", ["reset", "short", "silence", 408, 500, 503])
 def test_passing_faults_are_retried_up_to_a_limit(server, monkeypatch, fault):
     array = H5Array(f"{server.url}/a.h5", "x", cache=False)
     monkeypatch.setattr(stores, "SILENCE_SECONDS", 0.3 if fault == "silence" else 20)
@@ -301,6 +305,88 @@ def test_s3(tmp_path, s3):
         array[100]
     with pytest.raises(FileNotFoundError, match="s3://bucket/d/3.h5 does not exist"):
         H5Array("s3://bucket/d/3.h5", storage_options=s3.options)
+
+
+def test_a_server_that_sends_only_the_start_of_a_range(server):
+    def shorten(path, headers):
+        start, last = map(int, headers["Range"].removeprefix("bytes=").split("-"))
+        headers.replace_header("Range", f"bytes={start}-{min(last, start + 49_999)}")
+
+    server.intercept = shorten
+    assert_same(H5Array(f"{server.url}/a.h5", "x")[:], VALUES)
+
+
+def test_the_proxy_of_the_environment_is_used_unless_it_is_ruled_out(server, monkeypatch):
+    passwords = set()
+
+    def forward(address, headers):
+        passwords.add(headers["Proxy-Authorization"])
+        request = urllib.request.Request(address, headers={"Range": headers["Range"]})
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as answer:
+            kept = {name: answer.headers[name] for name in ("Content-Range", "ETag")}
+            return answer.status, kept, answer.read()
+
+    with Server(server.folder) as proxy:
+        proxy.intercept = forward
+        monkeypatch.setenv("http_proxy", proxy.url.replace("//", "//me:dummy@"))
+        monkeypatch.setattr(stores, "_systems", {})
+        assert H5Array(f"{server.url}/a.h5", "y")[:].tolist() == list(range(600))
+        assert not proxy.requests  # since `no_proxy` names this host
+
+        monkeypatch.delenv("NO_PROXY")
+        monkeypatch.delenv("no_proxy", raising=False)
+        monkeypatch.setattr(stores, "_systems", {})
+        server.requests.clear()
+        assert_same(H5Array(f"{server.url}/a.h5", "x")[ROWS], VALUES[ROWS])
+        assert len(proxy.requests) == len(server.requests)
+        assert passwords == {"Basic " + base64.b64encode(b"me:dummy").decode()}
+
+
+@pytest.fixture
+def ftp_url(server):
+    from pyftpdlib.authorizers import DummyAuthorizer
+    from pyftpdlib.handlers import FTPHandler
+    from pyftpdlib.ioloop import IOLoop
+    from pyftpdlib.servers import FTPServer
+
+    class Handler(FTPHandler):
+        authorizer = DummyAuthorizer()
+
+    Handler.authorizer.add_anonymous(str(server.folder))
+    ftp = FTPServer(("127.0.0.1", 0), Handler, ioloop=IOLoop())
+    stop = threading.Event()
+
+    def serve():
+        while not stop.is_set():
+            ftp.serve_forever(timeout=0.01, blocking=False, handle_exit=False)
+        ftp.close_all()
+
+    threading.Thread(target=serve, daemon=True).start()
+    yield f"ftp://127.0.0.1:{ftp.address[1]}"
+    stop.set()
+
+
+def test_ftp(server, ftp_url):
+    for k, rows in enumerate(np.split(np.arange(600), 3)):
+        write(server.folder / f"part{k}.h5", x=VALUES[rows], y=rows)
+    with H5Sequence(f"{ftp_url}/part*.h5", "x", "y", workers=2, batch_size=8) as loader:
+        run_epoch(loader)
+        assert loader.targets().tolist() == list(range(600))
+    array = H5Array(f"{ftp_url}/a.h5", "x", cache=False)
+    os.utime(server.folder / "a.h5", (0, 0))
+    with pytest.raises(OSError, match="a.h5 has changed"):
+        array[500]
+    with pytest.raises(FileNotFoundError, match="b.h5 does not exist"):
+        H5Array(f"{ftp_url}/b.h5")
+
+
+def test_one_member_of_a_large_zip_takes_a_few_requests(server):
+    with zipfile.ZipFile(server.folder / "all.zip", "w") as archive:
+        member = write(server.folder / "member.h5", x=VALUES[:4])
+        for number in range(500):
+            archive.write(member, f"{number}.h5")
+    assert_same(H5Array(f"zip://250.h5::{server.url}/all.zip")[:], VALUES[:4])
+    assert len(server.requests) < 10
 
 
 def test_only_a_signature_is_left_out_of_an_objects_key():

@@ -12,7 +12,7 @@ GB = 10**9
 
 @pytest.mark.parametrize(
     ("free", "processes", "expected"),
-    [(22 * GB, 1, 6 * GB), (8 * GB, 1, 4 * GB), (2 * GB, 1, 3 * GB), (22 * GB, 8, 0.75 * GB)],
+    [(22 * GB, 1, 6 * GB), (8 * GB, 1, 4 * GB), (2 * GB, 1, 1 * GB), (22 * GB, 8, 0.75 * GB)],
 )
 def test_it_grows_to_a_quarter_and_is_divided_among_processes(limit, free, processes, expected):
     limit(memory=24 * GB)

@@ -2,6 +2,7 @@
 
 import tracemalloc
 
+import h5py
 import numpy as np
 import pytest
 from helpers import numbered
@@ -64,3 +65,27 @@ def test_folds_share_their_memory():
     train, val = folds[7]
     assert len(set(groups[val.rows()])) == 1
     assert train.rows().tolist() == np.setdiff1d(np.arange(count), val.rows()).tolist()
+
+
+def test_epochs_and_steps_work_up_to_their_limit_and_are_refused_beyond_it():
+    rows = np.arange(128)
+    with pytest.raises(ValueError, match="at most .* rows in all its epochs.*`steps_per_epoch`"):
+        H5Sequence(x=rows, steps_per_epoch=2**60)
+    longest = H5Sequence(x=rows, steps_per_epoch=2**55)
+    assert len(set(longest[-1][0].tolist())) == 32
+
+    for loader in (H5Sequence(x=rows), H5Sequence(x=rows, steps_per_epoch=4)):
+        with pytest.raises(ValueError, match="at most .* rows in all its epochs.*`epoch`"):
+            loader.epoch = 2**60
+        assert loader.epoch == 0
+        loader.epoch = 2**53 - 1
+        assert sorted(np.concatenate([x for (x,) in loader])) == rows.tolist()
+
+
+def test_too_many_folds_are_refused_at_once(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", (10**10,), "u1", chunks=(2**24,))
+    loader = H5Sequence(tmp_path / "a.h5")
+    with pytest.raises(ValueError, match="`count` must be at most 100,000"):
+        loader.folds(10**9)
+    assert len(loader.folds(1000)) == 1000

@@ -18,6 +18,8 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
+import numpy as np
+
 from keras_h5seq.io.archives import tar
 from keras_h5seq.io.file import File
 from keras_h5seq.io.file_object import FileObject
@@ -47,7 +49,8 @@ class ArchiveEntry:
 
     Attributes:
         size: None if it shows only in unpacking.
-        start: Where its bytes lie in the archive, if they are stored as they are.
+        start: Where its bytes lie in the archive, if they are stored as they are. For a member of a
+            zip, `with_starts` finds that out.
         info: What the standard library needs to find it again. Links share their target's.
         broken_link: The target of a link that leads to no file in the archive.
     """
@@ -78,7 +81,7 @@ def entries_of(file: File, kind: str) -> list[ArchiveEntry]:
 
 def _zip_entries(stream: FileObject) -> list[ArchiveEntry]:
     return [
-        ArchiveEntry(info.filename, info.file_size, _zip_start(info, stream), info)
+        ArchiveEntry(info.filename, info.file_size, info=info)
         for info in zipfile.ZipFile(stream).infolist()
         if not info.is_dir()
     ]
@@ -135,13 +138,26 @@ def _member_opener(stream: IO[bytes], kind: str) -> Callable[[Any], Any]:
     return lambda _: CODECS[kind].open(stream)
 
 
-def _zip_start(info: zipfile.ZipInfo, stream: FileObject) -> int | None:
-    """Where a member's bytes lie in the zip file; None if they are compressed or encrypted."""
-    if info.compress_type != zipfile.ZIP_STORED or info.flag_bits & 1:  # the flag for encryption
-        return None
-    stream.seek(info.header_offset)
-    lengths: tuple[int, ...] = _ZIP_HEADER.unpack(stream.read(_ZIP_HEADER.size) or b"")
-    return info.header_offset + _ZIP_HEADER.size + sum(lengths)
+def with_starts(file: File, kind: str, entries: list[ArchiveEntry]) -> list[ArchiveEntry]:
+    """The entries, with the start of each. In a zip, that takes a read of the member's header."""
+    if kind != "zip":
+        return entries
+    plain = [entry for entry in entries if _is_stored_plain(entry.info)]
+    offsets = np.array([entry.info.header_offset for entry in plain], np.int64)
+    if file.is_remote:
+        file.expect(offsets, _ZIP_HEADER.size)
+    starts = {}
+    with _explained(file, kind), FileObject(file) as stream:
+        for entry in plain:
+            stream.seek(entry.info.header_offset)
+            lengths = _ZIP_HEADER.unpack(stream.read(_ZIP_HEADER.size) or b"")
+            starts[entry.name] = stream.tell() + sum(lengths)
+    return [dataclasses.replace(entry, start=starts.get(entry.name)) for entry in entries]
+
+
+def _is_stored_plain(info: zipfile.ZipInfo) -> bool:
+    is_encrypted = info.flag_bits & 1
+    return info.compress_type == zipfile.ZIP_STORED and not is_encrypted
 
 
 def _buffered(file: File) -> IO[bytes]:

@@ -7,7 +7,6 @@ import io
 import os
 import re
 import struct
-import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -168,9 +167,9 @@ class Member(File):
         file, start = self._bytes()
         file.expect(offsets + start, sizes)
 
-    def load(self, offsets: Rows, sizes: Rows | int, stop: threading.Event | None = None) -> None:
+    def load(self, offsets: Rows, sizes: Rows | int) -> None:
         file, start = self._bytes()
-        file.load(offsets + start, sizes, stop)
+        file.load(offsets + start, sizes)
 
     def _bytes(self) -> tuple[File, int]:
         """The file to read from, and where the member starts in it."""

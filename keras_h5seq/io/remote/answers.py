@@ -30,20 +30,12 @@ class ObjectChanged(OSError):
         )
 
 
-class KeepsFailing(OSError):
-    """A fault that may pass has outlasted all attempts, so the answer is unknown."""
-
-
 class RangesIgnored(Exception):
     """The server sends the whole object when it is asked for a range."""
 
 
-class Retry(Exception):
-    """A fault that may pass. Its argument is the cause."""
-
-
 class Refused(Exception):
-    """The server asks for a pause before the next request."""
+    """The server asks for a pause of so many seconds, or of 0 if it does not say how long."""
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -105,8 +104,8 @@ class RemoteFile(MirroredFile):
     def scanned(self, scan: Callable[[], T]) -> T:
         return without_holding_h5py(self, scan)
 
-    def wait_for_server(self, stop: threading.Event | None) -> None:
-        self._rate_limit.wait(stop)
+    def wait_for_server(self) -> None:
+        self._rate_limit.wait()
 
     def expect(self, offsets: Rows, sizes: Rows | int) -> None:
         if not self._rate_limit.is_in_force:

@@ -22,10 +22,8 @@ def web_address_of(url: Url) -> Url:
     store, path = stores.system_for(url)
     known = _addresses.setdefault(store, {})
     if path not in known:
-        if store.isdir(path):
+        if stores.call(url, "info", path)["type"] == "directory":
             raise IsADirectoryError(path)
         headers = build_hf_headers(token=store.token)
-        # The Hub's client follows the environment's proxy settings, so this must too.
-        options = {"headers": headers, "client_kwargs": {"trust_env": True}}
-        known[path] = Url.of(store.url(path), options)
+        known[path] = Url.of(stores.call(url, "url", path), {"headers": headers})
     return known[path]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import urllib.request
 from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +11,7 @@ from keras_h5seq.io.remote.urls import address_of
 
 if TYPE_CHECKING:
     from aiohttp import ClientRequest, ClientResponse
+    from yarl import URL
 
 Send = Callable[["ClientRequest"], Awaitable["ClientResponse"]]
 
@@ -32,4 +35,24 @@ def middlewares_for(whole: str, options: Mapping[str, Any]) -> tuple[Any, ...]:
             request.headers.setdefault("User-Agent", "keras_h5seq")
         return await send(request)
 
-    return (*(settings.get("middlewares") or ()), keep_headers_at_origin)
+    proxy_for = functools.cache(_proxy_in_environment)
+
+    async def go_through_proxy(request: ClientRequest, send: Send) -> ClientResponse:
+        request.proxy = request.proxy or proxy_for(request.url.origin())
+        return await send(request)
+
+    middlewares = [*(settings.get("middlewares") or ()), keep_headers_at_origin]
+    # aiohttp's own `trust_env` would also send passwords from `.netrc`, and fail beside a token.
+    if "trust_env" not in settings:
+        middlewares.append(go_through_proxy)
+    return tuple(middlewares)
+
+
+def _proxy_in_environment(origin: URL) -> URL | None:
+    """The proxy that `http_proxy`, `https_proxy` and `no_proxy` choose for a server."""
+    import yarl
+
+    proxy = urllib.request.getproxies().get(origin.scheme)
+    if proxy is None or urllib.request.proxy_bypass(origin.host_port_subcomponent or ""):
+        return None
+    return yarl.URL(proxy if "://" in proxy else f"http://{proxy}")

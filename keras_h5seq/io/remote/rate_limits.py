@@ -1,20 +1,21 @@
-"""Servers that allow only so many requests in a while, and say how long to wait for more."""
+"""Servers that allow only so many requests in a while."""
 
 from __future__ import annotations
 
-import contextlib
 import email.utils
 import math
 import re
-import threading
 import time
-from collections.abc import Mapping
 
-from keras_h5seq import notify, system
+from keras_h5seq import notify, system, waits
+from keras_h5seq.io import faults
+from keras_h5seq.io.faults import KeepsFailing
 from keras_h5seq.io.remote.urls import Url
 
 # The longest that a server may keep us waiting with no request answered.
 LONGEST_WAIT_SECONDS = 15 * 60
+# If a server does not say how long to wait, the pauses double up to this length.
+_LONGEST_GUESSED_PAUSE_SECONDS = 60
 # Under a limit, a server is asked this seldom whether any of its files has changed.
 _SPARE_REQUEST_SECONDS = 30
 # Each policy in a `RateLimit` header: the requests that remain, and the seconds until more come.
@@ -38,11 +39,10 @@ class RateLimit:
     def is_paused(self) -> bool:
         return time.monotonic() < self._resume_at
 
-    def wait(self, stop: threading.Event | None = None) -> None:
-        """Sit out the present pause, if there is one, unless `stop` is set."""
-        stop = stop or threading.Event()
-        while self.is_paused and not stop.is_set():
-            stop.wait(self._resume_at - time.monotonic())
+    def wait(self) -> None:
+        """Sit out the present pause, if there is one."""
+        while self.is_paused:
+            waits.Wait().sleep(self._resume_at - time.monotonic())
 
     def can_spare_a_request(self) -> bool:
         """Whether a request that brings no data may be sent now."""
@@ -62,10 +62,15 @@ class RateLimit:
         # After a long silence of our own, a refusal is a new one.
         if self._refused_since is None or now - self._resume_at > LONGEST_WAIT_SECONDS:
             self._refused_since = now
+        if not seconds:
+            if self.is_paused:  # this request was sent before the pause began
+                return
+            guess = max(now - self._refused_since, 5 * faults.FIRST_PAUSE_SECONDS)
+            seconds = min(guess, _LONGEST_GUESSED_PAUSE_SECONDS)
         total = now - self._refused_since + seconds
         if total > LONGEST_WAIT_SECONDS:
-            raise OSError(
-                f"{url} could not be read: its server limits the rate of requests, and asks for a "
+            raise KeepsFailing(
+                f"{url} could not be read: its server limits the rate of requests, which takes a "
                 f"wait of {total:,.0f} s in all, where at most {LONGEST_WAIT_SECONDS:,} s are "
                 "allowed. Try again later, sign in for a higher limit, or download the file first."
             )
@@ -74,9 +79,9 @@ class RateLimit:
         self.is_in_force = True
         if is_news and not system.is_worker():
             notify.warn(
-                f"The server of {url} limits the rate of requests, and asks for a pause of "
-                f"{seconds:,.0f} s. Reading will go on after it, in fewer and larger requests. To "
-                "fetch the data only once for all runs, pass cache=<a folder>."
+                f"The server of {url} limits the rate of requests. Reading will go on after a "
+                f"pause of {seconds:,.0f} s, in fewer and larger requests. To fetch the data only "
+                "once for all runs, pass cache=<a folder>."
             )
 
 
@@ -85,17 +90,25 @@ _limits: dict[str, RateLimit] = {}
 
 def rate_limit_of(url: Url) -> RateLimit:
     """The same object for all the URLs of one server."""
-    server = "/".join(url.split("/", 3)[:3])
-    return _limits.get(server) or _limits.setdefault(server, RateLimit())
+    return _limits.get(url.server) or _limits.setdefault(url.server, RateLimit())
 
 
-def pause_asked_in(headers: Mapping[str, str]) -> float:
-    """The seconds that a refusal's headers ask us to wait; 0 if they do not say."""
-    retry_after = headers.get("Retry-After", "").strip()
+def pause_asked_by(error: BaseException) -> float | None:
+    """The seconds to wait if this error is a rate limit: 0 if the server does not say."""
+    answer = faults.answer_in(error)
+    if answer is None or answer.status not in (429, 503):
+        return None
+    seconds = _seconds_asked_in(answer.headers)
+    if seconds or answer.status == 429 or answer.code == "SlowDown":
+        return seconds
+    return None
+
+
+def _seconds_asked_in(headers: dict[str, str]) -> float:
+    retry_after = headers.get("retry-after", "").strip()
     if retry_after.isdecimal():
-        return int(retry_after)
-    with contextlib.suppress(ValueError):
-        resume_at = email.utils.parsedate_to_datetime(retry_after)
-        return max(0, resume_at.timestamp() - time.time())
-    policies = _POLICY.findall(headers.get("RateLimit", ""))
+        return float(retry_after)
+    if date := email.utils.parsedate_tz(retry_after):  # which takes a date with no zone for GMT
+        return max(0, email.utils.mktime_tz(date) - time.time())
+    policies = _POLICY.findall(headers.get("ratelimit", ""))
     return max((int(seconds) for left, seconds in policies if int(left) == 0), default=0)

@@ -2,32 +2,28 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
-import random
-import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError
 from typing import Any, TypeVar
 
+from keras_h5seq.io import faults
 from keras_h5seq.io.cache_paths import NoRoomError
+from keras_h5seq.io.faults import KeepsFailing, PassingFault
 from keras_h5seq.io.ranges import ByteSpan
 from keras_h5seq.io.remote import hugging_face, stores, web
-from keras_h5seq.io.remote.answers import (
-    KeepsFailing,
-    ObjectChanged,
-    RangesIgnored,
-    Refused,
-    Retry,
-    Version,
-)
-from keras_h5seq.io.remote.rate_limits import rate_limit_of
+from keras_h5seq.io.remote.answers import ObjectChanged, RangesIgnored, Refused, Version
+from keras_h5seq.io.remote.rate_limits import pause_asked_by, rate_limit_of
 from keras_h5seq.io.remote.urls import Url
 
 T = TypeVar("T")
 
-ATTEMPTS = 6
-FIRST_PAUSE_SECONDS = 0.2
-_VERSION_NAMES = ("ETag", "etag", "VersionId", "generation", "LastModified", "mtime", "created")
+_VERSION_NAMES = (
+    *("ETag", "etag", "VersionId", "generation"),
+    *("LastModified", "mtime", "modify", "created"),
+)
+
+_retriers: dict[str, faults.Retrier] = {}
 
 
 def version_of(url: Url) -> Version:
@@ -48,7 +44,7 @@ def exists(url: Url) -> bool:
 
 def _version(url: Url) -> Version:
     if address := _web_address_of(url):
-        version: Version = web.run(address, web.version_of(address))
+        version: Version = stores.run(address, web.version_of(address))
         return version
     store, path = stores.system_for(url)
     store.invalidate_cache(path)
@@ -78,17 +74,17 @@ def fetch(url: Url, version: Version, spans: Sequence[ByteSpan]) -> dict[ByteSpa
 
     def ask() -> None:
         wanted = [span for span in spans if span not in contents]
-        faults = []
+        errors = []
         for (start, stop), result in zip(wanted, _results_for(url, version, wanted), strict=True):
             if isinstance(result, BaseException):
-                faults.append(result)
+                errors.append(result)
             elif len(result) != stop - start:
-                faults.append(Retry("the answer was not of the length asked for"))
+                errors.append(PassingFault("the answer was not of the length asked for"))
             else:
                 contents[start, stop] = result
                 rate_limit_of(url).note_answer()
-        if faults:
-            raise min(faults, key=_urgency_of)
+        if errors:
+            raise min(errors, key=_urgency_of)
 
     if not rate_limit_of(url).is_paused:
         with contextlib.suppress(Refused):
@@ -99,28 +95,28 @@ def fetch(url: Url, version: Version, spans: Sequence[ByteSpan]) -> dict[ByteSpa
 def _results_for(url: Url, version: Version, spans: list[ByteSpan]) -> list[Any]:
     """For each span, its bytes or an exception."""
     if address := _web_address_of(url):
-        requests = [web.bytes_of(address, version, span) for span in spans]
-        return list(web.run(address, web.all_of(requests)))
+        return list(stores.run(address, web.bytes_of_all(address, version, spans)))
     store, path = stores.system_for(url)
     starts = [start for start, _ in spans]
     stops = [stop for _, stop in spans]
     # A store with no requests for ranges opens a file, which by default reads megabytes ahead.
-    options = {} if store.async_impl else {"cache_type": "none"}
+    options = {} if store.async_impl else {"cache_type": "none", "on_error": "raise"}
     size = sum(stops) - sum(starts)
     results = stores.call(
         url, "cat_ranges", [path] * len(spans), starts, stops, size=size, **options
     )
     # fsspec does not say which version it read. If that is still ours, so were the bytes.
-    if _version(url) != version:
+    has_bytes = any(not isinstance(result, BaseException) for result in results)
+    if has_bytes and _version(url) != version:
         raise ObjectChanged.at(url)
     return list(results)
 
 
-def _urgency_of(fault: BaseException) -> int:
-    """Of several faults, the one with the lowest number is acted on."""
-    if isinstance(fault, ObjectChanged | RangesIgnored):
+def _urgency_of(error: BaseException) -> int:
+    """Of several errors, the one with the lowest number is acted on."""
+    if isinstance(error, ObjectChanged | RangesIgnored):
         return 0
-    if isinstance(fault, Refused):
+    if pause_asked_by(error) is not None:
         return 1
     return 2
 
@@ -128,7 +124,7 @@ def _urgency_of(fault: BaseException) -> int:
 def download(url: Url, version: Version, write: Callable[[int, bytes], None]) -> None:
     """Pass the whole object to `write(offset, piece)`, decoded if it has a Content-Encoding."""
     address = _web_address_of(url) or url
-    _retried(url, lambda: web.run(address, web.download(address, version, write)))
+    _retried(url, lambda: stores.run(address, web.download(address, version, write)))
 
 
 def names_in(folder: Url, *, is_deep: bool) -> list[str]:
@@ -169,53 +165,50 @@ def _retried(url: Url, ask: Callable[[], T]) -> T:
 
 def _attempted(url: Url, ask: Callable[[], T]) -> T:
     """Try `ask` again after passing faults. Raises `Refused` once a pause has begun."""
-    for attempt in range(ATTEMPTS):
-        if attempt:
-            pause = FIRST_PAUSE_SECONDS * 2 ** (attempt - 1)
-            time.sleep(pause * random.Random().uniform(0.5, 1))
+
+    def ask_unless_refused() -> T:
         try:
             return ask()
-        except ObjectChanged:
-            raise ObjectChanged.at(url) from None  # by the name that the user gave
-        except (RangesIgnored, NoRoomError):
-            raise
-        except Refused as refusal:
-            rate_limit_of(url).note_refusal(url, refusal.seconds)
-            raise
         except Exception as error:
-            kind = type(error)
-            cause = url.scrubbed(str(error)) or kind.__name__
-            is_passing = _is_passing(error)
-        if not is_passing:
-            break
+            seconds = pause_asked_by(error)
+            if seconds is None:
+                raise
+        raise Refused(seconds)
+
+    try:
+        return _retriers.setdefault(url.server, faults.Retrier()).run(ask_unless_refused)
+    except ObjectChanged:
+        raise ObjectChanged.at(url) from None  # by the name that the user gave
+    except (RangesIgnored, NoRoomError, CancelledError):
+        raise
+    except Refused as refusal:
+        rate_limit_of(url).note_refusal(url, refusal.seconds)
+        raise
+    except Exception as error:
+        failure = _failure(url, error)
     # Raised outside of `except`, so that no library's message, with its URL, is chained on.
-    raise _failure(url, kind, f"{cause:.200}", is_passing)
+    raise failure
 
 
-def _failure(url: Url, kind: type[Exception], cause: str, was_retried: bool) -> OSError:
-    if issubclass(kind, FileNotFoundError):
+def _failure(url: Url, error: BaseException) -> OSError:
+    was_retried = isinstance(error, KeepsFailing)
+    if was_retried:
+        error = error.__cause__ or error
+    cause = f"{url.scrubbed(str(error)) or type(error).__name__:.200}"
+    answer = faults.answer_in(error)
+    if answer and not isinstance(error, OSError):  # whose library's own message is mostly the URL
+        cause = f"status {answer.status}"
+    remedy = "Check the server and the network."
+    if was_retried:
+        attempts = faults.ATTEMPTS
+        return KeepsFailing(f"{url} could not be read in {attempts} attempts: {cause}. {remedy}")
+    if isinstance(error, FileNotFoundError) or (answer and answer.status in (404, 410)):
         return FileNotFoundError(f"{url} does not exist ({cause}). Check the URL.")
-    if issubclass(kind, IsADirectoryError):
+    if isinstance(error, IsADirectoryError):
         return IsADirectoryError(f"{url} is a folder. End it with a slash, or pass a glob.")
-    if issubclass(kind, PermissionError) or "Credential" in kind.__name__:
+    if faults.is_denial(error):
         return PermissionError(
             f"{url} may not be read ({cause}). Check the credentials in `storage_options`, and "
             "that a signed URL has not expired."
         )
-    remedy = "Check the server and the network."
-    if was_retried:
-        return KeepsFailing(f"{url} could not be read in {ATTEMPTS} attempts: {cause}. {remedy}")
     return OSError(f"{url} could not be read: {cause}. {remedy}")
-
-
-def _is_passing(error: Exception) -> bool:
-    """Whether another attempt might succeed."""
-    if isinstance(error, FileNotFoundError | PermissionError | IsADirectoryError):
-        return False
-    setup_words = ("Credential", "Invalid", "Param", "Cert")
-    if any(word in type(error).__name__ for word in setup_words):
-        return False
-    if isinstance(error, Retry | OSError | EOFError | asyncio.TimeoutError):
-        return True
-    package = type(error).__module__.split(".")[0]
-    return package in ("aiohttp", "botocore", "aiobotocore")

@@ -58,6 +58,10 @@ class Url(str):
     def is_s3(self) -> bool:
         return self.startswith(("s3://", "s3a://"))
 
+    @property
+    def server(self) -> str:
+        return "/".join(self.split("/", 3)[:3])
+
     def revealed(self) -> tuple[str, dict[str, Any]]:
         """The whole URL and its storage options, for fsspec alone."""
         return self._whole, self._options

@@ -4,55 +4,65 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Coroutine, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+import re
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import TYPE_CHECKING
 
+from keras_h5seq.io.faults import PassingFault
 from keras_h5seq.io.ranges import ByteSpan
 from keras_h5seq.io.remote import stores
-from keras_h5seq.io.remote.answers import ObjectChanged, RangesIgnored, Refused, Retry, Version
-from keras_h5seq.io.remote.rate_limits import pause_asked_in
+from keras_h5seq.io.remote.answers import ObjectChanged, RangesIgnored, Version
 from keras_h5seq.io.remote.urls import Url, address_of
 
 if TYPE_CHECKING:
     from aiohttp import ClientResponse
     from yarl import URL
 
-T = TypeVar("T")
-
 # Status 416 means that the object has shrunk, which its caller reports as a change.
 _WITH_DATA = (200, 206, 416)
+_CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/")
 
 # By the key of a URL: where its latest redirect led.
 _redirects: dict[str, URL] = {}
 
 
-def run(url: Url, request: Coroutine[Any, Any, T]) -> T:
-    """Run `request` on the event loop of the URL's file system, and wait for its result."""
-    store, _ = stores.system_for(url)
-    return asyncio.run_coroutine_threadsafe(request, store.loop).result()
-
-
-async def all_of(requests: Sequence[Coroutine[Any, Any, T]]) -> list[T | BaseException]:
-    return await asyncio.gather(*requests, return_exceptions=True)
-
-
+@contextlib.asynccontextmanager
 async def _get(
     url: Url, span: ByteSpan | None, *, may_skip_redirect: bool = True
-) -> ClientResponse:
-    """An answer with data. A redirect's target is asked directly, for as long as it answers."""
-    whole, _ = url.revealed()
-    target = _redirects.get(url.key)
-    if target is not None and may_skip_redirect:
-        with contextlib.suppress(OSError):  # the target's server may be gone
-            response = await _request(url, target, span)
-            if response.status in _WITH_DATA:
-                return response
-            response.close()
+) -> AsyncIterator[ClientResponse]:
+    """An answer with data. A redirect's target is asked directly, until it fails in any way."""
+    try:
+        response = None
+        if may_skip_redirect:
+            response = await _ask_redirects_target(url, span)
+        async with response or await _ask_own_address(url, span) as response:
+            yield response
+    except Exception:
         _redirects.pop(url.key, None)
+        raise
+
+
+async def _ask_redirects_target(url: Url, span: ByteSpan | None) -> ClientResponse | None:
+    target = _redirects.get(url.key)
+    if target is None:
+        return None
+    response = await _request(url, target, span)
+    if response.status in _WITH_DATA:
+        return response
+    response.close()  # its signature may have expired
+    return None
+
+
+async def _ask_own_address(url: Url, span: ByteSpan | None) -> ClientResponse:
+    import aiohttp
+
+    whole, _ = url.revealed()
     response = await _request(url, address_of(whole), span)
     if response.status not in _WITH_DATA:
         response.close()
-        raise _error_for(response)
+        raise aiohttp.ClientResponseError(
+            response.request_info, (), status=response.status, headers=response.headers
+        )
     if response.history:
         _redirects[url.key] = response.url
     else:
@@ -86,19 +96,6 @@ async def _request(url: Url, address: URL, span: ByteSpan | None) -> ClientRespo
     return await session.get(address, headers=headers, **options)
 
 
-def _error_for(response: ClientResponse) -> Exception:
-    status = response.status
-    if status in (429, 503) and (seconds := pause_asked_in(response.headers)):
-        return Refused(seconds)
-    if status in (408, 429) or status >= 500:
-        return Retry(f"status {status}")
-    if status in (401, 403):
-        return PermissionError(f"status {status}")
-    if status in (404, 410):
-        return FileNotFoundError(f"status {status}")
-    return ValueError(f"status {status}")
-
-
 def _version_in(response: ClientResponse) -> Version:
     """The version that an answer is of. Its size is -1 if the server does not give one."""
     headers = response.headers
@@ -124,7 +121,7 @@ def _require_same(url: Url, version: Version, response: ClientResponse) -> None:
 async def version_of(url: Url) -> Version:
     # This asks for one byte, since a URL that was signed for GET refuses HEAD.
     # A redirect's target may stay as it is, while the URL comes to lead elsewhere.
-    async with await _get(url, (0, 1), may_skip_redirect=False) as response:
+    async with _get(url, (0, 1), may_skip_redirect=False) as response:
         version = _version_in(response)
         if response.status == 206 and not version.is_encoded:
             await response.read()  # so that the connection can be used again
@@ -133,21 +130,41 @@ async def version_of(url: Url) -> Version:
     return version
 
 
-async def bytes_of(url: Url, version: Version, span: ByteSpan) -> bytes:
+async def bytes_of_all(
+    url: Url, version: Version, spans: Sequence[ByteSpan]
+) -> list[bytes | BaseException]:
+    requests = [_bytes_of(url, version, span) for span in spans]
+    return await asyncio.gather(*requests, return_exceptions=True)
+
+
+async def _bytes_of(url: Url, version: Version, span: ByteSpan) -> bytes:
+    """The bytes of a span. If a server sends only its start, it is asked for the rest."""
     start, stop = span
-    async with await _get(url, span) as response:
-        _require_same(url, version, response)
-        if response.status == 200 and span != (0, version.size):
+    pieces = []
+    while start < stop:
+        async with _get(url, (start, stop)) as response:
+            _require_same(url, version, response)
+            end = _end_of_range_in(response, (start, stop), version.size)
+            pieces.append(await response.content.readexactly(end - start))
+        start = end
+    return b"".join(pieces)
+
+
+def _end_of_range_in(response: ClientResponse, asked: ByteSpan, size: int) -> int:
+    """Where the part of the span that an answer holds ends."""
+    start, stop = asked
+    if response.status == 200:
+        if asked != (0, size):
             raise RangesIgnored
-        given = response.headers.get("Content-Range", "")
-        if response.status == 206 and not given.startswith(f"bytes {start}-{stop - 1}/"):
-            raise Retry("the answer was not of the range asked for")
-        body: bytes = await response.content.readexactly(stop - start)
-        return body
+        return stop
+    given = _CONTENT_RANGE.match(response.headers.get("Content-Range", ""))
+    if not given or int(given[1]) != start or int(given[2]) < start:
+        raise PassingFault("the answer was not of the range asked for")
+    return min(stop, int(given[2]) + 1)
 
 
 async def download(url: Url, version: Version, write: Callable[[int, bytes], None]) -> None:
-    async with await _get(url, None) as response:
+    async with _get(url, None) as response:
         _require_same(url, version, response)
         offset = 0
         async for piece in response.content.iter_chunked(2**20):
@@ -156,4 +173,4 @@ async def download(url: Url, version: Version, write: Callable[[int, bytes], Non
             write(offset, piece)
             offset += len(piece)
         if offset != version.size and not version.is_encoded:
-            raise Retry("the answer was cut short")
+            raise PassingFault("the answer was cut short")

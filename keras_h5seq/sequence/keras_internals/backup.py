@@ -147,21 +147,19 @@ class Backup(keras.callbacks.BackupAndRestore):
         self._require_names_are_free()
         self._folder.mkdir(parents=True, exist_ok=True)
         scratch.remove_abandoned(str(self._folder), _PARTIAL)
-        partial = self._folder / f"{scratch.new_name(_PARTIAL)}.weights.h5"
+        draft_prefix = str(self._folder / _PARTIAL)
         latest = self._folder / _LATEST
-        spare = self._folder / scratch.new_name(_PARTIAL)
-        try:
-            self.model.save_weights(str(partial))
-            with h5py.File(partial, "r+", locking=False) as file:
+        with scratch.draft(draft_prefix, ".weights.h5") as draft:
+            self.model.save_weights(draft)
+            with h5py.File(draft, "r+", locking=False) as file:
                 file.attrs[_ATTRIBUTE] = json.dumps(record)
-            with open(partial, "rb+") as stream:
+            with open(draft, "rb+") as stream:
                 os.fsync(stream.fileno())
             if self.double_checkpoint and _kind_of(latest) == "backup":
-                shutil.copyfile(latest, spare)
-                os.replace(spare, self._folder / _PREVIOUS)
-            os.replace(partial, latest)
-        finally:
-            scratch.remove(str(partial), str(spare))
+                with scratch.draft(draft_prefix) as copy:
+                    shutil.copyfile(latest, copy)
+                    scratch.publish(copy, str(self._folder / _PREVIOUS), overwrite=True)
+            scratch.publish(draft, str(latest), overwrite=True)
 
     def _restore(self, path: Path) -> None:
         model = self.model

@@ -8,6 +8,7 @@ from typing import Any
 
 import keras
 
+from keras_h5seq import waits
 from keras_h5seq.order.row_order import RowOrder
 from keras_h5seq.order.span import Position, Span
 from keras_h5seq.sequence import seeds
@@ -214,6 +215,8 @@ class KerasDataset(keras.utils.PyDataset):
             self._run.close()
         own_error = self._error
         self._error = None
+        if isinstance(own_error, waits.Interrupted) and isinstance(error, Exception):
+            raise KeyboardInterrupt from None  # which TensorFlow has turned into another error
         if own_error is not None and type(error).__module__.startswith("tensorflow."):
             raise own_error from own_error.__cause__  # TensorFlow keeps only its text
 
