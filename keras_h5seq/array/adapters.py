@@ -40,7 +40,7 @@ class InMemory(Lazy):
     def read(self, selection: Selection, context: BatchContext | None = None) -> Array:
         return self._reader.read(selection)
 
-    def dataset_names(self) -> list[Hashable]:
+    def dataset_names(self, *, with_select: bool) -> list[Hashable]:
         if isinstance(self._reader, ArraySource):  # one NumPy array may have been given twice
             return [id(self._reader.values)]
         return [id(self._reader)]

@@ -34,7 +34,7 @@ class Lazy(Source):
             not just compute them from its inputs. A sample of those identifies a loader's data.
         runs_user_code: Whether this very view calls a function of the user's.
         made_from: The arrays whose values this view's rest on. A split follows them down.
-        has_pieces: Whether this very view cuts windows or patches.
+        has_pieces: Whether this very view cuts windows, patches or overlapping segments.
         slides: Whether it cuts them at a stride that is shorter than they are.
         keeps_row_numbers: Whether each row is made of the same row of each array in `made_from`.
         traces_boxes: Whether `regions_beneath` knows where the values in a part of a sample were.
@@ -111,14 +111,19 @@ class Lazy(Source):
         """The regions of other arrays that these rest on; by default, the same of `made_from`."""
         return [(source, regions) for source in self.made_from]
 
+    def boxes_in_place(self, regions: Regions) -> RegionsBeneath | None:
+        """For a view that does not trace boxes: the boxes beneath, if it leaves values in place."""
+        return None
+
     def keeps_samples_of(self, source: Lazy) -> bool:
         """Whether each row is made of one whole row of `source`, which `regions_beneath` names."""
         return self.keeps_row_numbers
 
-    def dataset_names(self) -> list[Hashable]:
+    def dataset_names(self, *, with_select: bool) -> list[Hashable]:
         """For an array that is made from no other, a name for each run between its `cuts`.
 
-        Runs with the same name hold the same stored values, in whichever array they are.
+        Runs with the same name hold the same stored values, in whichever array they are. Without
+        `with_select`, they hold the same stored rows, but perhaps other parts of each.
         """
         raise NotImplementedError
 

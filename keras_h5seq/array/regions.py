@@ -26,6 +26,7 @@ class Regions:
         highs: The same, with where it ends.
         is_coarse: Whether a view may answer with more than a region rests on, to list fewer rows.
         branch: The number of the part that was taken at each `concatenate` on the way down.
+        follows_functions: Whether boxes go on through a function that is found to keep places.
     """
 
     owners: Rows
@@ -35,6 +36,7 @@ class Regions:
     highs: Rows
     is_coarse: bool = False
     branch: tuple[int, ...] = ()
+    follows_functions: bool = False
 
     @classmethod
     def of_rows(cls, starts: Rows, stops: Rows, *, is_coarse: bool = False) -> Regions:
@@ -48,6 +50,11 @@ class Regions:
     @property
     def has_boxes(self) -> bool:
         return bool(self.lows.shape[1])
+
+    def cut_axes(self, shapes: Rows) -> list[int]:
+        """The axes on which some box is not whole, given the shape of each region's samples."""
+        is_cut = (self.lows > 0) | (self.highs < shapes[:, : self.lows.shape[1]])
+        return [int(axis) for axis in np.flatnonzero(is_cut.any(axis=0))]
 
     def replace(self, **changes: Any) -> Regions:
         return dataclasses.replace(self, **changes)

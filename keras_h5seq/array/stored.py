@@ -104,13 +104,15 @@ class Stored(Lazy):
     def present_files(self) -> tuple[File, ...]:
         return self.files
 
-    def dataset_names(self) -> list[Hashable]:
+    def dataset_names(self, *, with_select: bool) -> list[Hashable]:
         request = self._requests[self._number]
-        part = repr((request.stack, request.axis, request.select, request.fields))
+        select = request.select if with_select else None
+        part = repr((request.stack, request.axis, select, request.fields))
         catalog = self.contents.catalog
-        files = [catalog.files[owner] for owner in catalog.owners.tolist()]
+        files = [file.identity for file in catalog.files]
         return [
-            (file.key, key.lstrip("/"), part) for file, key in zip(files, catalog.keys, strict=True)
+            (files[owner], key.lstrip("/"), part)
+            for owner, key in zip(catalog.owners.tolist(), catalog.keys, strict=True)
         ]
 
     def close(self) -> None:

@@ -50,12 +50,18 @@ def trace(array: Lazy, regions: Regions, *, stop_at_pieces: bool = False) -> Ite
         return
     if not array.made_from or (stop_at_pieces and array.has_pieces):
         yield Trail((array,), regions)
-    elif regions.has_boxes and not array.traces_boxes:
+        return
+    found = None
+    if array.traces_boxes or not regions.has_boxes:
+        found = array.regions_beneath(regions)
+    elif regions.follows_functions:
+        found = array.boxes_in_place(regions)
+    if found is None:
         yield from _with_framed_boxes(array, regions)
-    else:
-        for source, beneath in array.regions_beneath(regions):
-            for trail in trace(source, beneath, stop_at_pieces=stop_at_pieces):
-                yield trail._replace(arrays=(array, *trail.arrays))
+        return
+    for source, beneath in found:
+        for trail in trace(source, beneath, stop_at_pieces=stop_at_pieces):
+            yield trail._replace(arrays=(array, *trail.arrays))
 
 
 def trace_all_rows(array: Lazy) -> Iterator[Trail]:

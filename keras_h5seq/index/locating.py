@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import os
 import threading
 from collections.abc import Sequence
@@ -37,10 +38,12 @@ class FileFailure(NamedTuple):
     error: Exception
 
 
-def open_files(paths: Sequence[str], locking: bool | None, cache: CacheSetting) -> list[File]:
+def open_files(
+    paths: Sequence[str], locking: bool | None, cache: CacheSetting, *, is_matched: bool = False
+) -> list[File]:
     """The files at `paths`. Raises for the first that cannot be opened."""
     files = []
-    for outcome in try_files(paths, locking, cache):
+    for outcome in try_files(paths, locking, cache, is_matched=is_matched):
         if isinstance(outcome, FileFailure):
             raise outcome.error
         files.append(outcome)
@@ -48,9 +51,12 @@ def open_files(paths: Sequence[str], locking: bool | None, cache: CacheSetting) 
 
 
 def try_files(
-    paths: Sequence[str], locking: bool | None, cache: CacheSetting
+    paths: Sequence[str], locking: bool | None, cache: CacheSetting, *, is_matched: bool = False
 ) -> list[File | FileFailure]:
-    """The file at each path, or why there is none. A glob in an archive gives several files."""
+    """The file at each path, or why there is none. A glob in an archive gives several files.
+
+    With `is_matched`, a glob or a folder chose the paths, and second names of a file are left out.
+    """
     # All servers are asked at once.
     given_up = threading.Event()
     with waits.cancelled_by(given_up):
@@ -75,7 +81,45 @@ def try_files(
         given_up.set()
         for request in requests.values():
             request.cancel()
+    if is_matched:
+        aliases = _aliases_among([file for file in outcomes if isinstance(file, File)])
+        return [file for file in outcomes if isinstance(file, FileFailure) or file not in aliases]
     return outcomes
+
+
+def _aliases_among(files: list[File]) -> set[File]:
+    """The files that are others under a second name, such as a link `latest.h5`.
+
+    Links to a file that is not among these all count, as do hard links in different folders: caches
+    such as the Hub's store equal files only once.
+    """
+    by_fingerprint = collections.defaultdict(list)
+    for file in dict.fromkeys(files):
+        by_fingerprint[file.fingerprint].append(file)
+    by_identity = collections.defaultdict(list)
+    for alike in by_fingerprint.values():
+        for file in alike if len(alike) > 1 else ():
+            if os.path.isabs(file.path):
+                by_identity[file.identity].append(file)
+    aliases: set[File] = set()
+    for names in by_identity.values():
+        if len(names) > 1:
+            aliases |= set(names) - _first_names(names)
+    return aliases
+
+
+def _first_names(names: list[File]) -> set[File]:
+    """Of the names of one file, those that count."""
+    hard_links = [file for file in names if not os.path.islink(file.path)]
+    kept: dict[str, File] = {}
+    for file in hard_links or names:
+        folder, name = os.path.split(file.path)
+        real_folder = os.path.realpath(folder)
+        place = real_folder if hard_links else os.path.join(real_folder, name)
+        earlier = kept.setdefault(place, file)
+        if folder == real_folder != os.path.dirname(earlier.path):  # which is in a linked folder
+            kept[place] = file
+    return set(kept.values())
 
 
 def _files_at(
@@ -138,6 +182,10 @@ def _members(archive: Archive, path: MemberPath) -> list[File]:
         in_folder = [name for name in present if name.rpartition("/")[0] == wanted]
         matching = [name for name in present if globs.matches(name, wanted)]
         names = hdf5_names(in_folder) or without_archives_of_others(matching)
+        found = set(names)
+        # A link to another of these members would serve its rows twice.
+        targets = {name: entries[name].own_name for name in names}
+        names = [name for name, target in targets.items() if target == name or target not in found]
     if not names:
         raise FileNotFoundError(
             f"No member of {archive.file.path} matches {path.member!r}. It holds "

@@ -87,9 +87,26 @@ def find_files(files: Any, options: Mapping[str, Any] | None = None) -> FoundPat
         entries = natural_sorted(entries)
     wanted = [entry for entry in entries if not is_macos_litter(entry)] or entries
     expanded = [_expand(entry, options, is_one_of_many=len(entries) > 1) for entry in wanted]
-    paths = [path for found in expanded for path in found.paths]
+    paths = _each_match_once(expanded)
     are_all_globs = all(found.is_matched for found in expanded)
     return FoundPaths(paths, is_unordered or isinstance(files, Iterator) or are_all_globs)
+
+
+def _each_match_once(expanded: list[FoundPaths]) -> list[str]:
+    """All the paths. One that is named counts each time, and one that is only matched, once."""
+
+    def key_of(path: str) -> str:
+        return path.key if isinstance(path, Url) else path
+
+    seen = {key_of(path) for found in expanded if not found.is_matched for path in found.paths}
+    paths = []
+    for found in expanded:
+        if found.is_matched:
+            paths += [path for path in found.paths if key_of(path) not in seen]
+            seen.update(map(key_of, found.paths))
+        else:
+            paths += found.paths
+    return paths
 
 
 def path_of(file: h5py.File) -> str:

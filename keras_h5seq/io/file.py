@@ -125,6 +125,11 @@ class File(ByteSource):
     def hdf5(self, *, despite_writers: bool = False) -> h5py.File:
         """A new, read-only h5py handle."""
 
+    @property
+    def identity(self) -> Hashable:
+        """Equal for all the names of one file, such as a link and its target."""
+        return self.key
+
     def hdf5_for_rows(self) -> h5py.File:
         """A handle for reading rows that lie in this very file. It need not follow links."""
         return self.hdf5(despite_writers=True)

@@ -6,7 +6,7 @@ import mmap
 import os
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import h5py
@@ -76,6 +76,12 @@ class LocalFile(File):
             state["_checksum"] = self._checksum
         arguments = (self.path, self.locking, self.fingerprint, self.writer, self.cache)
         return _unpickled, (type(self), *arguments), state
+
+    @property
+    def identity(self) -> Hashable:
+        if self.fingerprint[_INODE] > 0:
+            return self.fingerprint
+        return os.path.realpath(self.path)  # a mount, or a file system that has no inodes
 
     def is_unchanged(self) -> bool:
         now = self._present_fingerprint()

@@ -50,7 +50,7 @@ def assemble_all(requests: Sequence[ArrayRequest], *, is_quiet: bool = False) ->
     With `is_quiet`, nothing is said of the files that are left out.
     """
     first = requests[0]
-    outcomes = try_files(first.paths, first.locking, first.cache)
+    outcomes = try_files(first.paths, first.locking, first.cache, is_matched=first.is_matched)
     files = [outcome for outcome in outcomes if isinstance(outcome, File)]
     queries = {query.text: query for request in requests for query in queries_for(request)}
     errors: dict[File, Exception] = {}

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Hashable
 
 import numpy as np
 
 from keras_h5seq import names
 from keras_h5seq.index.dataset import Dataset, Group, label_of
-from keras_h5seq.index.descriptions import Location, record_of
+from keras_h5seq.index.descriptions import Location, is_self_contained, record_of
 from keras_h5seq.index.listing import Listing, list_objects
 from keras_h5seq.index.manifest import Manifest, ScannedFile
 from keras_h5seq.index.queries import MetadataQuery
@@ -93,7 +94,46 @@ def find_datasets(request: ArrayRequest, manifest: Manifest) -> DatasetList:
     if errors:
         raise BadFiles(errors)
     owners = np.repeat(np.arange(len(counts)), counts)
-    return DatasetList(manifest.files, owners, keys, forms, locations, is_matched)
+    found = DatasetList(manifest.files, owners, keys, forms, locations, is_matched)
+    if len(keys) > 1 and not request.stack and not all(map(is_self_contained, locations)):
+        records = map(found.record, range(len(keys)))
+        require_no_index_beside_sources([each for each in records if isinstance(each, Dataset)])
+    return found
+
+
+def require_no_index_beside_sources(datasets: list[Dataset]) -> None:
+    """Raise if a virtual dataset or an external link leads to another of these datasets."""
+    by_storage = {_storage_of(dataset): dataset for dataset in datasets if not _is_link(dataset)}
+    for dataset in datasets:
+        targets = _sources_of(dataset)
+        if _is_link(dataset):
+            targets.append(dataset)
+        for target in targets:
+            if twin := by_storage.get(_storage_of(target)):
+                raise ValueError(
+                    f"{dataset.label} is only an index of other datasets, and {twin.label} is one "
+                    "of those, so its rows would come twice. Pass the index alone, or its sources "
+                    "alone."
+                )
+
+
+def _is_link(dataset: Dataset) -> bool:
+    holder, _ = dataset.origin.location()
+    return dataset.file.key != holder.key
+
+
+def _sources_of(dataset: Dataset) -> list[Dataset]:
+    """The datasets that a virtual dataset maps, at any depth."""
+    mapped = [source.dataset for source in dataset.sources]
+    return mapped + [inner for source in mapped for inner in _sources_of(source)]
+
+
+def _storage_of(dataset: Dataset) -> Hashable:
+    """Equal for all the names of one dataset, in whichever file."""
+    place: object = dataset.offset
+    if dataset.index is not None and len(dataset.index.offsets):
+        place = int(dataset.index.offsets[0])
+    return dataset.file.identity, place or dataset.key.strip("/")
 
 
 def _holds_nothing(file: File, request: ArrayRequest) -> Exception:

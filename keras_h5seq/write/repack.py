@@ -18,6 +18,7 @@ from keras_h5seq.index.paths import find_files
 from keras_h5seq.io.bitfields import read_box
 from keras_h5seq.io.h5py_files import HDF5_ERRORS, damaged, open_hdf5
 from keras_h5seq.names import counted, encoded
+from keras_h5seq.opening.finding import require_no_index_beside_sources
 from keras_h5seq.readers.bands import tiles_of
 from keras_h5seq.readers.resolved_vds import needs_resolving, open_resolved
 from keras_h5seq.rows import Array, Box, size_of
@@ -39,13 +40,16 @@ def repack(
     overwrite: bool,
 ) -> str:
     """Write `destination`, and say what it holds."""
-    paths = find_files(sources, selection.storage_options).paths
+    paths, is_matched = find_files(sources, selection.storage_options)
     destination = os.path.expanduser(destination)
     filters = output.filter_options(compression)
     with output.new_file(destination, overwrite, "--overwrite") as (target, check):
-        files = open_files(paths, selection.locking, cache=False)
+        files = open_files(paths, selection.locking, cache=False, is_matched=is_matched)
         outputs, inputs = plan_outputs(files, selection)
         datasets = [dataset for source in inputs for dataset in source.datasets.values()]
+        if not selection.stack:
+            for key in outputs:
+                require_no_index_beside_sources([source.datasets[key] for source in inputs])
         linked_files = [file for dataset in datasets for file in dataset.files]
         output.require_not_a_source(destination, {*files, *linked_files})
         total = sum(planned.nbytes for planned in outputs.values())

@@ -5,7 +5,9 @@ import glob
 import gzip
 import lzma
 import os
+import tarfile
 
+import h5py
 import pytest
 from helpers import write
 from hypothesis import given, settings
@@ -13,6 +15,7 @@ from hypothesis import strategies as st
 
 from benchmarks.server import Server
 from keras_h5seq import H5Array
+from keras_h5seq.cli.main import main
 
 FOLDERS = ["a", "b", "c"]
 
@@ -144,3 +147,50 @@ def test_plain_and_compressed_files_side_by_side(tmp_path, pattern, is_remote):
     with Server(tmp_path) as server:
         folder = server.url if is_remote else tmp_path
         assert values(f"{folder}/{pattern}") == [0, 1, 2]
+
+
+def test_globs_that_overlap_give_each_file_once(tree):
+    assert values([tree / "[ab]" / "*.h5", tree / "[bc]" / "*.h5"]) == [0, 1, 2]
+    assert values([tree / "*" / "*.h5", tree / "a" / "part.h5"]) == [1, 2, 0]
+    with Server(tree) as server:
+        assert values([f"{server.url}/a/", f"{server.url}/*/*.h5"]) == [0, 1, 2]
+    assert values([tree / "a" / "part.h5"] * 2) == [0, 0]
+
+
+@pytest.mark.parametrize("link", [os.symlink, os.link])
+def test_a_link_to_a_shard_is_no_second_shard(tree, link):
+    link(tree / "b" / "part.h5", tree / "b" / "latest.h5")
+    (tree / "a_link").symlink_to(tree / "c")
+    (tree / "c" / "up").symlink_to(tree)
+    assert values(tree / "b") == values((tree / "b").glob("*.h5")) == [1]
+    assert values(tree / "*" / "*.h5") == values(tree / "**" / "*.h5") == [0, 1, 2]
+
+
+def test_a_link_to_a_shard_in_a_tar(tree):
+    (tree / "b" / "latest.h5").symlink_to("part.h5")
+    with tarfile.open(tree / "b.tar", "w") as archive:
+        archive.add(tree / "b", "b")
+    assert values(f"tar://b/*.h5::{tree / 'b.tar'}") == [1]
+
+
+def test_links_into_a_cache_all_count(tree, tmp_path):
+    for name in ("first.h5", "second.h5"):
+        (tmp_path / name).symlink_to(tree / "b" / "part.h5")
+    assert values(tmp_path) == [1, 1]
+
+
+@pytest.mark.parametrize("kind", ["virtual", "link"])
+@pytest.mark.parametrize("options", [{}, {"chunks": (1,)}])
+def test_an_index_beside_its_sources_is_refused(tmp_path, kind, options):
+    shards = [write(tmp_path / f"part{number}.h5", options, x=[number]) for number in range(3)]
+    with h5py.File(tmp_path / "all.h5", "w") as file:
+        if kind == "link":
+            file["x"] = h5py.ExternalLink("part0.h5", "x")
+        else:
+            layout = h5py.VirtualLayout((1,), int)
+            layout[:] = h5py.VirtualSource("part0.h5", "x", (1,))
+            file.create_virtual_dataset("x", layout)
+    with pytest.raises(ValueError, match="all.h5 is only an index.*part0.h5 is one of those"):
+        H5Array(tmp_path, "x")
+    assert main(["repack", str(tmp_path), "-o", str(tmp_path / "out" / "a.h5")]) == 2
+    assert values([tmp_path / "all.h5", *shards[1:]]) == [0, 1, 2]

@@ -20,13 +20,15 @@ def loader_of(y=Y, **options):
     groups=st.sampled_from([None, np.arange(120) % 20]),
 )
 def test_each_row_is_held_out_once(count, shuffle, stratify, groups):
-    pairs = loader_of().folds(count, shuffle=shuffle, stratify=stratify, groups=groups)
+    is_by_position = not shuffle and stratify is False and groups is None
+    loader = H5Sequence(x=np.arange(120)) if is_by_position else loader_of()
+    pairs = loader.folds(count, shuffle=shuffle, stratify=stratify, groups=groups)
     held = [val.rows() for _, val in pairs]
     assert len(pairs) == count
     assert sorted(np.concatenate(held)) == list(range(120))
     for (train, val), rows in zip(pairs, held, strict=True):
         assert sorted([*train.rows(), *rows]) == list(range(120))
-        assert np.concatenate([x for x, _ in val]).tolist() == rows.tolist()
+        assert np.concatenate([batch[0] for batch in val]).tolist() == rows.tolist()
         if groups is not None:
             assert not set(groups[rows]) & set(groups[train.rows()])
         elif stratify is not False:

@@ -3,6 +3,7 @@
 import h5py
 import numpy as np
 import pytest
+import scipy.ndimage
 from helpers import numbered, write
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
@@ -29,6 +30,10 @@ def path(tmp_path_factory):
 
 def flip(values):
     return values[:, ::-1]
+
+
+def smoothed(values):
+    return scipy.ndimage.uniform_filter(values, (1, 3, 3))
 
 
 def values_in(arrays, side):
@@ -178,6 +183,18 @@ def chain_over(array, data):
     return array
 
 
+def pairs_unless_refused(loader, how):
+    try:
+        if how == "folds":
+            return loader.folds(3)
+        groups = np.arange(loader.num_samples) // 2 % 5 if how == "groups" else None
+        return [loader.split(0.25, shuffle=how == "shuffled", groups=groups)]
+    except ValueError as error:
+        if "groups" not in str(error):  # which every refusal offers as a remedy
+            raise
+        return []
+
+
 @settings(max_examples=400)
 @given(
     keys=st.sampled_from(["b", ["b", "b"], ["a", "b"], "one"]),
@@ -191,18 +208,91 @@ def test_random_chains_are_kept_apart_or_refused(path, keys, how, is_long, data)
     with pytest.MonkeyPatch.context() as patch:
         if is_long:
             patch.setattr(regions, "MOST_LISTED_ROWS", 0)
-        try:
-            if how == "folds":
-                pairs = loader.folds(3)
-            else:
-                groups = np.arange(len(x)) // 2 % 5 if how == "groups" else None
-                pairs = [loader.split(0.25, shuffle=how == "shuffled", groups=groups)]
-        except ValueError as error:
-            if "groups" not in str(error):  # which every refusal offers as a remedy
-                raise
-            return
+        pairs = pairs_unless_refused(loader, how)
     for train, validation in pairs:
         assert not shared_values([x], train, validation).size
+
+
+def over_one_sample(array, data):
+    """Patches of a single sample, perhaps with its values or its patches in other places."""
+    side = array.shape[1]
+    choices = [
+        lambda: array,
+        lambda: array.map(np.positive),
+        lambda: array.reshape(1, side, side, 1),
+        lambda: array.map(flip),
+        lambda: array.map(lambda values: np.roll(values, 8, axis=1)),
+        lambda: array.transpose(0, 2, 1),
+        lambda: array.map(lambda values: values.swapaxes(1, 2)),
+        lambda: array.map(lambda values: values.repeat(2, axis=1).repeat(2, axis=2)),
+    ]
+    base = data.draw(st.sampled_from(choices))()
+    patches = base.patches((base.shape[1] // 5,) * 2)
+    if data.draw(st.booleans()):
+        return patches.take(rows_of(patches, data, (len(patches),)))
+    return patches
+
+
+@settings(max_examples=500)
+@given(
+    key=st.sampled_from(["b", "one", "one"]),
+    count=st.integers(2, 3),
+    how=st.sampled_from(["plain", "shuffled", "groups", "folds"]),
+    data=st.data(),
+)
+def test_several_inputs_are_kept_apart_or_refused(path, key, count, how, data):
+    make = chain_over
+    if key == "one" and data.draw(st.booleans()):
+        make = over_one_sample
+    arrays = [make(H5Array(path, key), data) for _ in range(count)]
+    length = min(map(len, arrays))
+    arrays = [array if len(array) == length else array.take(range(length)) for array in arrays]
+    try:
+        loader = H5Sequence(x=tuple(arrays[1:]), y=arrays[0])
+    except ValueError:  # such as patches that do not lie on one another
+        assume(False)
+    for train, validation in pairs_unless_refused(loader, how):
+        assert not shared_values(arrays, train, validation).size
+
+
+def test_a_target_that_lies_below_its_reshaped_input(tmp_path):
+    image = H5Array(write(tmp_path / "a.h5", x=numbered(1, 64, 64, start=1)))
+    x = image.reshape(1, 64, 64, 1).patches((8, 8))
+    y = image.patches((8, 8)).take((np.arange(64) + 8) % 64)
+    train, validation = H5Sequence(x=x, y=y).split(0.25)
+    assert not shared_values([x, y], train, validation).size
+    assert train.rows().tolist() == list(range(8, 40))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [np.log1p, lambda values: (values - values.mean((1, 2), keepdims=True)) / 100, smoothed],
+)
+def test_a_function_that_keeps_places_costs_no_patch(path, function):
+    one = H5Array(path, "one")
+    loader = H5Sequence(x=one.map(function).patches((4, 4)), y=one.patches((4, 4)))
+    train, validation = loader.split(0.2)
+    assert (train.num_samples, validation.num_samples) == (80, 20)
+
+
+def test_overlapping_segments_count_as_windows(path):
+    a = H5Array(path, "a")
+    starts = np.arange(0, 51, 2)
+    sliding = a.segments(starts, lengths=np.full(len(starts), 10)).pad()
+    cut_twice = concatenate([a.segments(np.arange(first, 61, 6)) for first in (0, 3)]).pad()
+    for x in (sliding, cut_twice):
+        loader = H5Sequence(x=x)
+        for train, validation in [loader.split(0.2), *loader.folds(3)]:
+            assert not shared_values([x], train, validation).size
+        with pytest.raises(ValueError, match="overlapping segments would leak"):
+            loader.split(0.2, shuffle=True)
+
+
+def test_segments_that_do_not_overlap_are_split_as_any_rows(path):
+    starts = np.arange(54, -1, -6)
+    x = H5Array(path, "a").segments(starts, lengths=np.full(10, 6)).pad()
+    train, validation = H5Sequence(x=x, y=x).split(0.2, shuffle=True)
+    assert (train.num_samples, validation.num_samples) == (8, 2)
 
 
 def test_a_target_taken_from_the_series_is_kept_apart_too(path):
@@ -278,12 +368,6 @@ def test_other_columns_of_a_dataset_are_other_series(path):
     parts = [H5Array(path, "a", select=column).windows(10) for column in (0, 1)]
     train, validation = H5Sequence(x=concatenate(parts)).split(0.5)
     assert (train.num_samples, validation.num_samples) == (51, 51)
-
-
-def test_rows_without_windows_or_patches_may_share_values(path):
-    images = H5Array(path, "a").take(np.arange(120) % 60)
-    train, validation = H5Sequence(x=images).split(0.25)
-    assert (train.num_samples, validation.num_samples) == (90, 30)
 
 
 def test_billions_of_composed_windows_are_never_listed(tmp_path):

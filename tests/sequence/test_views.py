@@ -38,7 +38,7 @@ def loader(h5_loader):
 
 
 def test_views_keep_the_subclass_and_have_their_own_epoch(h5_loader):
-    loader = h5_loader(X, Y, cls=Marked, mark=5000, steps_per_epoch=2, block_size=2)
+    loader = h5_loader(X, Y % 2, cls=Marked, mark=5000, steps_per_epoch=2, block_size=2)
     loader.epoch = 3
     train, validation = loader.split(0.25)
     train.on_epoch_end()

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from keras_h5seq.array.lazy import Lazy, View
+from keras_h5seq.array.lazy import Lazy, RegionsBeneath, View
+from keras_h5seq.array.regions import Regions
 from keras_h5seq.array.views.broadcast import with_list
 from keras_h5seq.array.views.lining_up import require_lined_up
 from keras_h5seq.names import as_text
@@ -59,6 +60,17 @@ class Elementwise(View):
         if self.is_ragged:
             return self.base.shapes()
         return super().shapes()
+
+    def boxes_in_place(self, regions: Regions) -> RegionsBeneath:
+        """An input that is broadcast along an axis on which the boxes are cut is left out."""
+        axes = regions.cut_axes(self.shapes()[regions.starts])
+        regions = regions.with_box_axes(slice(max(axes, default=-1) + 1))
+        beneath = []
+        for source in self.inputs:
+            lengths = source.shape[1:] + (1,) * self.sample_rank
+            if source.is_ragged or all(lengths[axis] > 1 for axis in axes):
+                beneath.append((source, regions))
+        return beneath
 
     def unpadded(self) -> Lazy | None:
         if len(self.shape) == 1:

@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 
 from keras_h5seq import arguments
-from keras_h5seq.array.lazy import Lazy, View
+from keras_h5seq.array.lazy import Lazy, RegionsBeneath, View
+from keras_h5seq.array.regions import Regions
 from keras_h5seq.array.views.lining_up import require_lined_up
+from keras_h5seq.array.views.probing import keeps_places
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.properties import cached_property
 from keras_h5seq.readers.selection import Selection
@@ -37,6 +39,7 @@ class Mapped(View):
         super().__init__(inputs[0])
         self.inputs = self.made_from = tuple(inputs)
         self._function = function
+        self._keeps_places: dict[tuple[int, int], bool] = {}
         self.cache_config = self.cache_config.for_this_run()
         ragged_inputs = [source for source in inputs if source.is_ragged]
         self._is_by_sample = bool(ragged_inputs)
@@ -73,6 +76,43 @@ class Mapped(View):
     @cached_property
     def _shapes(self) -> Rows:
         return super().shapes()
+
+    def boxes_in_place(self, regions: Regions) -> RegionsBeneath | None:
+        """Boxes are scaled as the samples are. An input of one value a row is left out."""
+        if any(source.is_ragged for source in (self, *self.inputs)):
+            regions = regions.by_row()
+        shapes = self.shapes()[regions.starts]
+        axes = regions.cut_axes(shapes)
+        beneath = []
+        for number, source in enumerate(self.inputs):
+            source_shapes = source.shapes()[regions.starts]
+            if axes and source_shapes.prod(axis=1).max() == 1:  # such as a factor for each sample
+                continue
+            if not all(self._keeps_places_on(number, axis) for axis in axes):
+                return None
+            boxes = regions.without_boxes().with_box_rank(max(axes, default=-1) + 1)
+            scales = source_shapes[:, axes] / shapes[:, axes]
+            highs = np.minimum(regions.highs[:, axes], shapes[:, axes])
+            boxes.lows[:, axes] = np.round(regions.lows[:, axes] * scales)
+            boxes.highs[:, axes] = np.maximum(np.round(highs * scales), boxes.lows[:, axes] + 1)
+            beneath.append((source, boxes))
+        return beneath
+
+    def _keeps_places_on(self, number: int, axis: int) -> bool:
+        """Whether the first sample of an input keeps its places along one of its axes."""
+        if axis >= self.inputs[number].sample_rank:
+            return False
+        if (number, axis) not in self._keeps_places:
+            batches = self._batches(np.zeros(1, np.int64))
+            batches = [np.stack(list(batch)) for batch in batches]  # ragged ones become dense
+
+            def result_for(batch: Array) -> Array:
+                arguments = [other.copy() for other in batches]
+                arguments[number] = batch
+                return self._call(arguments)
+
+            self._keeps_places[number, axis] = keeps_places(result_for, batches[number], 1 + axis)
+        return self._keeps_places[number, axis]
 
     def _batches(self, rows: Rows, context: BatchContext | None = None) -> list[Array]:
         selection = Selection(rows)

@@ -17,13 +17,15 @@ from keras_h5seq.rows import Array, Rows, objects
 
 
 class Segments(View):
-    """Row `i` is `base[starts[i]:stops[i]]`."""
+    """Row `i` is `base[starts[i]:stops[i]]`. If rows overlap, a split treats them as windows."""
 
     keeps_row_numbers = False
     traces_boxes = True
 
     def __init__(self, base: Lazy, starts: Rows, stops: Rows) -> None:
-        super().__init__(base, digest_of((starts.tobytes(), stops.tobytes())))
+        self.digest = digest_of((starts.tobytes(), stops.tobytes()))
+        super().__init__(base, self.digest)
+        self.has_pieces = self.slides = _overlap(starts, stops)
         self._starts = starts
         self._stops = stops
         self.shape = (len(starts),)
@@ -65,6 +67,11 @@ class Segments(View):
         """How many segments start before each row of `base`. At its end, that is all of them."""
         counts = self._starts.searchsorted(base_rows)
         return np.where(base_rows == self.base.shape[0], self.shape[0], counts)
+
+
+def _overlap(starts: Rows, stops: Rows) -> bool:
+    has_values = starts < stops
+    return bool((np.sort(starts[has_values])[1:] < np.sort(stops[has_values])[:-1]).any())
 
 
 def segments_of(base: Lazy, offsets: Any, lengths: Any) -> Segments:

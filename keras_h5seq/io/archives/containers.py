@@ -25,6 +25,7 @@ from keras_h5seq.io.file import File
 from keras_h5seq.io.file_object import FileObject
 from keras_h5seq.io.remote import transport
 from keras_h5seq.io.remote.file import RemoteFile
+from keras_h5seq.names import name_in_archive
 
 CODECS: dict[str, Any] = {".gz": gzip, ".bz2": bz2, ".xz": lzma}
 # Takes a member's bytes, as (offset, piece). A download that is tried again starts anew at 0.
@@ -60,6 +61,11 @@ class ArchiveEntry:
     start: int | None = None
     info: Any = None
     broken_link: str | None = None
+
+    @property
+    def own_name(self) -> str:
+        """The name of the member that holds the bytes: for a link in a tar, that of its target."""
+        return name_in_archive(getattr(self.info, "name", self.name))
 
 
 UnpackEntry = Callable[[ArchiveEntry, Write], None]

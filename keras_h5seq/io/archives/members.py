@@ -9,7 +9,7 @@ import re
 import struct
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import h5py
@@ -129,6 +129,10 @@ class Member(File):
     def __reduce__(self) -> tuple[Any, ...]:
         arguments = (self.entry, self.path, getattr(self, "copy", None))
         return self.archive.member, arguments, {"size": self.size}
+
+    @property
+    def identity(self) -> Hashable:
+        return self.archive.file.identity, self.entry.own_name
 
     def is_unchanged(self) -> bool:
         return self.archive.file.is_unchanged()

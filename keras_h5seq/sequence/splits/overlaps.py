@@ -9,6 +9,7 @@ from keras_h5seq.array.lazy import Lazy
 from keras_h5seq.array.regions import Regions
 from keras_h5seq.array.tracing import Trail
 from keras_h5seq.array.views.patches import Patches
+from keras_h5seq.array.views.segments import Segments
 from keras_h5seq.array.views.windows import Windows
 from keras_h5seq.io.ranges import merged
 from keras_h5seq.order.members import Members, RowRanges, row_ranges_of, runs_of
@@ -105,6 +106,8 @@ def _refuse_if_sliding(all_pieces: list[Lazy]) -> None:
     for pieces in all_pieces:
         if isinstance(pieces, Windows):
             raise _shuffled_leak("window", "windows")
+        if isinstance(pieces, Segments):
+            raise _shuffled_leak("segment", "segments")
         if pieces.slides:
             raise _shuffled_leak("patch", "patches")
 
@@ -121,9 +124,10 @@ def _shuffled_leak(kind: str, kinds: str) -> ValueError:
 def _nothing_left(pieces: Lazy) -> ValueError:
     if isinstance(pieces, Patches):
         fault = f"patch of {pieces.size} overlaps a validation patch"
-    else:
-        assert isinstance(pieces, Windows)
+    elif isinstance(pieces, Windows):
         fault = f"window of {pieces.length:,} steps overlaps a validation window"
+    else:
+        fault = "segment overlaps a validation segment"
     return ValueError(
         f"Every training {fault}, in {pieces.label}. Use smaller ones or a smaller "
         "`validation_split`, or split by `groups`. If take() or concatenate() repeats the data, "

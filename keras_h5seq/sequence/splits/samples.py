@@ -11,7 +11,7 @@ from keras_h5seq.array.tracing import trace, trace_all_rows
 from keras_h5seq.array.views.patches import Patches
 from keras_h5seq.order.members import RowRanges
 from keras_h5seq.rows import Rows, spanned
-from keras_h5seq.sequence.splits.footprints import Footprints, pieces_on
+from keras_h5seq.sequence.splits.footprints import Footprints
 
 # Larger than any stored row's number, so that the lowest of several origins is a real one.
 _NO_ORIGIN = np.iinfo(np.int64).max
@@ -69,17 +69,17 @@ def _patches_among(footprints: Footprints, rows: Rows) -> list[_Found]:
             if (
                 isinstance(patches, Patches)
                 and trail.keeps_samples
-                and _has_separate_samples(patches)
+                and _has_separate_samples(footprints, patches)
             ):
                 samples = patches.samples_of(trail.regions.starts)
                 all_found.append(_Found(patches, trail.regions.owners, samples))
     return all_found
 
 
-def _has_separate_samples(patches: Patches) -> bool:
+def _has_separate_samples(footprints: Footprints, patches: Patches) -> bool:
     """False if the samples are sliding windows or patches, which only a cut can keep apart."""
     trails = trace_all_rows(patches.base)
-    return not any(view.slides for trail in trails for view in pieces_on(trail))
+    return not any(view.slides for trail in trails for view in footprints.pieces_on(trail))
 
 
 def _origins(footprints: Footprints, patches: Patches, samples: Rows) -> Rows:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,60 +12,95 @@ import numpy as np
 from keras_h5seq import notify
 from keras_h5seq.names import listing
 from keras_h5seq.order import folds, splits
-from keras_h5seq.order.members import (
-    Members,
-    pick,
-    without,
-)
+from keras_h5seq.order.members import Members, Remainder, member_rows, pick, without
 from keras_h5seq.order.row_order import RowOrder
 from keras_h5seq.order.streams import Stream, generator
 from keras_h5seq.rows import Array, grouped
 from keras_h5seq.sequence.sources import Sources
+from keras_h5seq.sequence.splits.copies import Copies, copies_among
 from keras_h5seq.sequence.splits.footprints import Footprints
 from keras_h5seq.sequence.splits.overlaps import apart
-from keras_h5seq.sequence.splits.units import Pair, Rules, Units, units_of
+from keras_h5seq.sequence.splits.sorted_classes import require_classes_in_training
+from keras_h5seq.sequence.splits.units import Pair, Rules, Units, rules_for_samples, units_of
 
 
 def split_members(sources: Sources, row_order: RowOrder, fraction: Any, rules: Rules) -> Pair:
     """The training rows and the validation rows, each in the view's order."""
     if not isinstance(fraction, numbers.Real) or not 0 < float(fraction) < 1:
         raise ValueError(f"`validation_split` must lie between 0 and 1, but got {fraction!r}.")
-    fraction = float(fraction)
-    members = row_order.members
-    cut = splits.training_count(len(members), fraction)
-    if rules.groups is None and cut in (0, len(members)):
-        raise ValueError(
-            f"validation_split={fraction} leaves one side of {len(members):,} rows empty. "
-            "Use another fraction, or more data."
-        )
-    footprints = Footprints(sources.lazies)
-    units = units_of(sources, footprints, members, rules)
     rng = _generator(row_order, rules)
-    if units is None:
-        train = pick(members, range(cut))
-        validation = pick(members, range(cut, len(members)))
-    elif units.groups is None:
-        train, validation = units.pair(splits.by_row(units.classes_or_zeros, fraction, rng))
-    else:
-        is_held = splits.by_group(units.groups, units.classes, fraction, rng, units.lengths)
-        train, validation = units.pair(is_held)
-        if rules.groups is not None:
-            _warn_of_one_sided_classes(units, is_held)
-    return apart(footprints, train, validation, is_scattered=rules.scatters_rows)
+
+    def divide(units: Units | None, members: Members) -> list[Pair]:
+        return [_split(units, members, float(fraction), rng, rules)]
+
+    return _pairs(sources, row_order.members, rules, divide)[0]
 
 
 def fold_members(sources: Sources, row_order: RowOrder, count: int, rules: Rules) -> list[Pair]:
     """The training rows and the validation rows of each of `count` folds."""
-    members = row_order.members
-    if count > len(members):
-        raise ValueError(f"{count:,} folds need as many rows, but there are only {len(members):,}.")
+
+    def divide(units: Units | None, members: Members) -> list[Pair]:
+        if count > len(members):
+            raise ValueError(
+                f"{count:,} folds need as many distinct rows, but there are only {len(members):,}."
+            )
+        if units is None:
+            return _consecutive_folds(members, count)
+        return _dealt_folds(units, count, _generator(row_order, rules))
+
+    return _pairs(sources, row_order.members, rules, divide)
+
+
+def _pairs(
+    sources: Sources,
+    members: Members,
+    rules: Rules,
+    divide: Callable[[Units | None, Members], list[Pair]],
+) -> list[Pair]:
+    """Divide the samples, send each copy after its sample, and drop the rows that overlap."""
     footprints = Footprints(sources.lazies)
-    units = units_of(sources, footprints, members, rules)
-    if units is None:
-        pairs = _consecutive_folds(members, count)
-    else:
-        pairs = _dealt_folds(units, count, _generator(row_order, rules))
+    copies = copies_among(sources, footprints, members)
+    samples = members
+    sample_rules = rules
+    if copies:
+        samples = copies.rows[copies.firsts]
+        sample_rules = rules_for_samples(sources, rules, copies)
+    pairs = divide(units_of(sources, footprints, samples, sample_rules), samples)
+    if rules.is_by_position:
+        require_classes_in_training(sources, samples, [validation for _, validation in pairs])
+    if copies:
+        pairs = [_with_copies(validation, copies) for _, validation in pairs]
     return [apart(footprints, *pair, is_scattered=rules.scatters_rows) for pair in pairs]
+
+
+def _with_copies(validation: Members, copies: Copies) -> Pair:
+    """Both sides, given the first row of each sample that is for validation."""
+    is_held = np.isin(copies.rows[copies.firsts], member_rows(validation, "A split"))
+    held = np.flatnonzero(is_held[copies.samples])
+    return Remainder(copies.rows, held), copies.rows[held]
+
+
+def _split(
+    units: Units | None,
+    members: Members,
+    fraction: float,
+    rng: np.random.Generator | None,
+    rules: Rules,
+) -> Pair:
+    cut = splits.training_count(len(members), fraction)
+    if rules.groups is None and cut in (0, len(members)):
+        raise ValueError(
+            f"validation_split={fraction} leaves one side of {len(members):,} distinct rows empty. "
+            "Use another fraction, or more data."
+        )
+    if units is None:
+        return pick(members, range(cut)), pick(members, range(cut, len(members)))
+    if units.groups is None:
+        return units.pair(splits.by_row(units.classes_or_zeros, fraction, rng))
+    is_held = splits.by_group(units.groups, units.classes, fraction, rng, units.lengths)
+    if rules.groups is not None:
+        _warn_of_one_sided_classes(units, is_held)
+    return units.pair(is_held)
 
 
 def _consecutive_folds(members: Members, count: int) -> list[Pair]:

@@ -18,7 +18,7 @@ from keras_h5seq.rows import Array, Rows, grouped, run_of
 def owners_touching(trails: list[Trail], held: list[Trail]) -> Rows:
     """The owners of the regions in `trails` that share a value with a region in `held`.
 
-    The rows of all regions are numbered as `Footprints` does.
+    The rows of all regions are numbered by one `DatasetNumbering`.
     """
     if not trails or not held:
         return np.zeros(0, np.int64)
@@ -71,10 +71,6 @@ def _boxes_touch(trail: Trail, boxes: Regions, held_trail: Trail, held: Regions)
     """Whether each of some boxes from `trail` may share a value with one from `held_trail`."""
     if trail.frame == held_trail.frame:
         return _meet(*_corners(boxes, held))
-    if trail.regions.branch == held_trail.regions.branch:
-        # These are arrays side by side, such as an image and its mask. Their patches lie on one
-        # another, so the boxes of each are compared only with its own.
-        return np.zeros(len(boxes), bool)
     return _shares_rows(boxes, held)
 
 

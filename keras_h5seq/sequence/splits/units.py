@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import scipy.sparse.csgraph
 
 from keras_h5seq import arguments
 from keras_h5seq.array import regions
@@ -16,6 +17,7 @@ from keras_h5seq.order.members import Members, Remainder, RowRanges, member_rows
 from keras_h5seq.rows import Array, Rows, bounds_of
 from keras_h5seq.sequence.core import Loader
 from keras_h5seq.sequence.sources import Sources
+from keras_h5seq.sequence.splits.copies import Copies
 from keras_h5seq.sequence.splits.footprints import Footprints
 from keras_h5seq.sequence.splits.labels import classes_of
 from keras_h5seq.sequence.splits.samples import cut_by_sample, samples_of
@@ -144,11 +146,8 @@ def _labelled(
     sources: Sources, rules: Rules, rows: Rows, lengths: Rows | None, samples: Rows | None
 ) -> Units:
     groups = None
-    if isinstance(rules.groups, str):
-        _, origins = sources.origins(rows, "groups", rules.groups)
-        groups = arguments.codes_of("groups", origins, len(rows))
-    elif rules.groups is not None:
-        groups = arguments.codes_of("groups", rules.groups, len(rows))
+    if rules.groups is not None:
+        groups = _group_numbers(sources, rules.groups, rows)
     elif samples is not None:
         _, groups = np.unique(samples, return_inverse=True)
     if not rules.labels_at:
@@ -156,3 +155,34 @@ def _labelled(
     first_positions = None if lengths is None else bounds_of(lengths)[:-1]
     labels = rules.labels_at(first_positions)
     return Units(rows, lengths, labels, arguments.codes_of("stratify", labels, len(rows)), groups)
+
+
+def _group_numbers(sources: Sources, groups: Any, rows: Rows) -> Rows:
+    if isinstance(groups, str):
+        _, groups = sources.origins(rows, "groups", groups)
+    return arguments.codes_of("groups", groups, len(rows))
+
+
+def rules_for_samples(sources: Sources, rules: Rules, copies: Copies) -> Rules:
+    """The rules for the first row of each sample. Groups that share a sample become one."""
+    all_labels_at = rules.labels_at
+
+    def labels_at(positions: Rows | None) -> Array:
+        assert all_labels_at is not None
+        return all_labels_at(copies.firsts if positions is None else copies.firsts[positions])
+
+    groups = None
+    if rules.groups is not None:
+        numbers = _group_numbers(sources, rules.groups, copies.rows)
+        first_groups = numbers[copies.firsts]
+        count = int(numbers.max()) + 1
+        shared = (numbers, first_groups[copies.samples])
+        links = scipy.sparse.coo_matrix((np.ones(len(numbers), bool), shared), (count, count))
+        joined_count, joined = scipy.sparse.csgraph.connected_components(links, directed=False)
+        if joined_count == 1 < count:
+            raise ValueError(
+                f"The `groups` of {sources.label('x')} cannot be kept apart, since all of them "
+                "share repeated rows. Give all the copies of a row the same group."
+            )
+        groups = joined[first_groups]
+    return Rules(rules.shuffle, labels_at if all_labels_at else None, groups)
