@@ -23,8 +23,9 @@ def encoded(name: str) -> bytes:
     return name.encode(errors="surrogateescape")
 
 
-def decoded(name: bytes) -> str:
-    return name.decode(errors="surrogateescape")
+def decoded(text: bytes, encoding: str = "utf-8") -> str:
+    """Bytes from a file as text. Bytes that the encoding lacks stay distinct."""
+    return text.decode(encoding, errors="surrogateescape")
 
 
 def as_text(label: Any) -> Any:

@@ -92,7 +92,8 @@ def _from_dataset(dataset: h5py.Dataset, cache: Any, locking: bool | None) -> La
     """Open the dataset again by its path and name, so that workers need no handle."""
     path = path_of(dataset.file)
     key = key_of(Tree(dataset.file, file_at(path, locking, cache=False)), dataset.id)
-    return open_stored([make_request(path, key, cache=cache, locking=locking)])[0]
+    # The values are those that `dataset[:]` gives, which its owner may be unpacking already.
+    return open_stored([make_request(path, key, unpack=False, cache=cache, locking=locking)])[0]
 
 
 def is_sparse(source: Any) -> bool:

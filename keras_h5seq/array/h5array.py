@@ -21,6 +21,7 @@ from keras_h5seq.array.views.concatenate import Concatenated
 from keras_h5seq.array.views.elementwise import Cast, Elementwise, operated
 from keras_h5seq.array.views.encode import encoded
 from keras_h5seq.array.views.images import images
+from keras_h5seq.array.views.indexes import require_index_in_order
 from keras_h5seq.array.views.lookup import NO_DEFAULT, looked_up
 from keras_h5seq.array.views.mapped import Mapped, reshaped
 from keras_h5seq.array.views.pad import Padded
@@ -93,7 +94,7 @@ class H5Array:
         fields: Columns of a compound dataset, a pandas frame or a group, or genes of an AnnData
             or 10x matrix: one label, or a list.
         unpack: Whether to apply netCDF's `scale_factor`, `add_offset`, `_FillValue` and
-            `_Unsigned`. None gives stored values, with a warning if they are packed.
+            `_Unsigned`, as xarray does. False gives the stored values.
         ragged: Whether samples may differ in shape. The array then has shape `(n,)`, and each
             row is a NumPy array.
         cache: Where to keep a decoded copy of data that is costly to shuffle: `"auto"` for a
@@ -115,7 +116,7 @@ class H5Array:
         axis: int = 0,
         select: Any = None,
         fields: Any = None,
-        unpack: bool | None = None,
+        unpack: bool = True,
         ragged: bool = False,
         cache: CacheOption = "auto",
         locking: bool | None = None,
@@ -273,6 +274,8 @@ class H5Array:
 
         It must treat each row on its own. A ragged sample comes as a batch of one.
         """
+        for other in others:
+            require_index_in_order("others", other, [self._lazy.catalog])
         return array_of(Mapped(function, [self._lazy, *map(_as_lazy, others)]))
 
     __add__ = _operator(np.add)
@@ -358,14 +361,15 @@ class H5Array:
         size: Sizes | None = None,
         *,
         color_mode: Literal["grayscale", "rgb", "rgba", "raw"] = "rgb",
-        interpolation: str = "bilinear",
+        interpolation: str | None = None,
     ) -> H5Array:
         """JPEG, PNG or WebP bytes as `uint8` of shape (height, width, channels).
 
         Args:
             size: The (height, width) to resize to. Without one, the pictures are ragged.
             color_mode: "raw" gives the stored values: a palette's indices, and 16 bits as `uint16`.
-            interpolation: As in `keras.utils.load_img`. Masks need "nearest".
+            interpolation: As in `keras.utils.load_img`. The default is "bilinear", or with "raw",
+                which suits masks, "nearest".
         """
         return array_of(images(self._lazy, size, color_mode, interpolation))
 
@@ -403,7 +407,8 @@ class H5Array:
             stride: Time steps from one window to the next.
             steps: The step or steps to take from each window; all by default.
             groups: One value for each time step. No window crosses a change in it.
-            across: Whether windows may cross from one file or dataset to the next.
+            across: Whether windows may cross from one file or dataset to the next, where their
+                time coordinates, if they have any, follow on.
             pad: How many times to repeat each series' first step, and its last.
         """
         if isinstance(self._lazy, Windows):

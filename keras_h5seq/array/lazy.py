@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
@@ -10,6 +11,7 @@ from keras_h5seq.array.regions import Regions
 from keras_h5seq.cache.config import CacheConfig
 from keras_h5seq.io.file import File
 from keras_h5seq.opening.catalog import Catalog
+from keras_h5seq.opening.meaning import Meaning
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.properties import cached_property
 from keras_h5seq.readers.selection import Selection
@@ -18,6 +20,14 @@ from keras_h5seq.rows import Array, Rows
 
 # Regions of the arrays that a view is made from.
 RegionsBeneath = Iterable[tuple["Lazy", Regions]]
+
+
+class Padding(enum.IntEnum):
+    """What an array has of the padding that `pad` added beneath it."""
+
+    NONE = 0
+    AXES = 1  # as a mask has: its shape is the padded one, but all its values are real
+    VALUES = 2
 
 
 class Lazy(Source):
@@ -127,6 +137,15 @@ class Lazy(Source):
         """
         raise NotImplementedError
 
+    def meaning(self) -> Meaning:
+        """The units of the values and the names of the axes, as far as they are still known."""
+        return Meaning()
+
+    @property
+    def padding(self) -> Padding:
+        beneath = [source.padding for source in self.inputs if isinstance(source, Lazy)]
+        return max(beneath, default=Padding.NONE)
+
     def unpadded(self) -> Lazy | None:
         """For a padded array, its rows as they were before, but cut to the padded shape."""
         return None
@@ -161,3 +180,7 @@ class View(Lazy):
 
     def present_files(self) -> tuple[File, ...]:
         return self.base.present_files()
+
+    def meaning(self) -> Meaning:
+        """A view that traces boxes only picks values or adds axes in front, unless it says more."""
+        return self.base.meaning() if self.traces_boxes else Meaning()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
@@ -17,6 +18,7 @@ from keras_h5seq.io.local import LocalFile
 from keras_h5seq.io.mirrored import recheck_all
 from keras_h5seq.io.page_cache import ColdReadDetector
 from keras_h5seq.opening.assemble import Contents, assemble_all
+from keras_h5seq.opening.meaning import Meaning, stored_axes
 from keras_h5seq.opening.request import ArrayRequest
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.prefetch.preload import forget_loading
@@ -103,6 +105,12 @@ class Stored(Lazy):
 
     def present_files(self) -> tuple[File, ...]:
         return self.files
+
+    def meaning(self) -> Meaning:
+        if not self.contents.may_name_axes:
+            return self.contents.meaning
+        axes = stored_axes(self._requests[self._number], self.contents.catalog)
+        return dataclasses.replace(self.contents.meaning, axes=axes)
 
     def dataset_names(self, *, with_select: bool) -> list[Hashable]:
         request = self._requests[self._number]

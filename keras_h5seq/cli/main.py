@@ -142,7 +142,7 @@ def _parser() -> argparse.ArgumentParser:
     add("-y", metavar="KEY", help="the dataset of targets")
     add("--x-fields", nargs="+", metavar="NAME", help="the columns of a table that are inputs")
     add("--y-fields", nargs="+", metavar="NAME", help="the columns of a table that are targets")
-    add("--unpack", action="store_true", default=None, help="unpack netCDF's packed values")
+    add("--unpack", action=argparse.BooleanOptionalAction, help="unpack netCDF's packed values")
     add("--batch-size", type=int, default=32, metavar="N", help="for the speed (default: 32)")
     add("--full", action="store_true", help="also read every row, and list the damaged ones")
     add("--plot", metavar="PNG", help="save a picture of the samples, ranges and classes")

@@ -53,10 +53,8 @@ def picked(
     if not options.has_field_list:
         return column(options.fields)
     readers = []
-    is_packed = False
     for name in options.field_names:
         part = column(name)
-        is_packed |= part.is_packed
         if part.readers:
             label = label_of(_key_of(table, name), table.origin.path)
             readers.append(joined(part.readers, functools.partial(_row_of, label)))
@@ -70,7 +68,7 @@ def picked(
         for position, reader in enumerate(readers)
         for meaning in enum_meanings(reader.dtype, (position,))
     ]
-    return Part([side_by_side], is_packed)
+    return Part([side_by_side])
 
 
 def _key_of(table: Dataset | Group, name: Hashable) -> str:

@@ -51,8 +51,7 @@ def read(dataset: Dataset, file: ScannedFile, options: ReadOptions) -> Part:
         meanings = _enum_meanings_of(fields, dataset)
         for reader in readers:
             reader.meanings = meanings
-    is_packed = options.unpack is None and packing.is_packed(dataset.attrs, dataset.dtype)
-    return Part(readers, is_packed)
+    return Part(readers)
 
 
 def _with_fields_picked(

@@ -16,6 +16,7 @@ from keras_h5seq.formats.pickles import load_data
 from keras_h5seq.formats.values import Categories
 from keras_h5seq.io.bitfields import read_attribute, read_box
 from keras_h5seq.io.h5py_files import HDF5_ERRORS, damaged
+from keras_h5seq.names import decoded
 from keras_h5seq.rows import Array
 
 KINDS = ("frame", "series", "frame_table", "series_table")
@@ -81,7 +82,7 @@ class _TextColumn:
     missing: str | None
 
     def __call__(self, values: Array) -> Array:
-        texts = [raw.decode(self.encoding, "replace") for raw in values.ravel().tolist()]
+        texts = [decoded(raw, self.encoding) for raw in values.ravel().tolist()]
         with_gaps = [np.nan if text == self.missing else text for text in texts]
         return np.array(with_gaps, dtype=object).reshape(values.shape)
 
@@ -114,7 +115,7 @@ def _text(node: h5py.HLObject, name: str) -> str | None:
     value = node.attrs[name]
     if isinstance(value, h5py.Empty):
         return ""
-    text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+    text = decoded(value) if isinstance(value, bytes) else str(value)
     if text == "N.":
         return None
     return text
@@ -193,7 +194,8 @@ def _fixed_labels(group: h5py.Group, name: str, label: str) -> list[Hashable]:
         categories = _fixed_labels(group, f"{name}_categories", label)
         return _decoded_codes(labels, categories)
     if dataset.dtype.kind in "SO":
-        labels = [raw.decode(_encoding(group)) if isinstance(raw, bytes) else raw for raw in labels]
+        encoding = _encoding(group)
+        labels = [decoded(raw, encoding) if isinstance(raw, bytes) else raw for raw in labels]
     missing = _text(dataset, "nan_rep") or None
     return [None if name == missing else canonical(name) for name in labels]
 

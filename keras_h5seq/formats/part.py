@@ -26,7 +26,7 @@ class ReadOptions:
     stack: bool
     axis: int
     fields: Any
-    unpack: bool | None
+    unpack: bool
     ragged: bool
     cache_config: CacheConfig
     alignment: Alignment
@@ -51,12 +51,10 @@ class Part:
     """The rows that one dataset or group adds to an array: those of `readers`, end to end.
 
     Attributes:
-        is_packed: Whether it is packed, and the user did not say what to do about that.
         columns: A frame's labels, if all were asked for.
     """
 
     readers: list[Source]
-    is_packed: bool = False
     columns: list[Hashable] | None = None
 
 

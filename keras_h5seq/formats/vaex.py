@@ -12,6 +12,7 @@ from keras_h5seq.index.dataset import Dataset, Group
 from keras_h5seq.index.manifest import ScannedFile
 from keras_h5seq.index.queries import MetadataQuery
 from keras_h5seq.index.tree import Tree
+from keras_h5seq.names import decoded
 from keras_h5seq.readers.composed import ArraySource
 from keras_h5seq.readers.source import Source, read_spans
 from keras_h5seq.rows import Array, Rows, bounds_of, objects
@@ -63,4 +64,4 @@ class _Strings(Source):
         lengths = self._offsets[rows + 1] - starts
         letters = read_spans(self._letters, starts, lengths).tobytes()
         spans = itertools.pairwise(bounds_of(lengths).tolist())
-        return objects(letters[start:stop].decode(errors="replace") for start, stop in spans)
+        return objects(decoded(letters[start:stop]) for start, stop in spans)

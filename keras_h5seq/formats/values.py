@@ -9,6 +9,7 @@ import numpy as np
 
 from keras_h5seq import machine
 from keras_h5seq.index.manifest import ScannedFile
+from keras_h5seq.names import decoded
 from keras_h5seq.readers.choose import readers_for
 from keras_h5seq.readers.composed import Derived, join
 from keras_h5seq.readers.source import Source
@@ -66,9 +67,7 @@ class Masked:
 
 def decoded_text(values: Array) -> Array:
     """An object array with `str` in place of any bytes."""
-    texts = (
-        text.decode(errors="replace") if isinstance(text, bytes) else text for text in values.flat
-    )
+    texts = (decoded(text) if isinstance(text, bytes) else text for text in values.flat)
     return objects(texts).reshape(values.shape)
 
 

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import h5py
 import numpy as np
@@ -19,6 +19,8 @@ from keras_h5seq.io.h5py_files import HDF5_ERRORS
 from keras_h5seq.names import shortened
 from keras_h5seq.properties import cached_property
 from keras_h5seq.rows import ceil_div
+
+T = TypeVar("T")
 
 # How a variable-length row is stored: its length, and where it lies in the global heap.
 DESCRIPTOR = np.dtype([("length", "<u4"), ("address", "<i8"), ("number", "<u4")])
@@ -167,7 +169,7 @@ def label_of(key: str, path: str) -> str:
     return f"{shortened(key)!r} in {path}"
 
 
-def axis_first(sizes: tuple[int, ...], axis: int) -> tuple[int, ...]:
+def axis_first(sizes: tuple[T, ...], axis: int) -> tuple[T, ...]:
     return (sizes[axis], *sizes[:axis], *sizes[axis + 1 :])
 
 

@@ -24,6 +24,7 @@ from keras_h5seq.index.tree import ObjectID, Tree
 from keras_h5seq.io.by_path import file_of
 from keras_h5seq.io.file import File
 from keras_h5seq.io.h5py_files import HDF5_ERRORS
+from keras_h5seq.names import decoded
 
 _MOST_NESTED_SOURCES = 16
 
@@ -124,7 +125,7 @@ def filters_of(properties: h5p.PropDCID) -> tuple[Filter, ...]:
     filters = []
     for position in range(properties.get_nfilters()):
         number, _, options, name = properties.get_filter(position)
-        filters.append(Filter(number, name.decode(errors="replace"), options))
+        filters.append(Filter(number, decoded(name), options))
     return tuple(filters)
 
 

@@ -21,7 +21,7 @@ from keras_h5seq.index.queries import Answers
 from keras_h5seq.io.cache_paths import CachePath, CacheSetting, NoRoomError, cache_path_for
 from keras_h5seq.io.file import File
 
-VERSION = 4
+VERSION = 5
 _LISTING_QUERIES = (list_objects.__name__, list_named.__name__)
 
 

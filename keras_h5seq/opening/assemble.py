@@ -13,6 +13,7 @@ from keras_h5seq.cache.config import CacheConfig
 from keras_h5seq.formats.alignment import genes
 from keras_h5seq.formats.alignment.axes import Alignment
 from keras_h5seq.formats.part import ReadOptions
+from keras_h5seq.index.dataset import Group
 from keras_h5seq.index.locating import FileFailure, try_files
 from keras_h5seq.index.manifest import Manifest
 from keras_h5seq.io.cache_paths import digest_of
@@ -22,6 +23,7 @@ from keras_h5seq.opening.bad_files import BadFiles, report
 from keras_h5seq.opening.bulk import in_bulk
 from keras_h5seq.opening.catalog import Catalog, OrderedBy
 from keras_h5seq.opening.finding import DatasetList, find_datasets, queries_for
+from keras_h5seq.opening.meaning import Meaning, column_axis, units_by_position
 from keras_h5seq.opening.parts import join_parts, read_parts, row_groups_of
 from keras_h5seq.opening.request import ArrayRequest
 from keras_h5seq.opening.select import selected
@@ -35,6 +37,8 @@ class Contents:
 
     Attributes:
         forms: A digest of the shapes of all the datasets, if they may differ; else empty.
+        meaning: The units, and the columns of a frame.
+        may_name_axes: Whether a closer look at the files may find dimensions or genes.
     """
 
     reader: Source
@@ -42,6 +46,8 @@ class Contents:
     changes: FileChangeDetector
     cache_config: CacheConfig
     forms: str
+    meaning: Meaning
+    may_name_axes: bool
 
 
 def assemble_all(requests: Sequence[ArrayRequest], *, is_quiet: bool = False) -> list[Contents]:
@@ -105,14 +111,17 @@ def _try_to_assemble(
 def _assemble(request: ArrayRequest, manifest: Manifest, left_out: tuple[int, ...]) -> Contents:
     found = find_datasets(request, manifest)
     cache_config = _cache_config(request, manifest)
+    options = _read_options(request, found, cache_config)
+    columns = None
     bulk = None
     if not _has_genes(found, manifest):
         bulk = in_bulk(found, request)
     if bulk:
         reader, counts = bulk
+        options.alignment.note_units(None, found.record(0))
         row_groups = _row_group_for_each_file(found, counts)
     else:
-        found, parts = read_parts(found, manifest, _read_options(request, found, cache_config))
+        found, parts = read_parts(found, manifest, options)
         if not parts:
             wanted = f"{request.keys[0]!r} in " if request.keys else ""
             raise ValueError(
@@ -121,6 +130,7 @@ def _assemble(request: ArrayRequest, manifest: Manifest, left_out: tuple[int, ..
         counts = np.array([sum(reader.shape[0] for reader in part.readers) for part in parts])
         row_groups = row_groups_of(found, parts)
         reader = join_parts(found, parts, request)
+        columns = parts[0].columns
     catalog = Catalog(
         files=found.files,
         keys=found.keys,
@@ -137,7 +147,15 @@ def _assemble(request: ArrayRequest, manifest: Manifest, left_out: tuple[int, ..
         file.drop_handles()
     reader = with_copies(reader, cache_config, changes.files, catalog.label)
     forms = digest_of(found.forms) if request.ragged else ""
-    return Contents(reader, catalog, changes, cache_config, forms)
+    meaning = Meaning(units_by_position(request, options.alignment.units))
+    may_name_axes = False
+    if request.select is None and columns:
+        meaning = dataclasses.replace(meaning, axes=(column_axis(columns),))
+    elif request.select is None:
+        first = found.record(0)
+        is_variable = isinstance(first, Group) or "DIMENSION_LIST" in first.attrs
+        may_name_axes = is_variable or genes.may_have_genes(first.key)
+    return Contents(reader, catalog, changes, cache_config, forms, meaning, may_name_axes)
 
 
 def _row_group_for_each_file(found: DatasetList, counts: Rows) -> list[RowGroup]:
@@ -193,7 +211,7 @@ def _cache_config(request: ArrayRequest, manifest: Manifest) -> CacheConfig:
             request.axis,
             select,
             request.fields,
-            bool(request.unpack),
+            request.unpack,
             request.ragged,
         )
         name = digest_of(([file.key for file in manifest.files], request.keys, options))

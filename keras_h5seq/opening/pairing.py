@@ -41,10 +41,12 @@ class _NamedRows(NamedTuple):
 def require_paired(names: tuple[str, str], first: Catalog, second: Catalog) -> None:
     """Raise if row `i` of one array would belong to another sample than row `i` of the other.
 
-    Two lists, of files or of keys, are the user's own pairing, and are taken on trust.
+    Two lists, of files or of keys, are the user's own pairing. They are taken on trust, unless they
+    hold the same names in different orders.
     """
     if first.parts and len(first.parts) == len(second.parts):
         _require_parts_paired(names, first, second)
+        _require_same_order(names, first, second)
         return
     if len(first.keys) == 1 or len(second.keys) == 1:
         return
@@ -53,13 +55,20 @@ def require_paired(names: tuple[str, str], first: Catalog, second: Catalog) -> N
     is_same_files = [file.key for file in first.files] == [file.key for file in second.files]
     choices = (first.file_choice, first.key_choice, second.file_choice, second.key_choice)
     is_matched = "matched" in choices
-    if not is_matched and not (is_same_files and len(first.keys) == len(second.keys)):
-        return
     if is_same_files and _lie_together(first, second):
         return
+    if is_matched or (is_same_files and len(first.keys) == len(second.keys)):
+        by_path = is_matched and not first.file_choice == second.file_choice == "listed"
+        by_key = is_matched and not first.key_choice == second.key_choice == "listed"
+        _require_like_datasets(names, first, second, by_path, by_key)
+    if "listed" in choices:
+        _require_same_order(names, first, second)
 
-    by_path = is_matched and not first.file_choice == second.file_choice == "listed"
-    by_key = is_matched and not first.key_choice == second.key_choice == "listed"
+
+def _require_like_datasets(
+    names: tuple[str, str], first: Catalog, second: Catalog, by_path: bool, by_key: bool
+) -> None:
+    """Raise unless the datasets in each pair agree in their length and their names."""
     ours = _named_rows(first, by_path, by_key)
     theirs = _named_rows(second, by_path, by_key)
     distinct_words = {rows.name_id.words for rows in ours}
@@ -75,6 +84,32 @@ def require_paired(names: tuple[str, str], first: Catalog, second: Catalog) -> N
                 "rows would not. Look for a missing or extra file or group; if this pairing is "
                 "right, pass lists of files or names for both, in place of globs and iterators."
             )
+
+
+def _require_same_order(names: tuple[str, str], first: Catalog, second: Catalog) -> None:
+    """Raise if two lists hold the same names in different orders, as two of `glob.glob` may."""
+    if not _have_same_picks(first, second) or _datasets_in(first) == _datasets_in(second):
+        return  # the same datasets in another order are meant to make pairs of samples
+    ours = _named_rows(first, by_path=True, by_key=True)
+    theirs = _named_rows(second, by_path=True, by_key=True)
+    own_words, their_words = (
+        [frozenset(rows.name_id.words) for rows in side] for side in (ours, theirs)
+    )
+    if collections.Counter(own_words) != collections.Counter(their_words):
+        return
+    orders_of_words = collections.Counter(map(frozenset, {rows.name_id.words for rows in ours}))
+    for one, other in zip(ours, theirs, strict=True):
+        if not _agree(one.name_id, other.name_id, orders_of_words):
+            raise ValueError(
+                f"`{names[0]}` and `{names[1]}` list the same names in different orders, so "
+                f"{first.name(one.dataset)} would be paired with {second.name(other.dataset)}. "
+                "Sort both lists, or pass globs. If this pairing is right, state it with take()."
+            )
+
+
+def _datasets_in(catalog: Catalog) -> set[tuple[str, str]]:
+    files = [catalog.files[owner].key for owner in catalog.owners.tolist()]
+    return set(zip(files, catalog.keys, strict=True))
 
 
 def require_same_files_left_out(names: tuple[str, str], first: Catalog, second: Catalog) -> None:

@@ -51,13 +51,6 @@ def read_parts(
                     advance(1)
     if errors:
         raise BadFiles(errors)
-    if packed := [number for number, part in parts.items() if part.is_packed]:
-        notify.warn(
-            f"{found.label(packed[0])} is packed (it has scale_factor, add_offset, _Unsigned or a "
-            "number that stands for missing values), and is read as stored. Pass H5Array(..., "
-            "unpack=True) for the real values, or unpack=False to keep the stored ones without "
-            "this warning."
-        )
     return found.only(list(parts)), list(parts.values())
 
 

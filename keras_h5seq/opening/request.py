@@ -37,7 +37,7 @@ class ArrayRequest:
     axis: int
     select: Any
     fields: Any
-    unpack: bool | None
+    unpack: bool
     ragged: bool
     cache: CacheSetting
     locking: bool | None
@@ -107,7 +107,7 @@ def make_request(
         axis=axis,
         select=select,
         fields=_fields(fields),
-        unpack=arguments.optional_flag("unpack", unpack),
+        unpack=arguments.optional_flag("unpack", unpack) is not False,
         ragged=arguments.flag("ragged", ragged),
         cache=cache_option(cache),
         locking=arguments.optional_flag("locking", locking),

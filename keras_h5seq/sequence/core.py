@@ -140,6 +140,14 @@ def view_of(loader: L, row_order: RowOrder, epoch: int | None = None, **changes:
     return view
 
 
+def unsharded(loader: L) -> L:
+    """The view with the rows of all shards."""
+    row_order = loader._core.row_order
+    if not row_order.shards:
+        return loader
+    return view_of(loader, row_order.replace(shards=()))
+
+
 def default_hook(method: F) -> F:
     """Marks a method of `H5Sequence` as the one that a user's own replaces."""
     _default_hooks[method.__name__] = method

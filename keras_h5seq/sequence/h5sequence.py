@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from keras_h5seq import arguments, machine, notify
+from keras_h5seq.array.views.indexes import require_index_in_order
 from keras_h5seq.array.views.pad import Padded, require_room
 from keras_h5seq.index.paths import Files
 from keras_h5seq.opening.request import CacheOption
@@ -387,6 +388,8 @@ class H5Sequence(Loader):
     def subset(self: Self, indices: slice | ArrayLike) -> Self:
         """A view of the rows at a slice, index list or mask of positions in this view."""
         self._require_fixed_rows("subset")
+        if getattr(indices, "dtype", None) == np.bool_:
+            self._require_index_in_order(indices=indices)
         positions = arguments.row_numbers(indices, self.num_samples)
         if isinstance(positions, np.ndarray):
             if positions.ndim != 1:
@@ -415,6 +418,7 @@ class H5Sequence(Loader):
             groups: Keeps groups whole: one value for each row, `"file"` or `"dataset"`.
         """
         self._require_fixed_rows("split")
+        self._require_index_in_order(stratify=stratify, groups=groups)
         rules = rules_of(self, shuffle, stratify, groups)
         row_order = seeds.order_for_splits(self._core)
         train, validation = split_members(self._sources, row_order, validation_split, rules)
@@ -434,6 +438,7 @@ class H5Sequence(Loader):
         """
         self._require_fixed_rows("folds")
         count = arguments.integer("count", count, minimum=2, maximum=_MOST_FOLDS)
+        self._require_index_in_order(stratify=stratify, groups=groups)
         rules = rules_of(self, shuffle, stratify, groups)
         pairs = fold_members(self._sources, seeds.order_for_splits(self._core), count, rules)
         return [self._pair_of_views(train, validation, rules) for train, validation in pairs]
@@ -460,6 +465,7 @@ class H5Sequence(Loader):
         Args:
             weights: One for each row, or "balanced" to draw each class equally often.
         """
+        self._require_index_in_order(weights=weights)
         row_order = weighting.resampled(self, weights)
         return self._view(seeds.with_fresh_seed(self._core, row_order))
 
@@ -480,6 +486,7 @@ class H5Sequence(Loader):
             together: Rows come in runs of so many of one label, as for P x K batches.
         """
         together = arguments.integer("together", together, minimum=1)
+        self._require_index_in_order(by=by)
         row_order = weighting.mixed(self, by, shares, together)
         return self._view(seeds.with_fresh_seed(self._core, row_order))
 
@@ -510,13 +517,13 @@ class H5Sequence(Loader):
     def stats(self, axis: Axis = -1, *, preprocessed: bool | None = None) -> StatsOfInputs:
         """The `mean`, `variance`, `min` and `max` of `x`, in one pass over this view.
 
-        With several inputs, the result has the structure of `x`.
+        After `shard`, it describes the rows of all shards. With several inputs, the result has the
+        structure of `x`.
 
         Args:
             axis: The axes that hold separate features, as in `keras.layers.Normalization`.
             preprocessed: True describes what `preprocess` returns with `training=False`, and False
-                the stored values. By default it describes the stored values, and warns if your
-                `preprocess` changes them.
+                the values before that. It must be given if your `preprocess` changes `x`.
         """
         preprocessed = arguments.optional_flag("preprocessed", preprocessed)
         return statistics.stats_of(self, axis, preprocessed)
@@ -565,6 +572,7 @@ class H5Sequence(Loader):
 
         That happens in a layer's `adapt`, and if the user wraps the loader in another dataset.
         """
+        lifecycle.require_sound_adapt(self)
         if self._core.row_order.is_ordered:
             return self
         if lifecycle.keras_function_reading(self) == "adapt":
@@ -593,6 +601,12 @@ class H5Sequence(Loader):
     ) -> tuple[Self, Self]:
         held_out = validation if rules.is_by_position else None
         return self._view_of_rows(train, held_out), self.ordered()._view_of_rows(validation)
+
+    def _require_index_in_order(self, **values_by_argument: Any) -> None:
+        for name, values in values_by_argument.items():
+            if hasattr(values, "iloc"):
+                rows = member_rows(self._core.row_order.members, f"`{name}`")
+                require_index_in_order(name, values, self._sources.catalogs, rows)
 
     def _require_fixed_rows(self, method: str) -> None:
         row_order = self._core.row_order

@@ -11,8 +11,8 @@ from keras_h5seq.array.h5array import H5Array, lazy_of
 from keras_h5seq.array.in_memory import in_memory
 from keras_h5seq.array.lazy import Lazy
 from keras_h5seq.array.stored import open_stored
+from keras_h5seq.array.views.indexes import require_index_in_order
 from keras_h5seq.array.views.lining_up import require_lined_up
-from keras_h5seq.array.views.lookup import warn_of_reordered_index
 from keras_h5seq.opening.request import ArrayRequest, cache_option, keys_of, make_request
 from keras_h5seq.rows import Array
 from keras_h5seq.sequence import nests
@@ -46,14 +46,13 @@ def open_parts(files: Any, x: Any, y: Any, sample_weight: Any, **options: Any) -
     request = None
     if files is not None:
         request = make_request(files, **options)
-    pandas_indexes = {}
+    given_arrays = {}
 
     def as_source(given: Any, name: str) -> LoaderSource | _DatasetName:
         if isinstance(given, H5Array):
             return lazy_of(given)
         if given is not None and not isinstance(given, str):
-            if hasattr(given, "iloc"):
-                pandas_indexes[name] = given.index
+            given_arrays[name] = given
             return lazy_from(given, cache, locking) or in_memory(given, name)
         if request is None:
             raise TypeError(
@@ -72,10 +71,9 @@ def open_parts(files: Any, x: Any, y: Any, sample_weight: Any, **options: Any) -
 
     named = list(nests.batch_leaves(parts))
     require_lined_up(named)
-    lazies = [source for _, source in named if isinstance(source, Lazy)]
-    catalogs = [lazy.catalog for lazy in lazies if lazy.catalog]
-    for name, index in pandas_indexes.items():
-        warn_of_reordered_index(name, index, catalogs)
+    catalogs = [source.catalog for _, source in named if isinstance(source, Lazy)]
+    for name, given in given_arrays.items():
+        require_index_in_order(name, given, catalogs)
     return parts
 
 

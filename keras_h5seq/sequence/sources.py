@@ -156,11 +156,24 @@ class Sources:
         """The number of real values in each row of the first padded source of `x`."""
         for _, source in nests.leaves(self.parts[0], "x"):
             if isinstance(source, Lazy) and (unpadded := source.unpadded()):
-                return np.asarray(unpadded.shapes().prod(axis=1))
+                sizes: Array = unpadded.shapes().prod(axis=1)
+                self._require_all_are_cut(np.array([sizes.argmin()]))
+                return sizes
         raise ValueError(
             f"bucket() goes by the first padded source of `x`, but {self.label('x')} is not "
-            "padded. Pass x=H5Array(..., ragged=True).pad()."
+            "padded, or not as its last step. Pass x=H5Array(..., ragged=True).pad()."
         )
+
+    def _require_all_are_cut(self, rows: Rows) -> None:
+        """Raise if a bucket of these rows would cut the padding of only some padded sources."""
+        named = [(name, leaf) for name, leaf in self.named if isinstance(leaf, Lazy)]
+        uncut = {name: leaf for name, leaf in named if leaf.padding and leaf.narrowed(rows) is leaf}
+        if 0 < len(uncut) < sum(bool(leaf.padding) for _, leaf in named):
+            name, leaf = next(iter(uncut.items()))
+            raise ValueError(
+                f"bucket() would cut the padding of other sources, but cannot follow that of "
+                f"`{name}`, {leaf.label}, through the methods after pad(). Call pad() last."
+            )
 
     def in_buckets(self, row_order: RowOrder) -> list[Sources]:
         """For each bucket, these sources padded only as far as its rows need."""

@@ -10,11 +10,11 @@ import keras
 import numpy as np
 
 from keras_h5seq import machine, notify
-from keras_h5seq.array.lazy import Lazy
+from keras_h5seq.array.lazy import Lazy, Padding
 from keras_h5seq.order.row_order import RowOrder
 from keras_h5seq.rows import BLOCK_BYTES, Array, Rows
 from keras_h5seq.sequence import batches, nests
-from keras_h5seq.sequence.core import Loader, core_of, has_hooks, warn_of_shortfall
+from keras_h5seq.sequence.core import Loader, core_of, has_hooks, unsharded, warn_of_shortfall
 from keras_h5seq.sequence.parts import LoaderSource
 from keras_h5seq.sequence.running_stats import Axis, RunningStats, Stats
 from keras_h5seq.sequence.sources import Sources
@@ -44,20 +44,33 @@ def targets_of(loader: Loader) -> Any:
 
 
 def stats_of(loader: Loader, axis: Axis, preprocessed: bool | None) -> StatsOfInputs:
+    loader = unsharded(loader)  # so that all processes get the same values
     if preprocessed and has_hooks(loader):
         return _of_batches(loader.ordered(), axis)
     if preprocessed is None and has_hooks(loader) and _changes_inputs(loader.ordered()):
-        notify.warn(
-            f"{type(loader).__name__} changes `x` as it makes a batch, and stats() describes `x` "
-            "as stored. Pass preprocessed=True for what the model gets, or preprocessed=False for "
-            "the stored values without this warning."
+        raise ValueError(
+            f"{type(loader).__name__} changes `x` as it makes a batch, so stats() could mean two "
+            "things. Pass preprocessed=True for what the model gets, or preprocessed=False for the "
+            "values before that."
         )
     core = core_of(loader)
     x = core.sources.parts[_X]
+    if not preprocessed:
+        for name, source in nests.leaves(x, "x"):
+            _require_padding_is_known(name, source)
     results = [
         _of_source(name, source, core.row_order, axis) for name, source in nests.leaves(x, "x")
     ]
     return _nested_like(x, results)
+
+
+def _require_padding_is_known(name: str, source: LoaderSource) -> None:
+    if isinstance(source, Lazy) and source.padding is Padding.VALUES and not source.unpadded():
+        raise ValueError(
+            f"`{name}`, {source.label}, holds padding, but after the methods that follow pad(), "
+            "stats() cannot tell where. Call pad() last, or take stats() before those methods. To "
+            "count the padding too, pass preprocessed=True."
+        )
 
 
 def _nested_like(x: Any, results: list[Stats]) -> StatsOfInputs:

@@ -10,6 +10,7 @@ import numpy as np
 
 from keras_h5seq import notify
 from keras_h5seq.array.h5array import H5Array, lazy_of
+from keras_h5seq.names import encoded
 from keras_h5seq.rows import BLOCK_BYTES, Array, objects
 from keras_h5seq.write import missing, output, ragged
 
@@ -119,7 +120,8 @@ def store(dataset: h5py.Dataset, start: int, block: Array) -> None:
     element = h5py.check_vlen_dtype(dataset.dtype)
     if block.dtype != object or element in (str, bytes):
         if element:
-            block = block.astype(object)
+            texts = block.astype(object).flat
+            block = objects(map(_as_bytes, texts)).reshape(block.shape)
         dataset[start : start + len(block)] = block
     elif block.ndim == 1:
         ragged.store(dataset, start, block)
@@ -159,3 +161,8 @@ def _bytes_in(block: Array) -> int:
     if block.dtype != object:
         return block.nbytes
     return sum(getattr(sample, "nbytes", None) or len(sample) for sample in block.flat)
+
+
+def _as_bytes(text: Any) -> Any:
+    """h5py refuses text that stands for bytes beyond UTF-8, so it is given the bytes."""
+    return encoded(text) if isinstance(text, str) else text

@@ -16,6 +16,7 @@ from keras_h5seq.rows import Array
 from keras_h5seq.sequence import nests
 from keras_h5seq.sequence.core import core_of, shortfall_of
 from keras_h5seq.sequence.h5sequence import H5Sequence
+from keras_h5seq.sequence.keras_internals.classes import require_trained_classes
 from keras_h5seq.sequence.serving import finish_scoring, prepare
 from keras_h5seq.write import output
 
@@ -47,6 +48,7 @@ def predict_to_h5(
     view = loader if core_of(loader).row_order.is_ordered else loader.ordered()
     if shortfall := shortfall_of(view):
         raise ValueError(shortfall)
+    require_trained_classes(model, core_of(view).sources, "predict")
     row_order = core_of(view).row_order
     target = os.path.expanduser(path)
     for stored in core_of(view).sources.stored:

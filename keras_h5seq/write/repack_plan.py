@@ -14,6 +14,8 @@ import h5py
 import numpy as np
 
 from keras_h5seq import notify
+from keras_h5seq.formats.alignment.dimensions import stored_dimensions
+from keras_h5seq.formats.alignment.units import canonical_units
 from keras_h5seq.formats.fields import common_dtype
 from keras_h5seq.formats.frames import is_frame
 from keras_h5seq.formats.joining import enum_meanings
@@ -148,6 +150,10 @@ def _output_for(
     shape = dataset.shape
     names = filter(_DECISIVE.fullmatch, dataset.attrs)
     meaning = {name: _text_of(read_attribute(dataset, name)) for name in names}
+    if isinstance(units := record.attrs.get("units"), str):
+        meaning["units"] = canonical_units(units)
+    if named := [dimension.name for dimension in stored_dimensions(record, file)]:
+        meaning["order of dimensions"] = repr(named)
     meaning["enum table"] = repr(sorted(enum_meanings(record.dtype), key=repr))
     output = functools.partial(Output, dtype=dataset.dtype, meaning=meaning, label=record.label)
     if is_fixed or not (shape or selection.stack):

@@ -58,9 +58,20 @@ def test_a_key_that_comes_twice(traces):
         traces.names("data/(.+)").lookup(pd.concat([TABLE, TABLE[1:2]])["size"])
 
 
-def test_an_index_of_names_in_another_order_warns(traces):
-    with pytest.warns(UserWarning, match="another order.*lookup"):
-        H5Sequence(x=traces, y=TABLE["size"])
+def test_an_index_of_names_in_another_order_is_refused(traces):
+    loader = H5Sequence(x=traces)
+    for use in (
+        lambda sizes: H5Sequence(x=traces, y=sizes),
+        lambda sizes: traces.map(lambda values, _: values, sizes),
+        lambda sizes: loader.split(0.4, groups=sizes),
+        lambda sizes: loader.subset(sizes > 1),
+        loader.resample,
+        loader.mix,
+    ):
+        with pytest.raises(ValueError, match="another order.*lookup"):
+            use(TABLE["size"])
+        use(TABLE["size"].sort_index())
+        use(TABLE["size"].reset_index(drop=True))
     assert H5Sequence(x=traces, y=TABLE["size"].sort_index()).targets().tolist() == [1, 2, 3]
 
 
@@ -78,9 +89,12 @@ def test_a_bad_catalogue(shards):
         H5Array(shards).take([0], within=["s9.h5"])
 
 
-def test_a_list_of_files_with_repeats_warns_of_take(shards):
-    with pytest.warns(UserWarning, match="4 entries but only 3 files.*within"):
-        H5Array([*shards, shards[0]]).take([0, 1])
+def test_take_is_refused_on_a_list_of_files_with_repeats(shards):
+    repeated = H5Array([*shards, shards[0]])
+    with pytest.raises(ValueError, match="4 entries but only 3 files.*within"):
+        repeated.take([0, 1])
+    assert repeated.take([1], within=[shards[1]])[:].tolist() == [101]
+    assert concatenate([H5Array(shards[0])] * 2).take([6])[:].tolist() == [1]
 
 
 DAYS = pd.date_range("2020-01-01 06:00", periods=3)
@@ -143,8 +157,9 @@ def test_numbers_match_as_in_a_dict_whatever_their_types(dtypes):
     assert found[:].tolist() == [places.get(label, -1) for label in labels.tolist()]
 
 
-def test_a_default_for_every_row_is_warned_of():
-    with pytest.warns(UserWarning, match="No label .* has a key.*'a.wav'.*'a'"):
+def test_a_default_for_every_row_is_refused():
+    assert concatenate([["a", "c"]]).lookup({"a": 1}, default=0)[:].tolist() == [1, 0]
+    with pytest.raises(KeyError, match="No label .* has a key.*'a.wav'.*'a'"):
         concatenate([["a.wav", "b.wav"]]).lookup({"a": 1, "b": 2}, default=0)
 
 

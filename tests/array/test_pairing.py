@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from helpers import assert_same, numbered, write
 
-from keras_h5seq import H5Array, H5Sequence
+from keras_h5seq import H5Array, H5Sequence, concatenate
 
 
 @pytest.fixture(autouse=True)
@@ -118,3 +118,39 @@ def test_astype_stays_lazy(monkeypatch):
         expected = view[:]
         monkeypatch.setattr(type(view), "__array__", None, raising=False)
         assert_same(H5Sequence(x=view, shuffle=False)[0][0], expected)
+
+
+@pytest.fixture
+def lists(tmp_path):
+    """The files of three images and of their labels, each of which holds its number."""
+    images = [write(tmp_path / f"img_{k:02}.h5", x=[k], y=[k]) for k in (1, 2, 10)]
+    labels = [write(tmp_path / f"label_{k}.h5", y=[k]) for k in (1, 2, 10)]
+    return images, labels
+
+
+def test_two_lists_with_the_same_names_in_different_orders_are_refused(lists, tmp_path):
+    images, labels = lists
+    keys = [f"{kind}/{k}" for kind in ("image", "label") for k in range(3)]
+    one_file = write(tmp_path / "all.h5", **{key: [1] for key in keys})
+    for x, y in [
+        (H5Array(images, "x"), H5Array(labels[::-1])),
+        (H5Array(images, "x"), H5Array(images[::-1], "y")),
+        (H5Array(one_file, keys[:3]), H5Array(one_file, keys[:2:-1])),
+        (
+            concatenate(H5Array(path, "x") for path in images),
+            concatenate(map(H5Array, labels[::-1])),
+        ),
+    ]:
+        with pytest.raises(ValueError, match="same names in different orders"):
+            H5Sequence(x=x, y=y)
+
+
+def test_other_pairings_by_two_lists_are_the_users_own(lists):
+    images, labels = lists
+    for x, y, expected in [
+        (H5Array(images[::-1], "x"), H5Array(labels[::-1]), [10, 2, 1]),
+        (H5Array(images[:2], "x"), H5Array(labels[1:]), [2, 10]),
+        (H5Array(images, "x"), H5Array(images[::-1], "x"), [10, 2, 1]),
+        (H5Array(images, "x"), H5Array(labels).take([2, 1, 0]), [10, 2, 1]),
+    ]:
+        assert H5Sequence(x=x, y=y).targets().tolist() == expected

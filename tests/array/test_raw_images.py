@@ -69,3 +69,13 @@ def test_half_a_picture_in_a_padded_row_raises(tmp_path, kind):
     assert_same(array[0], np.asarray(Image.open(io.BytesIO(file))))
     with pytest.raises(OSError, match="The picture in row 1 of .* is corrupt"):
         array[1]
+
+
+def test_resizing_a_mask_makes_no_new_class(tmp_path):
+    mask = Image.fromarray((RNG.integers(2, size=(9, 9)) * 2).astype("u1"))
+    array = stored(tmp_path, saved(mask))
+    nearest = np.array(mask.resize((6, 6), Image.Resampling.NEAREST))
+    assert_same(array.images((6, 6), color_mode="raw")[0, ..., 0], nearest)
+    blended = np.array(mask.resize((6, 6), Image.Resampling.BILINEAR))
+    assert_same(array.images((6, 6), color_mode="grayscale")[0, ..., 0], blended)
+    assert 1 in array.images((6, 6), color_mode="raw", interpolation="bilinear")[0]

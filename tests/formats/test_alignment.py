@@ -10,7 +10,7 @@ import scipy.sparse
 import xarray
 from helpers import assert_same, numbered, shuffled, write
 
-from keras_h5seq import H5Array
+from keras_h5seq import H5Array, concatenate
 from keras_h5seq.cli.main import main
 
 LAT, LON = np.array([10.0, 20.1, 30.0]), np.array([1.0, 2.0, 3.0])
@@ -122,18 +122,111 @@ def test_fields_line_up_by_the_names_of_their_dimensions(tmp_path):
         H5Array(path, fields=["a", "c"])
 
 
-def test_units_that_differ_are_named(tmp_path):
+def test_units_that_differ_are_refused(tmp_path):
     paths = saved(tmp_path, maps("2020-01-01"), maps("2020-01-03", units="degC"))
+    refused = pytest.raises(ValueError, match="0.nc has the units 'K', but .*1.nc has 'degC'")
     for options in ({"key": "a"}, {"fields": ["a"]}):
-        with pytest.warns(UserWarning, match="0.nc has the units 'K', but .*1.nc has 'degC'"):
+        with refused:
             H5Array(paths, **options)
-    with pytest.warns(UserWarning, match="since 2020-01-01.*since 2020-01-03"):
+        kelvin, celsius = (H5Array(path, **options) for path in paths)
+        for same_steps in (lambda a: a, lambda a: (a.astype("f8") / 300).windows(2).take([0])):
+            with refused:
+                concatenate([same_steps(kelvin), same_steps(celsius)])
+        assert_same(concatenate([kelvin, celsius + 273])[2:], celsius[:] + 273)
+    with pytest.raises(ValueError, match="since 2020-01-01.*since 2020-01-03"):
         H5Array(paths, "time")
-    for units in ("m", "km"):
-        with h5py.File(write(tmp_path / f"{units}.h5", x=numbered(2)), "a") as file:
+
+
+def with_units(folder, *all_units):
+    """Contiguous shards in plain HDF5."""
+    paths = [write(folder / f"{k}.h5", x=numbered(2)) for k in range(len(all_units))]
+    for path, units in zip(paths, all_units, strict=True):
+        with h5py.File(path, "a") as file:
             file["x"].attrs["units"] = units
-    with pytest.warns(UserWarning, match="'km', but .* has 'm'"):
-        H5Array(tmp_path / "*.h5")
+    return paths
+
+
+@pytest.mark.parametrize(
+    "spellings",
+    [
+        ("m s-1", "m s**-1", "m/s", "m s^-1", "m.s-1", "meters per second", "s-1 m"),
+        ("kg m-2 s-1", "kg/m2/s", "kg m**-2 s**-1"),
+        ("K", "Kelvin", "degrees_K", ""),
+        ("degC", "°C", "degrees Celsius", "degree_C", "celsius"),
+        ("1", "dimensionless", "kg kg-1"),
+        ("hPa", "millibars"),
+        ("days since 2000-01-01", "days since 2000-1-1 00:00:00"),
+    ],
+    ids=lambda spellings: spellings[0],
+)
+def test_spellings_of_one_unit_are_joined(tmp_path, spellings):
+    paths = with_units(tmp_path, *spellings)
+    expected = np.tile(numbered(2), len(paths))
+    assert_same(H5Array(paths)[:], expected)
+    assert_same(concatenate(map(H5Array, paths))[:], expected)
+    merged = [str(path) for path, units in zip(paths, spellings, strict=True) if units]
+    assert main(["repack", *merged, "-o", str(tmp_path / "all.h5")]) == 0
+
+
+@pytest.mark.parametrize(
+    "units",
+    [("m", "km"), ("m s-1", "m s"), ("ms-1", "m s-1"), ("mPa", "MPa"), ("%", "1"), ("ms", "m")],
+)
+def test_like_spellings_of_other_units_are_refused(tmp_path, units):
+    paths = with_units(tmp_path, *units)
+    with pytest.raises(ValueError, match="has the units"):
+        H5Array(paths)
+    first, second = map(H5Array, paths)
+    with pytest.raises(ValueError, match="has the units"):
+        concatenate([first, second])
+    assert len(concatenate([first, second * 1])) == 4
+
+
+@pytest.mark.parametrize("options", [{"key": "a"}, {"fields": ["a"]}])
+@pytest.mark.parametrize(
+    ("change", "fault"),
+    [
+        (lambda data: data.transpose("time", "lon", "lat"), "'l..' is another axis"),
+        (lambda data: data.isel(lat=slice(None, None, -1)), "its 'lat' in another order"),
+        (
+            lambda data: data.rename(lat="y", lon="x").transpose("time", "x", "y"),
+            "has the coordinates of another axis",
+        ),
+    ],
+)
+def test_concatenate_refuses_axes_that_do_not_line_up(tmp_path, change, fault, options):
+    paths = saved(tmp_path, maps("2020-01-01"), change(maps("2020-01-03")))
+    with pytest.raises(ValueError, match=f"1.nc cannot be joined to .*0.nc.*{fault}"):
+        concatenate([H5Array(path, **options) / 2 for path in paths])
+
+
+def test_concatenate_joins_axes_that_line_up_or_that_the_user_has_turned(tmp_path):
+    parts = [maps("2020-01-01"), maps("2020-01-03", lat=LAT + 50), maps("2020-01-05")]
+    paths = saved(tmp_path, *parts[:2], parts[2].transpose("time", "lon", "lat"))
+    first, tile, swapped = (H5Array(path, "a") for path in paths)
+    joined = concatenate([first, tile, swapped.transpose(0, 2, 1)])
+    assert_same(joined[:], np.concatenate([part.a for part in parts]))
+    assert len(concatenate([first, first.transpose(0, 2, 1)])) == 4
+    assert (
+        main(["repack", str(paths[0]), str(paths[2]), "--keys", "a", "-o", str(tmp_path / "b")])
+        == 2
+    )
+
+
+def test_concatenate_refuses_genes_and_columns_in_another_order(tmp_path):
+    for name, labels in (("a", "pqr"), ("b", "pqr"), ("c", "qpr"), ("d", "pqs")):
+        cells(tmp_path / f"{name}.h5ad", labels, np.asarray)
+        pd.DataFrame(numbered(4, 3), columns=list(labels)).to_hdf(tmp_path / f"{name}.h5", key="X")
+
+    def joined(suffix, other):
+        return concatenate(H5Array(tmp_path / f"{name}.{suffix}", "X") for name in ("a", other))
+
+    for suffix in ("h5ad", "h5"):
+        assert len(joined(suffix, "b")) == 8
+        with pytest.raises(ValueError, match="in another order"):
+            joined(suffix, "c")
+    with pytest.raises(ValueError, match="other genes"):
+        joined("h5ad", "d")
 
 
 @pytest.mark.parametrize("calendar", ["standard", "noleap", "360_day"])
@@ -145,17 +238,18 @@ def test_windows_cross_only_files_that_follow_on(tmp_path, calendar):
         year.sel(time=f"2020-0{month}").to_netcdf(path)
     assert len(H5Array(paths, "a").windows(3, across=True)) == len(days) - 2
     H5Array(tmp_path, "a").windows(3)
-    with pytest.warns(UserWarning, match="from 'a' in .*feb.nc into 'a' in .*jan.nc.* before"):
+    with pytest.raises(
+        ValueError, match="from 'a' in .*feb.nc into 'a' in .*jan.nc.* back in time"
+    ):
         H5Array(tmp_path, "a").windows(3, across=True)
-    with pytest.warns(UserWarning, match="jan.nc into .*mar.nc.* after"):
-        H5Array(paths[::2], fields=["a"]).windows(3, across=True)
+    without_february = H5Array(paths[::2], fields=["a"])
+    assert_same(without_february.windows(3, across=True)[:], without_february.windows(3)[:])
 
 
 def test_files_of_one_time_step_each(tmp_path):
-    paths = saved(tmp_path, *(maps(f"2020-01-0{day}", 1) for day in (1, 2, 3, 6)))
-    H5Array(paths[:3], "a").windows(2, across=True)
-    with pytest.warns(UserWarning, match="2.nc into .*3.nc.* 72 hours after"):
-        H5Array(paths, "a", stack=True).windows(2, across=True)
+    paths = saved(tmp_path, *(maps(f"2020-01-0{day}", 1) for day in (1, 2, 3, 6, 7)))
+    steps = H5Array(paths, "a", stack=True)
+    assert_same(steps.windows(2, across=True)[:], steps[[[0, 1], [1, 2], [3, 4]]])
 
 
 @pytest.mark.parametrize(
@@ -169,10 +263,7 @@ def test_fill_values_are_masked_as_netcdf4_does(tmp_path, dtype, fill, scale):
         variable[:2] = [1, 2]
     with netCDF4.Dataset(tmp_path / "a.nc") as file:
         expected = file["v"][:].filled(np.nan)
-    np.testing.assert_array_equal(H5Array(tmp_path / "a.nc", unpack=True)[:], expected)
-    if fill:
-        with pytest.warns(UserWarning, match="missing values.*unpack=True"):
-            H5Array(tmp_path / "a.nc")
+    np.testing.assert_array_equal(H5Array(tmp_path / "a.nc")[:], expected)
 
 
 def test_an_attribute_called_name_makes_no_dimension_scale(tmp_path):
@@ -267,14 +358,14 @@ def test_a_grid_that_is_shifted_by_half_a_cell_is_joined_as_it_is(tmp_path):
     assert_same(H5Array(saved(tmp_path, *parts), "a")[2:], parts[1].a.values)
 
 
-def test_dimensions_that_are_both_renamed_and_swapped_are_warned_of(tmp_path):
+def test_dimensions_that_are_both_renamed_and_swapped_are_refused(tmp_path):
     other = maps("2020-01-03").rename(lat="y", lon="x").transpose("time", "x", "y")
-    with pytest.warns(UserWarning, match="'x' of 'a' in .*1.nc has the coordinates of another"):
+    with pytest.raises(ValueError, match="'x' of 'a' in .*1.nc has the coordinates of another"):
         H5Array(saved(tmp_path, maps("2020-01-01"), other), "a")
 
 
 @pytest.mark.parametrize("units", ["°C", "µK"])
 def test_units_beyond_ascii_are_compared_too(tmp_path, units):
     paths = saved(tmp_path, maps("2020-01-01"), maps("2020-01-03", units=units))
-    with pytest.warns(UserWarning, match=f"0.nc has the units 'K', but .*1.nc has '{units}'"):
+    with pytest.raises(ValueError, match=f"0.nc has the units 'K', but .*1.nc has '{units}'"):
         H5Array(paths, "a")

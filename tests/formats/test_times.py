@@ -41,8 +41,29 @@ def test_times_are_read_as_netcdf4_reads_them(tmp_path_factory, units, times):
     assert str(netCDF4.num2date(times[0], units)) == "2020-01-01 04:00:00"
     first = ("hours since 2020-01-01", HOURS)
     assert len(windows_over(tmp_path_factory.mktemp("on"), first, (units, times))) == 7
-    with pytest.warns(UserWarning, match="starts 6 hours after"):
-        windows_over(tmp_path_factory.mktemp("gap"), first, (units, times + 5))
+    assert len(windows_over(tmp_path_factory.mktemp("gap"), first, (units, times + 5))) == 6
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "start"),
+    [
+        ("months since 2020-01-01", "months since 2020-01-01", 4),
+        ("months since 2020-01-01", "months since 2020-05-01", 0),
+        ("years since 1990-1-1", "years since 1994-1-1", 0),
+        ("hours since 2020-01-01 00:00:00 0:00", "hours since 2020-01-01 04:00:00 0:00", 0),
+        ("hours since 2020-01-01", "hours since 2019-12-31 22:00:00 -6:00", 0),
+        ("fortnights since the flood", "fortnights since the flood", 4),
+    ],
+)
+def test_no_window_crosses_a_break_whatever_the_units(tmp_path_factory, first, second, start):
+    def count_after(shift):
+        folder = tmp_path_factory.mktemp("times")
+        return len(windows_over(folder, (first, HOURS), (second, start + shift + HOURS)))
+
+    assert count_after(0) == 7
+    assert count_after(1) == 6
+    with pytest.raises(ValueError, match="0.nc into .*1.nc.* back in time"):
+        count_after(-8)
 
 
 @pytest.mark.parametrize(

@@ -126,3 +126,57 @@ def test_a_failed_prediction_leaves_no_file(tmp_path):
     with pytest.raises(ZeroDivisionError):
         predict_to_h5(classifier(), Failing(x=numbered(70, 4)), tmp_path / "out.h5")
     assert not list(tmp_path.iterdir())
+
+
+def after_padding(clips, name):
+    """A view over padded clips, and what it does to one clip."""
+    return {
+        "map": (clips.map(np.tanh), np.tanh),
+        "reshape": (clips.reshape(*clips.shape, 1), lambda clip: clip[..., None]),
+        "norm": (clips.map(lambda batch: np.abs(batch).sum(-1)), lambda clip: np.abs(clip).sum(-1)),
+        "scaled by row": (
+            clips.map(lambda batch, by: batch * by[:, None, None], 0 * Y + 2),
+            lambda clip: 2 * clip,
+        ),
+    }[name]
+
+
+@pytest.mark.parametrize("name", ["map", "reshape", "norm", "scaled by row"])
+def test_padding_is_followed_through_a_function(clips, name):
+    view, of_clip = after_padding(clips, name)
+    values = np.concatenate([of_clip(clip) for clip in CLIPS])
+    stats = H5Sequence(x=view).stats(axis=None)
+    assert (stats.mean, stats.variance) == pytest.approx((values.mean(), values.var()), 1e-4)
+    assert_same(view.mask()[:], clips.mask()[:])
+    for x, y in [(clips, view), (view, clips)]:
+        loader = H5Sequence(x=x, y=y, batch_size=8).bucket(3)
+        lengths = {(x.shape[1], y.shape[1]) for x, y in loader}
+        assert len(lengths) > 1
+        assert all(x_length == y_length for x_length, y_length in lengths)
+    for row, sample in zip(loader.rows(0), loader[0][0], strict=True):
+        np.testing.assert_allclose(sample[: LENGTHS[row]], of_clip(CLIPS[row]))
+
+
+@pytest.mark.parametrize(
+    "hide",
+    [
+        lambda clips: clips.map(lambda batch: batch[:, ::-1]),
+        lambda clips: clips.reshape(len(clips), -1),
+    ],
+    ids=["flip", "flatten"],
+)
+def test_padding_that_cannot_be_followed_is_refused(clips, hide):
+    hidden = hide(clips)
+    with pytest.raises(ValueError, match="holds padding.*Call pad\\(\\) last"):
+        H5Sequence(x=hidden).stats()
+    with pytest.raises(ValueError, match="cannot follow that of `y`"):
+        H5Sequence(x=clips, y=hidden).bucket()
+    stats = H5Sequence(x=hidden).stats(axis=None, preprocessed=True)
+    assert stats.mean == pytest.approx(PADDED.mean(), 1e-4)
+
+
+def test_a_function_that_sums_the_padding_away_is_no_obstacle(clips):
+    sums = clips.map(lambda batch: batch.sum(axis=1))
+    np.testing.assert_allclose(H5Sequence(x=sums).stats().mean, PADDED.sum(1).mean(0), 1e-4)
+    loader = H5Sequence(x=(clips, clips.mask()), y=sums).bucket(3)
+    np.testing.assert_allclose(loader[0][1], PADDED[loader.rows(0)].sum(1), 1e-4)

@@ -284,9 +284,6 @@ def test_adapt_gets_the_ordered_view(path):
     layer = keras.layers.Normalization()
     layer.adapt(loader.resample(X[:, 0]))
     np.testing.assert_allclose(keras.ops.convert_to_numpy(layer.mean), [[-X.mean()]], rtol=1e-5)
-    lookup = keras.layers.IntegerLookup()
-    lookup.adapt(H5Sequence(x=np.arange(ROWS), batch_size=8, steps_per_epoch=1))
-    assert lookup.vocabulary_size() == ROWS + 1
     assert (loader.epoch, loader.calls) == (0, [])
 
 
@@ -393,3 +390,24 @@ def test_every_start_method_and_filter_gives_the_same_training(tmp_path, temp_fo
     assert run_python(tmp_path, START_METHOD, method).endswith("same\n")
     assert len(list(tmp_path.glob("*.pid"))) == 2  # for both epochs, and for validation
     assert not list(temp_folder.glob("keras_h5seq*"))
+
+
+@pytest.mark.skipif(KERAS < (3, 13), reason="adapt takes a PyDataset from Keras 3.13")
+@pytest.mark.parametrize("is_ordered", [False, True])
+def test_adapt_is_right_or_refused(is_ordered):
+    x = np.arange(1024, dtype="f4")[:, None]
+    loader = H5Sequence(x=x, y=x + 5000, steps_per_epoch=1)
+    if is_ordered:
+        loader = loader.ordered()
+    normalization = keras.layers.Normalization()
+    lookup = keras.layers.IntegerLookup()
+    for layer, first_sound_version in ((normalization, (3, 14)), (lookup, (3, 16))):
+        if first_sound_version > KERAS:
+            with pytest.raises(RuntimeError, match="Upgrade to Keras 3.16"):
+                layer.adapt(loader)
+        else:
+            layer.adapt(loader)
+    if KERAS >= (3, 14):
+        assert keras.ops.convert_to_numpy(normalization.mean).item() == pytest.approx(x.mean())
+    if KERAS >= (3, 16):
+        assert lookup.vocabulary_size() == 1 + len(x)

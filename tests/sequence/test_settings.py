@@ -24,8 +24,25 @@ def test_stats_of_what_preprocess_returns():
     np.testing.assert_allclose(stats.mean, turned.mean(axis=(0, 1)), 1e-5)
     np.testing.assert_allclose(stats.variance, turned.var(axis=(0, 1)), 1e-5)
     np.testing.assert_allclose(loader.stats(preprocessed=False).mean, X.mean(axis=(0, 1)))
-    with pytest.warns(UserWarning, match="preprocessed=True"):
-        np.testing.assert_allclose(loader.stats().mean, X.mean(axis=(0, 1)))
+    with pytest.raises(ValueError, match="preprocessed=True.*preprocessed=False"):
+        loader.stats()
+
+
+def test_stats_need_no_argument_where_preprocess_only_augments():
+    loader = H5Sequence(x=X)
+    loader.preprocess = lambda batch, rng, training: (batch[0] + training,)
+    np.testing.assert_allclose(loader.stats().mean, X.mean(axis=(0, 1)))
+
+
+@pytest.mark.parametrize("index", [0, 1, 2])
+def test_summaries_of_a_shard_are_those_of_all_rows(index):
+    x = np.arange(90.0)
+    y = np.repeat([0, 1, 2], [60, 20, 10])
+    shard = H5Sequence(x=x, y=y).shard(index, 3)
+    for view in (shard, shard.ordered()):
+        assert (view.stats().mean, view.stats().variance) == pytest.approx((x.mean(), x.var()))
+        assert view.class_weight() == pytest.approx(dict(enumerate(30 / np.bincount(y))))
+    assert len(shard.targets()) == 30
 
 
 def test_seed_and_shuffle_take_effect_from_the_next_loop():

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from keras_h5seq.array.lazy import Lazy, View
+from keras_h5seq.opening.meaning import Meaning
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import SourceReads
@@ -46,6 +47,9 @@ class Broadcast(View):
 
     def shapes(self) -> Rows:
         return self.base.shapes()
+
+    def meaning(self) -> Meaning:
+        return self.base.meaning().after((self._ufunc, self._operand.tolist(), self._is_reflected))
 
     def unpadded(self) -> Lazy | None:
         inner = self.base.unpadded()

@@ -10,6 +10,7 @@ from keras_h5seq.array.lazy import Lazy, RegionsBeneath
 from keras_h5seq.array.regions import Regions
 from keras_h5seq.io.file import File
 from keras_h5seq.opening.catalog import concatenated
+from keras_h5seq.opening.meaning import Meaning, require_alike
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.composed import Joined
 from keras_h5seq.readers.selection import Selection
@@ -26,6 +27,8 @@ class Concatenated(Joined, Lazy):
         is_ragged = any(part.is_ragged for part in parts)
         _require_like_samples(parts, is_ragged)
         _require_same_classes(parts)
+        meanings = [part.meaning() for part in parts]
+        self._meaning = require_alike(meanings, [part.label for part in parts])
         dtype = np.result_type(*(part.value_dtype for part in parts))
         if is_ragged:
             super().__init__(parts, np.dtype(object), element=dtype)
@@ -67,6 +70,9 @@ class Concatenated(Joined, Lazy):
 
     def keeps_samples_of(self, source: Lazy) -> bool:
         return True
+
+    def meaning(self) -> Meaning:
+        return self._meaning
 
     def unpadded(self) -> Lazy | None:
         parts = [part.unpadded() for part in self.parts]

@@ -1,6 +1,8 @@
-"""Warning of windows that would run across files which do not follow on in time."""
+"""Keeping windows from running across files that do not follow on in time."""
 
 from __future__ import annotations
+
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -10,41 +12,47 @@ from keras_h5seq.formats.alignment import times
 from keras_h5seq.formats.alignment.times import TimeSpan
 from keras_h5seq.index.manifest import Manifest
 from keras_h5seq.index.queries import MetadataQuery
-from keras_h5seq.io.cache_paths import CacheSetting
-from keras_h5seq.opening.catalog import Catalog
 from keras_h5seq.rows import Rows
 
 
-def warn_of_breaks(base: Lazy, cuts: Rows) -> None:
-    """Warn if windows cross between files that do not follow on. No window crosses `cuts`."""
+def with_cuts_at_gaps(base: Lazy, cuts: Rows) -> Rows:
+    """`cuts`, which no window crosses, and the joins of files where time jumps or stands still.
+
+    Raises if time goes back at a join that windows would cross.
+    """
     catalog = base.catalog
-    if catalog is None or catalog.picks is not None or len(catalog.keys) < 2:
-        return
+    if catalog is None or len(catalog.keys) < 2:
+        return cuts
     is_crossed = ~np.isin(catalog.bounds[1:-1], cuts)
     joins = set(np.flatnonzero(is_crossed).tolist())
-    if found := times.first_break(_time_spans(catalog, base.cache_config.cache), joins):
-        number, gap = found
-        side = "after" if gap > 0 else "before"
-        notify.warn(
-            f"Windows run from {catalog.name(number)} into {catalog.name(number + 1)}, which does "
-            f"not follow on: by its time coordinate it starts {abs(gap) / 3600:,.6g} hours "
-            f"{side} the other's last step. List the files in order of "
-            "time, or pass `groups` or across=False where there is a gap."
-        )
+    gaps = []
+    for join, goes_back in times.breaks(list(time_spans(base)), joins):
+        earlier = catalog.name(join)
+        later = catalog.name(join + 1)
+        if goes_back:
+            raise ValueError(
+                f"Windows would run from {earlier} into {later}, but by their time coordinates "
+                "that goes back in time. List the files in order of time, or leave out across=True."
+            )
+        notify.log.info("No window runs from %s into %s, which does not follow on", earlier, later)
+        gaps.append(catalog.bounds[join + 1])
+    return np.union1d(cuts, np.array(gaps, np.int64))
 
 
-def _time_spans(catalog: Catalog, cache: CacheSetting) -> list[TimeSpan | None]:
-    """The time that each dataset covers. Empty unless the rows of the first are time steps."""
+def time_spans(array: Lazy) -> Iterator[TimeSpan | None]:
+    """The time that each dataset covers. Nothing unless the rows of the first are time steps."""
+    catalog = array.catalog
+    if catalog is None or catalog.picks is not None:
+        return
     files = [catalog.files[owner] for owner in catalog.owners.tolist()]
-    spans: list[TimeSpan | None] = []
-    with Manifest(list(dict.fromkeys(files)), cache) as manifest:
-        for file, key, count in zip(files, catalog.keys, np.diff(catalog.bounds), strict=True):
+    counts = np.diff(catalog.bounds).tolist()
+    with Manifest(list(dict.fromkeys(files)), array.cache_config.cache) as manifest:
+        for number, (file, key) in enumerate(zip(files, catalog.keys, strict=True)):
             with manifest.of(file) as scanned:
                 found = key and scanned.ask(MetadataQuery.of(times.time_span, key))
-            if found and TimeSpan(*found).step_count == count:
-                spans.append(TimeSpan(*found))
-            elif spans:
-                spans.append(None)
+            if found and TimeSpan(*found).step_count == counts[number]:
+                yield TimeSpan(*found)
+            elif number:
+                yield None
             else:
-                break
-    return spans
+                return

@@ -15,6 +15,7 @@ from keras_h5seq.array.regions import Regions
 from keras_h5seq.array.views.broadcast import with_list
 from keras_h5seq.array.views.lining_up import require_lined_up
 from keras_h5seq.names import as_text
+from keras_h5seq.opening.meaning import Meaning
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Source, SourceReads, owned
@@ -71,6 +72,13 @@ class Elementwise(View):
             if source.is_ragged or all(lengths[axis] > 1 for axis in axes):
                 beneath.append((source, regions))
         return beneath
+
+    def meaning(self) -> Meaning:
+        if len(self.inputs) > 1:
+            return Meaning(axes=self.base.meaning().axes)
+        if isinstance(self._function, Cast):
+            return self.base.meaning()
+        return self.base.meaning().after(self._function)
 
     def unpadded(self) -> Lazy | None:
         if len(self.shape) == 1:

@@ -31,6 +31,8 @@ _HEADERS_AT_ONCE = 64
 
 def images(base: Lazy, size: Any, color_mode: Any, interpolation: Any) -> Lazy:
     mode = _MODES[arguments.choice("color_mode", color_mode, _MODES)]
+    if interpolation is None:  # stored values may be classes, which must not be blended
+        interpolation = "bilinear" if mode else "nearest"
     method = arguments.choice("interpolation", interpolation, _INTERPOLATIONS)
     if size is not None:
         size = arguments.sizes("size", size, 2)

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from keras_h5seq import notify
 from keras_h5seq.array.adapters import InMemory
 from keras_h5seq.array.in_memory import in_memory
 from keras_h5seq.array.lazy import Lazy, RegionsBeneath, View
@@ -17,7 +15,6 @@ from keras_h5seq.array.tracing import trace_all_rows
 from keras_h5seq.array.views.key_index import ABSENT, KeyIndex, hashable
 from keras_h5seq.array.views.labels import PerDataset
 from keras_h5seq.names import listing
-from keras_h5seq.opening.catalog import Catalog
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.properties import cached_property
 from keras_h5seq.readers.composed import ArraySource
@@ -115,9 +112,10 @@ def looked_up(base: Lazy, values: Any, keys: Any, default: Any) -> Lazy:
         )
     if len(absent_rows) == len(places):
         labels = hashable(base[absent_rows[:3]].ravel())
-        notify.warn(
-            f"No label of {base.label} has a key, so every row gets the default. The labels look "
-            f"like {listing(labels)}, and the keys like {listing(hashable(keys[:3]))}."
+        raise KeyError(
+            f"No label of {base.label} has a key, so every row would get the default. The labels "
+            f"look like {listing(labels)}, and the keys like {listing(hashable(keys[:3]))}. Spell "
+            "them alike, as names(pattern) can."
         )
     return LookedUp(base, table, places, default)
 
@@ -161,37 +159,3 @@ def _with_room_for(default: Any, dtype: np.dtype[Any]) -> np.dtype[Any]:
         if dtype.kind in "fc" or (given.astype(dtype) == given).all():
             return dtype
     return np.result_type(dtype, given.dtype)
-
-
-def warn_of_reordered_index(name: str, index: Any, catalogs: Iterable[Catalog]) -> None:
-    """Warn if the index of a pandas source names the datasets or files, but in another order."""
-    if type(index).__name__ == "RangeIndex":
-        return
-    for catalog in catalogs:
-        if len(catalog.keys) < 2:
-            continue
-        labels = [str(label) for label in hashable(np.asarray(index))]
-        for names in _ways_to_name(catalog):
-            if labels[0] not in names or len(set(labels)) < 2 or not set(labels) <= set(names):
-                continue
-            name_of_row = objects(names)[catalog.dataset_of(np.arange(len(labels)))]
-            if (name_of_row != objects(labels)).any():
-                notify.warn(
-                    f"The index of `{name}` holds the names in {catalog.label}, but in another "
-                    "order, and rows are paired by position. To pair them by name, pass "
-                    f"{name}=x.names(pattern).lookup(table)."
-                )
-            return
-
-
-def _ways_to_name(catalog: Catalog) -> Iterator[list[str]]:
-    """The names by which a table may know each dataset: parts of its key, or of its file's path."""
-    file_paths = [catalog.files[owner].path for owner in catalog.owners.tolist()]
-    for paths in (catalog.keys, file_paths):
-        yield paths
-        base_names = [os.path.basename(path) for path in paths]
-        yield base_names
-        yield [name.partition(".")[0] for name in base_names]
-        folders = [os.path.dirname(path) for path in paths]
-        yield folders
-        yield [os.path.basename(folder) for folder in folders]

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import dataclasses
+import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from keras_h5seq import arguments
-from keras_h5seq.array.lazy import Lazy, RegionsBeneath, View
+from keras_h5seq.array.lazy import Lazy, Padding, RegionsBeneath, View
 from keras_h5seq.array.regions import Regions
 from keras_h5seq.array.views.lining_up import require_lined_up
 from keras_h5seq.array.views.probing import keeps_places
+from keras_h5seq.opening.meaning import Meaning
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.properties import cached_property
 from keras_h5seq.readers.selection import Selection
@@ -114,6 +119,69 @@ class Mapped(View):
             self._keeps_places[number, axis] = keeps_places(result_for, batches[number], 1 + axis)
         return self._keeps_places[number, axis]
 
+    @property
+    def padding(self) -> Padding:
+        if self._effect_on_padding == "removes":
+            return Padding.NONE
+        return super().padding
+
+    def unpadded(self) -> Lazy | None:
+        if self._effect_on_padding != "keeps":
+            return None
+        inputs = [source.unpadded() if source.padding else source for source in self.inputs]
+        if not all(inputs):
+            return None
+        return Mapped(self._function, [source for source in inputs if source])
+
+    def narrowed(self, rows: Rows) -> Lazy:
+        if self._effect_on_padding != "keeps":
+            return self
+        return self._with_narrowed_inputs(rows)
+
+    def mask(self) -> Lazy:
+        if self._effect_on_padding != "keeps":
+            return super().mask()
+        return next(source for source in self.inputs if source.padding).mask()
+
+    @cached_property
+    def _effect_on_padding(self) -> Literal["keeps", "removes", "unknown"]:
+        """What the function does with padding, going by its results with and without that.
+
+        It keeps the padding if the real part of its result is the same both ways, as with `log1p`.
+        It removes it if the result has one shape both ways, as with a sum over the padded axis.
+        """
+        padded = [source for source in self.inputs if source.padding]
+        if not padded or self._is_by_sample:
+            return "unknown"
+        rows = np.linspace(0, self.shape[0] - 1, _TRIED_ALONE).astype(np.int64)
+        if unpadded := padded[0].unpadded():
+            sizes = unpadded.shapes().prod(axis=1)
+            rows = np.append(rows, np.where(sizes > 0, sizes, sizes.max()).argmin())
+        effects = set()
+        for row in np.unique(rows)[:, None]:
+            narrowed = [source.narrowed(row).shape != source.shape for source in padded]
+            if any(narrowed):
+                effects.add(self._effect_on_padding_of(row) if all(narrowed) else "unknown")
+        return effects.pop() if len(effects) == 1 else "unknown"
+
+    def _effect_on_padding_of(self, row: Rows) -> Literal["keeps", "removes", "unknown"]:
+        whole = self[row]
+        # The function may count on the padded shape, and then raise anything.
+        with contextlib.suppress(Exception):
+            narrow = self._with_narrowed_inputs(row)[row]
+            if narrow.shape == whole.shape:
+                return "removes"
+            if _is_close(narrow, whole[tuple(map(slice, narrow.shape))]):
+                return "keeps"
+        return "unknown"
+
+    def _with_narrowed_inputs(self, rows: Rows) -> Mapped:
+        narrow = copy.copy(self)
+        vars(narrow).pop("_shapes", None)
+        narrow.inputs = narrow.made_from = tuple(source.narrowed(rows) for source in self.inputs)
+        narrow.shape = (self.shape[0], *narrow._call(narrow._batches(rows[:1])).shape[1:])
+        return narrow
+
     def _batches(self, rows: Rows, context: BatchContext | None = None) -> list[Array]:
         selection = Selection(rows)
         return [owned(source.read(selection, context), source.element) for source in self.inputs]
@@ -197,10 +265,20 @@ def _is_close(one: Any, other: Any) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class _Reshape:
-    shape: tuple[int, ...]
+    """Reshapes a batch. Its first `kept_axes` keep their lengths, which buckets may shorten."""
+
+    kept_axes: int
+    rest: tuple[int, ...]
 
     def __call__(self, values: Array) -> Array:
-        return values.reshape(len(values), *self.shape)
+        return values.reshape(*values.shape[: self.kept_axes], *self.rest)
+
+
+class _Reshaped(Mapped):
+    runs_user_code = False
+
+    def meaning(self) -> Meaning:
+        return self.base.meaning().without_axes()
 
 
 def reshaped(base: Lazy, given: Sequence[Any]) -> Lazy:
@@ -222,6 +300,6 @@ def reshaped(base: Lazy, given: Sequence[Any]) -> Lazy:
             f"{tuple(given)}. If samples lie along another axis, pass H5Array(..., axis=); to cut "
             "them up, use windows() or patches()."
         )
-    result = Mapped(_Reshape(tuple(shape[1:])), [base])
-    result.runs_user_code = False
-    return result
+    are_kept = map(operator.eq, shape, base.shape)
+    kept_axes = sum(itertools.takewhile(bool, are_kept))
+    return _Reshaped(_Reshape(kept_axes, tuple(shape[kept_axes:])), [base])

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from keras_h5seq import arguments, machine
-from keras_h5seq.array.lazy import Lazy, View
+from keras_h5seq.array.lazy import Lazy, Padding, View
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import SourceReads
@@ -74,6 +74,12 @@ class Padded(View):
             return [(self.base, selection)]
         return [(self.base, asked) for _, asked in self._real_parts(selection)]
 
+    @property
+    def padding(self) -> Padding:
+        if (self.sizes != self.shape[1:]).any():
+            return Padding.VALUES
+        return self.base.padding
+
     def unpadded(self) -> Lazy:
         return _Truncated(self)
 
@@ -132,6 +138,10 @@ class _Mask(View):
         for positions, axis in zip(positions_by_axis, self._axes, strict=True):
             mask &= positions < with_trailing_axes(sizes[:, axis], mask.ndim)
         return mask
+
+    @property
+    def padding(self) -> Padding:
+        return min(self.base.padding, Padding.AXES)
 
     def narrowed(self, rows: Rows) -> Lazy:
         return _Mask(self.base.narrowed(rows), self._axes)

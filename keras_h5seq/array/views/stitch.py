@@ -13,6 +13,7 @@ from keras_h5seq import machine
 from keras_h5seq.array.lazy import Lazy, RegionsBeneath, View
 from keras_h5seq.array.regions import Regions
 from keras_h5seq.array.views.patches import Patches
+from keras_h5seq.opening.meaning import Meaning
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import SourceReads
@@ -64,6 +65,9 @@ class Stitched(View):
         """The values rest on the samples too, since they are most often predictions from them."""
         yield self.base, regions.with_box_axes(slice(len(self.patches.size)))
         yield self._values, self.patches.lying_over(regions)
+
+    def meaning(self) -> Meaning:
+        return Meaning()
 
     def keeps_samples_of(self, source: Lazy) -> bool:
         return source is self.base

@@ -9,7 +9,7 @@ import numpy as np
 from keras_h5seq import arguments
 from keras_h5seq.array.lazy import Lazy, RegionsBeneath, View
 from keras_h5seq.array.regions import Regions
-from keras_h5seq.array.views.within import rows_within, warn_of_repeated_files
+from keras_h5seq.array.views.within import require_each_file_once, rows_within
 from keras_h5seq.io.cache_paths import digest_of
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.properties import cached_property
@@ -20,7 +20,7 @@ from keras_h5seq.rows import Array, Rows, as_rows
 
 def take_rows(base: Lazy, rows: Any, within: Any = None) -> Taken:
     if within is None:
-        warn_of_repeated_files(base)
+        require_each_file_once(base)
     else:
         rows = rows_within(base, rows, within)
     try:

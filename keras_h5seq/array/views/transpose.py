@@ -10,6 +10,7 @@ import numpy as np
 from keras_h5seq import arguments
 from keras_h5seq.array.lazy import Lazy, RegionsBeneath, View
 from keras_h5seq.array.regions import Regions
+from keras_h5seq.opening.meaning import Meaning
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.properties import cached_property
 from keras_h5seq.readers.selection import Selection
@@ -61,6 +62,9 @@ class Transposed(View):
             inverse = np.argsort(self._sample_axes).tolist()
             regions = regions.with_box_rank(len(inverse)).with_box_axes(inverse)
         return [(self.base, regions)]
+
+    def meaning(self) -> Meaning:
+        return self.base.meaning().without_axes()  # whose order the user has now chosen
 
     def unpadded(self) -> Lazy | None:
         inner = self.base.unpadded()

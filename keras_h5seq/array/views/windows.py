@@ -9,7 +9,7 @@ import numpy as np
 from keras_h5seq import arguments, notify
 from keras_h5seq.array.lazy import Lazy, RegionsBeneath, View
 from keras_h5seq.array.regions import Regions
-from keras_h5seq.array.views.continuity import warn_of_breaks
+from keras_h5seq.array.views.continuity import with_cuts_at_gaps
 from keras_h5seq.io.cache_paths import digest_of
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.selection import Selection
@@ -35,7 +35,7 @@ class Windows(View):
         # Series `s` has the time steps from `cuts[s]`, and the windows from `bounds[s]`.
         self._cuts = _cuts(base, groups, arguments.flag("across", across))
         if across and self.length > 1:
-            warn_of_breaks(base, self._cuts)
+            self._cuts = with_cuts_at_gaps(base, self._cuts)
         sizes = np.diff(self._cuts)  # none is 0
         last_starts = sizes + sum(self._pad) - self.length
         counts = np.maximum(0, last_starts // self._stride + 1)

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from keras_h5seq import notify
 from keras_h5seq.array.lazy import Lazy
 from keras_h5seq.names import as_text, listing, suggestion
 from keras_h5seq.opening.catalog import Catalog
@@ -94,16 +93,16 @@ def files_called(names: list[Any], catalog: Catalog) -> list[int]:
     return numbers
 
 
-def warn_of_repeated_files(base: Lazy) -> None:
-    """Warn if `files` names one file several times, as a column of a catalogue would."""
+def require_each_file_once(base: Lazy) -> None:
+    """Raise if `files` names one file several times, as a column of a catalogue would."""
     catalog = base.catalog
     if catalog is None or catalog.picks is not None or np.diff(catalog.bounds).max() < 2:
         return
     distinct = len({file.key for file in catalog.files})
     if distinct < len(catalog.files):
-        notify.warn(
+        raise ValueError(
             f"The list of files for {catalog.label} has {len(catalog.files):,} entries but only "
-            f"{distinct:,} files, and each entry adds all its rows, so take() counts through "
-            f"{base.shape[0]:,}. For a catalogue of (file, row), list each file once and pass "
-            "take(rows, within=files)."
+            f"{distinct:,} files, and each entry adds all its rows, so take() would count "
+            f"through {base.shape[0]:,}. For a catalogue of (file, row), list each file once and "
+            "pass take(rows, within=files). To repeat a file, join its arrays with concatenate()."
         )

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_h5seq import notify
-from keras_h5seq.index.dataset import Dataset
+from keras_h5seq.formats.alignment.units import canonical_units
+from keras_h5seq.index.dataset import Dataset, Group
 from keras_h5seq.index.manifest import ScannedFile
 from keras_h5seq.index.queries import MetadataQuery
 from keras_h5seq.io.cache_paths import digest_of
@@ -27,6 +27,13 @@ class Digests(NamedTuple):
     @staticmethod
     def of(labels: list[Any]) -> Digests:
         return Digests(digest_of(labels), digest_of(sorted(labels)))
+
+
+class Units(NamedTuple):
+    """The attribute `units`, and its dataset as messages name it."""
+
+    text: str
+    owner: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,42 +66,46 @@ class Alignment:
     Attributes:
         is_needed: False for an array of one dataset, which has nothing to line up with.
         dimensions: The names of the first variable's axes, and that variable in messages.
+        units: The first units of each field, or by None, of the dataset itself.
     """
 
     def __init__(self, is_needed: bool) -> None:
         self.is_needed = is_needed
-        self._warn_of_units = notify.WarnOnce()
-        self._warn_of_axes = notify.WarnOnce()
         self.dimensions: tuple[list[str], str] | None = None
         self._labels: dict[str | int, AxisLabels] = {}
-        self._units: dict[Hashable, tuple[str, str]] = {}
+        self.units: dict[Hashable, Units] = {}
 
     def first_labels(self, axis: str | int, labels: AxisLabels) -> AxisLabels:
         """The labels that came first for an axis of this name or position, which may be these."""
         return self._labels.setdefault(axis, labels)
 
-    def note_new_dimension(self, name: str, position: int, labels: AxisLabels) -> None:
-        """Warn, once, if a dimension of a new name has the coordinates of another position."""
+    def require_unswapped(self, name: str, position: int, labels: AxisLabels) -> None:
+        """Raise if a dimension of a new name has the coordinates of another position."""
         for axis, first in self._labels.items():
             is_other_position = isinstance(axis, int) and axis != position
             if is_other_position and first.digests.as_set == labels.digests.as_set:
-                self._warn_of_axes(
+                raise ValueError(
                     f"The dimension {name!r:.80} of {labels.owner} has the coordinates of another "
-                    f"axis of {first.owner}. They are joined as stored. If the axes are swapped, "
-                    "load the files apart, transpose() one, and concatenate()."
+                    f"axis of {first.owner}, so their axes seem swapped. Load the files apart, "
+                    "transpose() one, and concatenate()."
                 )
 
-    def note_units(self, field: Hashable, dataset: Dataset) -> None:
-        """Warn, once, if a dataset has other units than the first of its field."""
-        units = dataset.attrs.get("units")
-        if not isinstance(units, str):
-            return
-        first, owner = self._units.setdefault(field, (units.strip(), dataset.label))
-        if first != units.strip():
-            self._warn_of_units(
-                f"{owner} has the units {first!r:.80}, but {dataset.label} has {units!r:.80}. "
-                "They are joined as stored. Load them apart, convert one, and concatenate()."
-            )
+    def note_units(self, field: Hashable, dataset: Dataset | Group) -> None:
+        """Raise if a dataset has other units than the first of its field."""
+        text = dataset.attrs.get("units")
+        if isinstance(text, str) and text.strip():
+            units = Units(text, dataset.label)
+            require_same_units(self.units.setdefault(field, units), units)
+
+
+def require_same_units(first: Units, other: Units) -> None:
+    if first.text != other.text and canonical_units(first.text) != canonical_units(other.text):
+        raise ValueError(
+            f"{first.owner} has the units {first.text!r:.80}, but {other.owner} has "
+            f"{other.text!r:.80}, so their values cannot be joined. Load them apart and convert "
+            "one, as in concatenate([a, b + 273.15]). If these are one unit, write "
+            "concatenate([a, b * 1])."
+        )
 
 
 def order_like(first: AxisLabels, own: AxisLabels) -> Rows | None:

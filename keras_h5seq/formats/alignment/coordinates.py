@@ -39,7 +39,7 @@ def aligned(
             continue
         order = _order_like(first_at_position, own)
         if order is None and first_of_name is own:
-            alignment.note_new_dimension(name, position, own)
+            alignment.require_unswapped(name, position, own)
         elif order is None and first_of_name.digests != own.digests:
             order = _order_like(first_of_name, own)
         if order is not None:

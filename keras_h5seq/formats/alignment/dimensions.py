@@ -64,7 +64,13 @@ def with_axes_in(order: list[int], source: Source, axis: int) -> Source:
 
 def dimensions_of(dataset: Dataset, file: ScannedFile, alignment: Alignment) -> list[Dimension]:
     """A variable's dimensions; none if there is nothing to line it up with."""
-    if not alignment.is_needed or "DIMENSION_LIST" not in dataset.attrs:
+    if not alignment.is_needed:
+        return []
+    return stored_dimensions(dataset, file)
+
+
+def stored_dimensions(dataset: Dataset, file: ScannedFile) -> list[Dimension]:
+    if "DIMENSION_LIST" not in dataset.attrs:
         return []
     found = file.ask(MetadataQuery.of(dimensions, dataset.key))
     return [

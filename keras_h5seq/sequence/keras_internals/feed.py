@@ -23,6 +23,7 @@ from keras_h5seq.sequence.core import (
     view_of,
     warn_of_shortfall,
 )
+from keras_h5seq.sequence.keras_internals import classes
 from keras_h5seq.sequence.keras_internals.bundles import bundle_size, fed_in_bundles
 from keras_h5seq.sequence.keras_internals.demand import Demand
 from keras_h5seq.sequence.keras_internals.lifecycle import Call, is_resetting
@@ -77,6 +78,10 @@ class KerasDataset(keras.utils.PyDataset):
         self._counter: FitCounter | None = None
         self._shapes_to_show: list[Any] = []
         self._error: Exception | None = None
+        sources = core_of(loader).sources
+        classes.require_trained_classes(call.model, sources, call.kind)
+        if (validation := call.validation_loader()) is not None:
+            classes.require_same_classes(sources, core_of(validation).sources)
         if call.share.count > 1:
             seeds.require_fixed_seed(core_of(loader), "keras.distribution on several processes")
         if self._is_training:
@@ -88,7 +93,7 @@ class KerasDataset(keras.utils.PyDataset):
             warn_of_shortfall(self._ordered_view())
         self._run: Run | None = None
         if self._is_training:
-            self._run = Run(core_of(loader).sources, call.epochs, call.has_ended)
+            self._run = Run(sources, call.epochs, call.has_ended)
             call.at_end(self._run.close)
         call.install(self, self._on_error)
         self._demand = Demand()
@@ -140,6 +145,7 @@ class KerasDataset(keras.utils.PyDataset):
                 finish_epoch(loader)
             loader.on_epoch_begin()
             warn_if_draws_repeat(call.model, loader)
+            classes.note_trained_classes(call.model, core_of(loader).sources)
         prepare(loader)
         span = self._span = self._next_span()
         self._error = None

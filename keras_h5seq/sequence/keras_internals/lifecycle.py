@@ -33,6 +33,7 @@ from keras_h5seq.sequence.core import Loader
 from keras_h5seq.sequence.keras_internals.stacks import innermost_frame
 from keras_h5seq.workers import child
 
+_VERSION = tuple(map(int, keras.__version__.split(".")[:2]))
 _CALLS = ("fit", "evaluate", "predict")
 # What the adapter's and the epoch iterator's own code must be seen to use.
 _ADAPTER_NAMES = {
@@ -62,6 +63,10 @@ class Call:
         self._thread = threading.get_ident()
         self.initial_epoch = int(frame.f_locals.get("initial_epoch") or 0)
         self.epochs = _epochs_in(frame)
+        validation = frame.f_locals.get("validation_data")
+        self.validation_loader: Callable[[], Loader | None] = lambda: None
+        if kind == "fit" and isinstance(validation, Loader):
+            self.validation_loader = weakref.ref(validation)
         self.kind = kind
         self.wants_shuffle = adapter.shuffle is True
         self.steps_per_epoch: int | None = iterator.steps_per_epoch
@@ -190,6 +195,24 @@ def keras_function_reading(loader: Loader) -> str | None:
     if not frames:
         return None
     return frames[0].f_code.co_name
+
+
+def require_sound_adapt(loader: Loader) -> None:
+    """Raise if a layer's `adapt` is reading the loader in a way that gives wrong statistics.
+
+    Keras 3.13 takes only the first batch. Until 3.16, layers other than `Normalization` mix `y` in.
+    """
+    if _VERSION >= (3, 16):
+        return
+    for frame in _keras_frames_behind(loader):
+        layer = _owner(frame) if frame.f_code.co_name == "adapt" else None
+        is_sound = _VERSION >= (3, 14) and isinstance(layer, keras.layers.Normalization)
+        if layer is not None and not is_sound:
+            raise RuntimeError(
+                f"In Keras {keras.__version__}, {type(layer).__name__}.adapt does not read all "
+                "the inputs of a loader, and only those. Upgrade to Keras 3.16, set Normalization "
+                "from loader.stats(), or adapt the layer to a sample in memory, such as x[::100]."
+            )
 
 
 def is_resetting() -> bool:

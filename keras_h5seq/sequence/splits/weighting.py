@@ -15,7 +15,7 @@ from keras_h5seq.order.members import member_rows
 from keras_h5seq.order.mixing import Mix
 from keras_h5seq.order.row_order import RowOrder
 from keras_h5seq.rows import Array, Rows
-from keras_h5seq.sequence.core import Loader, core_of, view_of
+from keras_h5seq.sequence.core import Loader, core_of, unsharded
 from keras_h5seq.sequence.splits.labels import classes_of
 
 
@@ -26,7 +26,7 @@ def resampled(loader: Loader, weights: Any) -> RowOrder:
         if weights != "balanced":
             raise ValueError(f"`weights` must be 'balanced' or one per row, but got {weights!r}.")
         # A shard's own part of the rows may lack classes, so every shard draws from all.
-        classes = classes_of(_unsharded(loader).targets(), "resample('balanced')")
+        classes = classes_of(unsharded(loader).targets(), "resample('balanced')")
         _, codes, counts = np.unique(classes, return_inverse=True, return_counts=True)
         weights = (len(classes) / (len(counts) * counts))[codes]
     count = len(row_order.members)
@@ -96,9 +96,7 @@ def _shares_in_order(labels: list[Any], share_of: dict[Any, Any] | None) -> Arra
 def class_weight(loader: Loader) -> dict[int, float]:
     """The weights that even out the classes; under `resample` and `mix`, as they are drawn."""
     chances = core_of(loader).row_order.chances()
-    if chances is not None:  # they are for the rows of all shards
-        loader = _unsharded(loader)
-    classes = classes_of(loader.targets(), "class_weight()")
+    classes = classes_of(unsharded(loader).targets(), "class_weight()")
     if classes.dtype.kind not in "iu":
         raise TypeError(
             "class_weight() needs numbered classes, but `y` holds "
@@ -110,10 +108,6 @@ def class_weight(loader: Loader) -> dict[int, float]:
     totals = totals[is_drawn]
     weights = totals.sum() / (len(totals) * totals)
     return dict(zip(distinct[is_drawn].tolist(), weights.tolist(), strict=True))
-
-
-def _unsharded(loader: Loader) -> Loader:
-    return view_of(loader, core_of(loader).row_order.replace(shards=()))
 
 
 def _as_chances(name: str, values: Array) -> Array:
