@@ -28,9 +28,9 @@ def simulate(folder):
 
 def main(folder):
     simulate(folder)
-    both = H5Array(folder, fields=["t2m", "u10"], unpack=True)  # (time, y, x, 2)
+    both = H5Array(folder, fields=["t2m", "u10"])  # (time, y, x, 2)
     past = both.windows(4, steps=slice(3), across=True)
-    future = H5Array(folder, fields=["t2m"], unpack=True).windows(4, steps=-1, across=True)
+    future = H5Array(folder, fields=["t2m"]).windows(4, steps=-1, across=True)
     train, validation = H5Sequence(x=past, y=future, batch_size=16).split(0.2)
 
     keras.utils.set_random_seed(0)

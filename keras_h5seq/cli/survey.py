@@ -15,7 +15,7 @@ from keras_h5seq import H5Array
 from keras_h5seq.array.h5array import lazy_of
 from keras_h5seq.cache.policy import COSTLY
 from keras_h5seq.cli.families import Form, folded
-from keras_h5seq.formats import netcdf, packing, steps
+from keras_h5seq.formats import netcdf, steps
 from keras_h5seq.formats.pandas import describe_frame
 from keras_h5seq.formats.sparse import sparse_layout
 from keras_h5seq.index.dataset import Filter
@@ -61,7 +61,6 @@ class SurveyEntry:
     chunks: tuple[int, ...] | None = None
     filters: list[str] = dataclasses.field(default_factory=list)
     fields: list[Any] = dataclasses.field(default_factory=list)
-    is_packed: bool = False
     is_coordinate: bool = False
     decode_ratio: float | None = None
     problem: str | None = None
@@ -219,7 +218,6 @@ def _describe_dataset(entry: SurveyEntry, dataset: h5py.Dataset) -> None:
     if steps.ATTRIBUTE in dataset.attrs:
         entry.kind = "ragged"
         entry.fields = []
-    entry.is_packed = packing.is_packed(dataset.attrs, dataset.dtype)
     entry.is_coordinate = dataset.is_scale
     if netcdf.is_bare_dimension(dataset.attrs.get("NAME")):
         entry.dtype = entry.kind = "dimension"

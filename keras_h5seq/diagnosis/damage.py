@@ -7,14 +7,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from keras_h5seq import notify
 from keras_h5seq.order.members import Members, take
-from keras_h5seq.rows import BLOCK_BYTES, Rows
+from keras_h5seq.rows import Rows
 from keras_h5seq.sequence.sources import Sources
 
 _CAUSES_SHOWN = 3
-# The size of a ragged row is not known beforehand, so few are read at a time.
-_RAGGED_ROWS_AT_ONCE = 256
 
 
 @dataclasses.dataclass
@@ -59,17 +56,6 @@ class Damage:
         """A file that has changed raises, and is not counted as damaged rows."""
         for stored in self.sources.stored:
             stored.refresh()
-
-    def read_all(self) -> None:
-        count = len(self.members)
-        step = _RAGGED_ROWS_AT_ONCE
-        if self.sources.is_numeric:
-            step = max(1, BLOCK_BYTES // max(1, self.sources.row_bytes))
-        with notify.progress("Reading every row", count) as advance:
-            for start in range(0, count, step):
-                positions = np.arange(start, min(start + step, count))
-                self.readable(positions)
-                advance(len(positions))
 
     def problems(self, is_full: bool) -> Iterator[str]:
         """The message about the unreadable rows, if any. `is_full` says that all rows were read."""

@@ -33,11 +33,6 @@ def finite(values: Array) -> Array:
     return np.where(np.isfinite(values), values, 0)
 
 
-def _in_any_place(marks: Array) -> Array:
-    """For each row, whether any of its values is marked."""
-    return np.asarray(marks.reshape(len(marks), -1).any(axis=1))
-
-
 def classes_in(y: Array) -> Array | None:
     """Each row's class, if `y` looks like class labels and not like measurements."""
     if y.ndim == 2 and y.shape[1] > 1:
@@ -55,22 +50,18 @@ def classes_in(y: Array) -> Array | None:
     return None
 
 
-def not_finite(sample: Sample) -> Iterator[str]:
+def joined_samples_not_finite(sample: Sample) -> Iterator[str]:
     for name, values in sample.joined_samples.items():
         if not np.isfinite(values).all():
             yield (
                 f"`{name}` holds NaN or infinity. One is enough to make the loss NaN: replace them "
                 "in `preprocess`."
             )
-    for name, values in sample.arrays.items():
-        for what, test in (("NaN", np.isnan), ("infinity", np.isinf)):
-            bad = _in_any_place(test(values))
-            if bad.any():
-                yield (
-                    f"`{name}` holds {what} in {bad.sum():,} of {len(bad):,} rows sampled, first "
-                    f"in {sample.first(name, bad)}. One is enough to make the loss NaN: replace "
-                    "them in `preprocess`, or leave those rows out with `subset`."
-                )
+
+
+def all_zero(name: str, weights: Array) -> Iterator[str]:
+    if not weights.any():
+        yield f"`{name}` is 0 in every row sampled, so the loss is 0 too. Check the weights."
 
 
 def unscaled(name: str, values: Array) -> Iterator[str]:
@@ -161,17 +152,6 @@ def _is_beyond_chance(rows: Array, is_flat: Array, is_blank: Array, fill: float)
     tail_length = int(np.argmin(is_blank[::-1]))
     rate_before_tail = (is_blank.sum() - tail_length + 1) / (len(rows) - tail_length + 1)
     return bool(tail_length >= 5 and rate_before_tail**tail_length < 1e-6)
-
-
-def not_one_hot(sample: Sample, name: str) -> Iterator[str]:
-    sums = sample.arrays[name].sum(axis=-1, dtype=np.float64)
-    bad = _in_any_place(np.abs(sums - 1) > 0.01)
-    if bad.any():
-        yield (
-            f"One-hot rows must sum to 1, but {bad.sum():,} of {len(bad):,} sampled from `{name}` "
-            f"do not, first in {sample.first(name, bad)}. Mend those labels; if a row may have "
-            "several classes, train with binary_crossentropy."
-        )
 
 
 def counts_from_one(name: str, classes: Array) -> Iterator[str]:

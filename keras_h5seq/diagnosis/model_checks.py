@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import random
 import re
 from collections.abc import Iterator, Mapping
@@ -11,6 +12,8 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_h5seq.diagnosis import row_tests
+from keras_h5seq.diagnosis.row_tests import RowTest
 from keras_h5seq.diagnosis.sample import Sample
 from keras_h5seq.rows import Array
 from keras_h5seq.sequence import nests
@@ -26,6 +29,7 @@ class Head:
 
     loss: str
     from_logits: bool
+    ignored_class: int | None
     output: Array | None
 
     @property
@@ -56,9 +60,14 @@ def scales_its_inputs(model: keras.Model) -> bool:
     return False
 
 
-def examine(model: keras.Model, sample: Sample) -> tuple[dict[str, Head], list[str]]:
-    """The head for each array of `y`, and the problems found on the way."""
-    x = sample.batch[0]
+def examine(
+    model: keras.Model, sample: Sample, id_counts: Mapping[str, int]
+) -> tuple[dict[str, Head], list[str]]:
+    """The head for each array of `y`, and the problems found on the way.
+
+    `id_counts` has the inputs that are embedded. Their ids are kept in range, so the model runs.
+    """
+    x = _with_ids_in_range(sample.batch[0], id_counts)
     if not sample.joined_samples:
         x = nests.mapped(lambda leaf: leaf[:_ROWS_TRIED], x)
     problems = []
@@ -87,13 +96,65 @@ def examine(model: keras.Model, sample: Sample) -> tuple[dict[str, Head], list[s
     else:
         losses_by_target = dict.fromkeys(targets, losses)
     heads = {
-        name: Head(_name_of(loss), getattr(loss, "from_logits", False), outputs_by_target.get(name))
+        name: _head_of(loss, outputs_by_target.get(name))
         for name, loss in losses_by_target.items()
         if name in sample.arrays
     }
+    weights = sample.part("s")
     for name, head in heads.items():
         problems += _misfits(name, sample.arrays[name], head)
+        # Each target has weights of its own name, or all share one array.
+        for weights_name in {f"sample_weight{name[1:]}", "sample_weight"} & weights.keys():
+            problems += _weight_misfits(weights_name, weights[weights_name], head)
     return heads, problems
+
+
+def _head_of(loss: Any, output: Array | None) -> Head:
+    from_logits = getattr(loss, "from_logits", False)
+    ignored_class = None
+    if isinstance(loss, keras.losses.SparseCategoricalCrossentropy):
+        ignored_class = loss.get_config()["ignore_class"]
+    return Head(_name_of(loss), from_logits, ignored_class, output)
+
+
+def label_tests(name: str, y: Array, head: Head) -> Iterator[RowTest]:
+    """The tests of the values that the loss can take."""
+    if head.is_binary:
+        yield row_tests.binary_targets(name)
+    output = head.output
+    if head.is_sparse and output is not None and not _shape_misfit(name, y, output, head):
+        yield row_tests.sparse_labels(name, output.shape[-1], head.ignored_class)
+
+
+def _weight_misfits(name: str, weights: Array, head: Head) -> Iterator[str]:
+    is_known = head.is_sparse or head.is_one_hot or head.is_binary or head.is_regression
+    if head.output is None or head.output.ndim < 2 or not is_known:
+        return
+    # Keras's own loss is asked, on a number of rows that no other axis could be mistaken for.
+    loss_shape = head.output.shape[1:-1]
+    count = next(n for n in itertools.count(2) if n not in (*loss_shape, *weights.shape[1:]))
+    zeros = np.zeros((count, *loss_shape, 1), np.float32)
+    some_weights = np.ones((count, *weights.shape[1:]), np.float32)
+    try:
+        weighted = keras.losses.MeanSquaredError(reduction=None)(zeros, zeros, some_weights)
+        fits = tuple(weighted.shape) in (zeros.shape[:-1], zeros.shape)
+    except Exception:  # each backend has its own
+        fits = False
+    if not fits:
+        yield (
+            f"`{name}` has rows of shape {weights.shape[1:]}, but the loss has a value for each "
+            f"place in rows of shape {loss_shape}. Give the weights that shape, or one with "
+            "axes of length 1 where a weight holds for all places."
+        )
+
+
+def _with_ids_in_range(x: Any, id_counts: Mapping[str, int]) -> Any:
+    inputs = []
+    for name, values in nests.leaves(x, "x"):
+        if name in id_counts:
+            values = values * ((values >= 0) & (values < id_counts[name]))
+        inputs.append(values)
+    return nests.mapped(lambda _: inputs.pop(0), x)
 
 
 def _input_misfit(model: keras.Model, x: Any, error: Exception) -> str:
@@ -148,12 +209,6 @@ def _name_of(loss: Any) -> str:
 
 def _misfits(name: str, y: Array, head: Head) -> Iterator[str]:
     output = head.output
-    if head.is_binary and (y.min() < 0 or y.max() > 1):
-        yield (
-            f"binary_crossentropy needs targets from 0 to 1, but `{name}` runs from {y.min():g} to "
-            f"{y.max():g}. Renumber two classes as 0 and 1; for more, use "
-            "sparse_categorical_crossentropy."
-        )
     if output is None:
         return
     if misfit := _shape_misfit(name, y, output, head):
@@ -179,7 +234,7 @@ def _shape_misfit(name: str, y: Array, output: Array, head: Head) -> str | None:
             return f"{shapes}: one-hot labels need categorical_crossentropy, not the sparse loss."
         if not output_shape or not has_label_for_scores:
             return f"{shapes}, but the sparse loss needs one label for each row of class scores."
-        return _label_range_misfit(name, y, class_count=output_shape[-1])
+        return None
     if head.is_one_hot and y_shape != output_shape and has_label_for_scores:
         return (
             f"{shapes}: integer labels need sparse_categorical_crossentropy, or one-hot encoding."
@@ -190,15 +245,4 @@ def _shape_misfit(name: str, y: Array, output: Array, head: Head) -> str | None:
     is_same_shape = output_shape in (y_shape, (*y_shape, 1)) or y_shape == (*output_shape, 1)
     if needs_same_shape and not is_same_shape:
         return f"{shapes}, but the loss needs the same shape. Change the last layer, or `y`."
-    return None
-
-
-def _label_range_misfit(name: str, y: Array, class_count: int) -> str | None:
-    has_fractions = (y != np.round(y.astype(float))).any()
-    if y.min() < 0 or y.max() >= class_count or has_fractions:
-        return (
-            f"The model's output has {class_count} classes, so labels must be integers from 0 "
-            f"to {class_count - 1}, but `{name}` runs from {y.min():g} to {y.max():g}. Renumber "
-            "them in `preprocess`, or widen the last layer."
-        )
     return None

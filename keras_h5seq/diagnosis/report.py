@@ -5,19 +5,21 @@ from __future__ import annotations
 import dataclasses
 import os
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 import keras
 import numpy as np
 
 from keras_h5seq import H5Sequence, arguments
-from keras_h5seq.diagnosis import data_checks, model_checks
+from keras_h5seq.diagnosis import data_checks, loader_checks, model_checks, row_tests
 from keras_h5seq.diagnosis.damage import Damage
+from keras_h5seq.diagnosis.embeddings import embeddings_by_input
 from keras_h5seq.diagnosis.held_out import classes_left_out
-from keras_h5seq.diagnosis.sample import Sample, batches_per_second, take_sample
+from keras_h5seq.diagnosis.row_tests import RowTest
+from keras_h5seq.diagnosis.sample import Sample, all_rows, batches_per_second, take_sample
 from keras_h5seq.names import counted
-from keras_h5seq.order.members import pick
+from keras_h5seq.order.members import pick, take
 from keras_h5seq.rows import Array, Rows
 from keras_h5seq.sequence.core import core_of
 
@@ -33,7 +35,8 @@ class Report:
 
     Attributes:
         problems: One message for each, with its remedy; empty for healthy data.
-        bad_rows: The positions in the view that cannot be read, ascending; all of them if `full`.
+        bad_rows: The positions in the view, ascending, of the rows that cannot be read or that hold
+            a value that training cannot take. With `full`, that is all such rows.
     """
 
     problems: list[str]
@@ -79,7 +82,7 @@ def check(loader: H5Sequence, model: keras.Model | None = None, *, full: bool = 
     Args:
         loader: It is left as it was.
         model: A Keras model whose inputs, outputs and loss the batches should fit.
-        full: Whether to read every row too, to find all that are damaged.
+        full: Whether to read and test every row too, to find all that are bad.
     """
     if not isinstance(loader, H5Sequence):
         raise TypeError(
@@ -88,28 +91,24 @@ def check(loader: H5Sequence, model: keras.Model | None = None, *, full: bool = 
         )
     row_order = core_of(loader).row_order
     damage = Damage(core_of(loader).sources, pick(row_order.members, row_order.partition))
-    if arguments.flag("full", full):
-        damage.read_all()
+    full = arguments.flag("full", full)
     with np.errstate(all="ignore"):
         sample = take_sample(loader, damage)
-        facts = [repr(loader), f"Sampled {len(sample.rows):,} rows."]
-        facts += [
-            _describe(name, values, sample.is_real.get(name))
-            for name, values in sample.arrays.items()
-        ]
-        facts += [
-            f"`{name}` has no row for each sample, so it is checked only for NaN and infinity."
-            for name in sample.joined_samples
-        ]
+        facts = [repr(loader), f"Sampled {len(sample.rows):,} rows.", *_facts_of(sample)]
+        tests = [test for name in sample.arrays for test in row_tests.finite(name)]
+        if full:
+            tests += [test for name in sample.joined_samples for test in row_tests.finite(name)]
         heads: dict[str, model_checks.Head] = {}
         misfits: list[str] = []
         if model is not None:
-            heads, misfits = model_checks.examine(model, sample)
-        problems = [
-            *damage.problems(full),
-            *data_checks.not_finite(sample),
-            *data_checks.unwritten(sample),
-        ]
+            id_counts: dict[str, int] = {}
+            for name, layer in embeddings_by_input(model, list(sample.part("x"))):
+                id_counts[name] = min(layer.input_dim, id_counts.get(name, layer.input_dim))
+                tests.append(row_tests.embedded_ids(name, layer.name, layer.input_dim))
+            heads, misfits = model_checks.examine(model, sample, id_counts)
+        problems = list(data_checks.unwritten(sample))
+        if not full:
+            problems += data_checks.joined_samples_not_finite(sample)
 
         for name, x in sample.part("x").items():
             if model is None and data_checks.looks_like_ids(x):
@@ -126,14 +125,62 @@ def check(loader: H5Sequence, model: keras.Model | None = None, *, full: bool = 
             found = None
             if not (head and head.is_regression):
                 found = data_checks.classes_in(y)
+            tests += _label_tests(name, y, found, head)
             problems += _label_problems(loader, sample, name, found, head)
             if found is not None:
                 classes[name] = found
                 facts.append(_balance(name, found))
                 problems += classes_left_out(loader, name, found)
+
+        for name, weights in sample.part("s").items():
+            tests.append(row_tests.weights(name))
+            problems += data_checks.all_zero(name, weights)
+        problems += loader_checks.jumps_in_time(loader)
+        problems += loader_checks.scaling_only_in_training(loader, sample)
+        failures = _failures_of(tests, loader, sample, damage, full)
     rate = batches_per_second(loader)
     facts.append(f"Speed: {rate:,.1f} batches per second on one thread, with `preprocess`.")
-    return Report([*problems, *misfits], damage.positions, facts, sample, classes)
+    bad_rows = np.unique(np.concatenate([damage.positions, *(test.positions for test in tests)]))
+    problems = [*damage.problems(full), *failures, *problems, *misfits]
+    return Report(problems, bad_rows, facts, sample, classes)
+
+
+def _facts_of(sample: Sample) -> Iterator[str]:
+    for name, values in sample.arrays.items():
+        yield _describe(name, values, sample.is_real.get(name))
+    for name in sample.joined_samples:
+        yield f"`{name}` has no row for each sample, so it is checked only for NaN and infinity."
+
+
+def _failures_of(
+    tests: list[RowTest], loader: H5Sequence, sample: Sample, damage: Damage, is_full: bool
+) -> list[str]:
+    """Run the tests on the sample, or on all rows. Returns a message for each that fails."""
+    blocks: Iterable[tuple[Rows, dict[str, Array]]] = [(sample.positions, sample.arrays)]
+    if is_full:
+        blocks = all_rows(loader, damage)
+    for positions, arrays in blocks:
+        for test in tests:
+            test.run(arrays, positions)
+
+    def locate(name: str, position: int) -> str:
+        return sample.locate(name, int(take(damage.members, np.array([position]))[0]))
+
+    return [problem for test in tests for problem in test.problems(locate, is_full)]
+
+
+def _label_tests(
+    name: str, y: Array, classes: Array | None, head: model_checks.Head | None
+) -> Iterator[RowTest]:
+    should_be_one_hot = head.is_one_hot if head else classes is not None
+    if _is_wide(y) and should_be_one_hot:
+        yield row_tests.one_hot(name)
+    if head:
+        yield from model_checks.label_tests(name, y, head)
+
+
+def _is_wide(y: Array) -> bool:
+    return y.ndim > 1 and y.shape[-1] > 1
 
 
 def _label_problems(
@@ -144,15 +191,11 @@ def _label_problems(
     head: model_checks.Head | None,
 ) -> Iterator[str]:
     y = sample.arrays[name]
-    is_wide = y.ndim > 1 and y.shape[-1] > 1
-    should_be_one_hot = head.is_one_hot if head else classes is not None
-    if is_wide and should_be_one_hot:
-        yield from data_checks.not_one_hot(sample, name)
     if classes is None:
         if y.dtype.kind == "f" or (head and head.is_regression):
             yield from data_checks.unscaled(name, y)
         return
-    if not is_wide:
+    if not _is_wide(y):
         yield from data_checks.counts_from_one(name, classes)
     row_order = core_of(loader).row_order
     has_sample_weights = len(sample.batch) >= 3

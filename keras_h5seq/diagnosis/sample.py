@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from keras_h5seq import notify
 from keras_h5seq.array.lazy import Lazy
 from keras_h5seq.diagnosis.damage import Damage
 from keras_h5seq.order.members import pick, take
-from keras_h5seq.rows import Array, Rows
+from keras_h5seq.rows import BLOCK_BYTES, Array, Rows, as_rows
 from keras_h5seq.sequence import nests
 from keras_h5seq.sequence.core import Loader, core_of, has_hooks, view_of
 
@@ -22,6 +22,8 @@ _MOST_ROWS = 20_000
 _MOST_BYTES = 64 * 2**20
 _MOST_SECONDS = 10
 _MOST_BATCHES_TIMED = 200
+# The size of a ragged row is not known beforehand, so few are read at a time.
+_RAGGED_ROWS_AT_ONCE = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Sample:
     """Some rows of a loader, in the view's order.
 
     Attributes:
+        positions: Their positions in the view.
         rows: Their numbers in the sources.
         arrays: Each numeric array of the batches by name, such as `x['image']`, after `preprocess`.
         stored: The numeric inputs as stored.
@@ -40,6 +43,7 @@ class Sample:
         locate: From an array's name and a row number to the file and the row there.
     """
 
+    positions: Rows
     rows: Rows
     arrays: dict[str, Array]
     stored: dict[str, Array]
@@ -49,7 +53,7 @@ class Sample:
     locate: Callable[[str, int], str]
 
     def part(self, letter: str) -> dict[str, Array]:
-        """The arrays of "x" or of "y"."""
+        """The arrays of "x", of "y", or with "s", of the sample weights."""
         return {name: values for name, values in self.arrays.items() if name[0] == letter}
 
     def first(self, name: str, mask: Array) -> str:
@@ -69,7 +73,7 @@ class _SampledBatch(NamedTuple):
 def take_sample(loader: Loader, damage: Damage) -> Sample:
     """Sample the rows of `damage.members`. Unreadable ones are noted in `damage`, and left out."""
     positions = _random_positions(loader, len(damage.members))
-    sampled = _read_batches(loader, positions[~np.isin(positions, damage.positions)], damage)
+    sampled = _sampled_batches(loader, positions, damage)
     if not sampled:
         raise OSError(f"No row that was sampled can be read. {next(iter(damage.causes.values()))}")
     positions = np.concatenate([batch.positions for batch in sampled])
@@ -79,15 +83,52 @@ def take_sample(loader: Loader, damage: Damage) -> Sample:
     joined_samples = _pop_joined_samples(sampled) if sources.has_ragged else {}
     arrays = _joined([batch.arrays for batch in sampled], order)
     stored = _joined([batch.stored for batch in sampled], order)
+    sizes = _real_sizes(loader)
+    _fill_all_padding(stored, sizes, rows)
+    is_real = _fill_all_padding(arrays, sizes, rows)
+    batch = sampled[-1].batch
+    return Sample(
+        positions[order], rows, arrays, stored, is_real, joined_samples, batch, sources.locate
+    )
+
+
+def all_rows(loader: Loader, damage: Damage) -> Iterator[tuple[Rows, dict[str, Array]]]:
+    """The positions and the arrays of all readable rows, in blocks, with their padding filled."""
+    core = core_of(loader)
+    block_rows = max(1, BLOCK_BYTES // max(1, core.sources.row_bytes))
+    if has_hooks(loader):
+        block_rows = core.row_order.batch_size
+    elif core.sources.has_ragged:
+        block_rows = _RAGGED_ROWS_AT_ONCE
+    sizes = _real_sizes(loader)
+    count = len(damage.members)
+    with notify.progress("Reading every row", count) as advance:
+        for positions, batch in _readable_batches(loader, range(count), block_rows, damage):
+            arrays = numeric_arrays(batch)
+            _fill_all_padding(arrays, sizes, take(damage.members, positions))
+            yield positions, arrays
+            advance(len(positions))
+
+
+def _real_sizes(loader: Loader) -> dict[tuple[str, tuple[int, ...]], Rows]:
+    """By the name and the sample shape of each padded source: the real size of every row."""
+    return {
+        (name, source.shape[1:]): unpadded.shapes()
+        for name, source in core_of(loader).sources.named
+        if isinstance(source, Lazy) and (unpadded := source.unpadded())
+    }
+
+
+def _fill_all_padding(
+    arrays: dict[str, Array], sizes: dict[tuple[str, tuple[int, ...]], Rows], rows: Rows
+) -> dict[str, Array]:
+    """Fill the padding of the arrays that have kept their shape. Returns masks of real values."""
     is_real = {}
-    for name, source in sources.named:
-        if not isinstance(source, Lazy) or not (unpadded := source.unpadded()):
-            continue
-        if name in stored and stored[name].shape[1:] == source.shape[1:]:
-            _fill_padding(stored[name], unpadded.shapes()[rows])
-        if name in arrays and arrays[name].shape[1:] == source.shape[1:]:
-            is_real[name] = _fill_padding(arrays[name], unpadded.shapes()[rows])
-    return Sample(rows, arrays, stored, is_real, joined_samples, sampled[-1].batch, sources.locate)
+    for name, values in arrays.items():
+        own_sizes = sizes.get((name, values.shape[1:]))
+        if own_sizes is not None and len(values) == len(rows):
+            is_real[name] = _fill_padding(values, own_sizes[rows])
+    return is_real
 
 
 def _pop_joined_samples(sampled: list[_SampledBatch]) -> dict[str, Array]:
@@ -116,45 +157,53 @@ def _random_positions(loader: Loader, size: int) -> Rows:
     return positions
 
 
-def _read_batches(loader: Loader, positions: Rows, damage: Damage) -> list[_SampledBatch]:
+def _sampled_batches(loader: Loader, positions: Rows, damage: Damage) -> list[_SampledBatch]:
     """Batches of the rows at `positions`, until they have taken too much memory or time."""
-    row_order = core_of(loader).row_order
-
-    def view_on(picked: Rows) -> Loader:
-        """A view that reads these rows as the loader does in training, augmentation included."""
-        return view_of(
-            loader, row_order.ordered().replace(members=pick(damage.members, picked), shards=())
-        )
-
-    view = view_on(positions)
+    core = core_of(loader)
     sampled = []
     nbytes = 0
     deadline = None
-    starts = range(0, len(positions), row_order.batch_size)
-    with notify.progress("Sampling", len(starts)) as advance:
-        for index, start in enumerate(starts):
-            picked = positions[start : start + row_order.batch_size]
-            try:
-                batch = view[index]
-            except (OSError, ValueError):
-                readable = damage.readable(picked)
-                if len(readable) == len(picked):  # so the fault is not in the data
-                    raise
-                if not len(readable):
-                    continue
-                picked = readable
-                batch = view_on(picked)[0]
+    with notify.progress("Sampling", len(positions)) as advance:
+        for picked, batch in _readable_batches(
+            loader, positions, core.row_order.batch_size, damage
+        ):
             deadline = deadline or time.monotonic() + _MOST_SECONDS  # the first may fill a cache
             stored_x = batch[0]
             if has_hooks(loader):
-                stored_x = core_of(loader).sources.read(take(damage.members, picked), part=0)
-            arrays = _numeric(batch)
-            sampled.append(_SampledBatch(picked, batch, arrays, _numeric((stored_x,))))
+                stored_x = core.sources.read(take(damage.members, picked), part=0)
+            arrays = numeric_arrays(batch)
+            sampled.append(_SampledBatch(picked, batch, arrays, numeric_arrays((stored_x,))))
             nbytes += sum(values.nbytes for values in arrays.values())
-            advance(1)
+            advance(len(picked))
             if nbytes > 2 * _MOST_BYTES or time.monotonic() > deadline:
                 break
     return sampled
+
+
+def _readable_batches(
+    loader: Loader, positions: range | Rows, batch_size: int, damage: Damage
+) -> Iterator[tuple[Rows, Any]]:
+    """Batches of the rows at `positions`, less those that cannot be read, which `damage` notes."""
+    row_order = core_of(loader).row_order.ordered().replace(batch_size=batch_size, shards=())
+
+    def view_on(picked: range | Rows) -> Loader:
+        """A view that reads these rows as the loader does in training, augmentation included."""
+        return view_of(loader, row_order.replace(members=pick(damage.members, picked)))
+
+    view = view_on(positions)
+    for index, start in enumerate(range(0, len(positions), batch_size)):
+        picked = as_rows(positions[start : start + batch_size])
+        try:
+            batch = view[index]
+        except (OSError, ValueError):
+            readable = damage.readable(picked)
+            if len(readable) == len(picked):  # so the fault is not in the data
+                raise
+            if not len(readable):
+                continue
+            picked = readable
+            batch = view_on(picked)[0]
+        yield picked, batch
 
 
 def _fill_padding(values: Array, sizes: Rows) -> Array:
@@ -180,7 +229,7 @@ def batches_per_second(loader: Loader) -> float:
     return count / (time.perf_counter() - began)
 
 
-def _numeric(batch: tuple[Any, ...]) -> dict[str, Array]:
+def numeric_arrays(batch: tuple[Any, ...]) -> dict[str, Array]:
     """The arrays of real numbers in a batch, by name."""
     named = ((name, np.asarray(leaf)) for name, leaf in nests.batch_leaves(batch))
     return {name: leaf for name, leaf in named if leaf.dtype.kind in "biuf" and leaf.size}

@@ -38,16 +38,6 @@ class Unpack:
         return values
 
 
-def is_packed(attrs: Attrs, stored: np.dtype[Any]) -> bool:
-    """Whether the stored values would mislead. An integer's fill is often a known class instead."""
-    if "scale_factor" in attrs or "add_offset" in attrs or _unsigned(attrs) == "true":
-        return True
-    if stored.kind != "f":
-        return False
-    fills = [np.ravel(attrs.get(name, [])) for name in ("_FillValue", "missing_value")]
-    return any(fill.dtype.kind in "iuf" and not np.isnan(fill).all() for fill in fills)
-
-
 def unpacking(attrs: Attrs, stored: np.dtype[Any], label: str) -> Unpack | None:
     """How to unpack `stored` values with those attributes; None if there is nothing to do."""
     if stored.kind not in "iuf":

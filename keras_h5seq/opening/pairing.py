@@ -82,7 +82,7 @@ def _require_like_datasets(
                 f"{first.name(one.dataset)} ({one.row_count:,} rows) would be paired with "
                 f"{second.name(other.dataset)} ({other.row_count:,} rows). The totals agree, yet "
                 "rows would not. Look for a missing or extra file or group; if this pairing is "
-                "right, pass lists of files or names for both, in place of globs and iterators."
+                "right, pass lists of files or names for both, or state it with take()."
             )
 
 

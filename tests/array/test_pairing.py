@@ -30,12 +30,12 @@ def test_an_iterator_keeps_its_order():
     assert pairs(x, y) == [[3, 3], [1, 1], [2, 2]]
 
 
-def test_a_list_is_checked_against_a_glob_and_two_lists_state_any_pairing():
+def test_a_list_is_checked_against_a_glob_and_two_lists_state_a_pairing():
     x = ["img_3.h5", "img_1.h5", "img_2.h5"]
     with pytest.raises(ValueError, match="img_3.h5 .* would be paired with .*lab_1.h5"):
         pairs(x, "lab_*")
     assert pairs(sorted(x), "lab_*") == [[1, 1], [2, 2], [3, 3]]
-    assert pairs(x, ["lab_1.h5", "lab_2.h5", "lab_3.h5"]) == [[3, 1], [1, 2], [2, 3]]
+    assert pairs(x[:2], ["lab_1.h5", "lab_2.h5"]) == [[3, 1], [1, 2]]
 
 
 def test_the_same_numbers_under_other_words():

@@ -69,7 +69,6 @@ def test_packed_values(tmp_path, capsys):
         file.create_dataset("v", data=np.full((4, 3), 2)).attrs["scale_factor"] = 0.5
     report = inspect(capsys, tmp_path / "a.nc")
     assert (run(report["snippet"])[0][0] == 1).all()
-    assert "unpack=True" in report["advice"][1]
 
 
 @pytest.mark.parametrize(

@@ -117,6 +117,33 @@ LAYOUTS = {
     "monthly netCDF, packed alike": (monthly(True), [(90, 20, 30, 2)]),
     "monthly netCDF, packed apart": (monthly(False), [(90, 20, 30, 2)]),
     "no evidence": (one_file(alpha=ONES((9, 5)), beta=ONES((9, 5)), gamma=ONES((8, 6))), None),
+    "layers": (
+        one_file(layer_0=ONES((64, 32)), layer_1=ONES((32, 16)), layer_2=ONES((16, 3))),
+        None,
+    ),
+    "many layers": (one_file(**each(24, lambda k: {f"layer_{k}": ONES((9 + k, 10 + k))})), None),
+    "like layers": (one_file(**each(3, lambda k: {f"layer_{k}": ONES((9, 4))})), None),
+    "a wide table": (
+        one_file(label=ONES(50), signal=ONES(50), **{name: ONES(50) for name in "abc"}),
+        None,
+    ),
+    "numbered columns": (one_file(label=ONES(50), **each(30, lambda k: {f"c{k}": ONES(50)})), None),
+    "samples along either axis": (one_file(recording=ONES((8, 5000))), None),
+    "sentences": (
+        one_file(embeddings=ONES((9, 4)), text=[f"This is line {k}".encode() for k in range(9)]),
+        [(9, 4)],
+    ),
+    "sentences called targets": (
+        one_file(
+            x=ONES((9, 4)),
+            target=[b"A dog runs across the wet grass %d" % (k % 3) for k in range(9)],
+        ),
+        [(9, 4)],
+    ),
+    "a small array beside the input": (
+        one_file(mri=ONES((9, 4, 4)), spacing=ONES(3), label=ONES(9)),
+        [(9, 4, 4), (9,)],
+    ),
     "two of a kind": (one_file(left=ONES((9, 5)), right=ONES((9, 5))), None),
 }
 

@@ -3,11 +3,12 @@ import re
 import h5py
 import keras
 import matplotlib.image
+import netCDF4
 import numpy as np
 import pytest
 from helpers import write
 
-from keras_h5seq import H5Sequence, check
+from keras_h5seq import H5Array, H5Sequence, check
 from keras_h5seq.cli.main import main
 from keras_h5seq.diagnosis import sample
 
@@ -177,8 +178,8 @@ def test_the_commands_exit_codes(tmp_path, capsys):
     assert re.fullmatch(
         r"keras-h5seq: error: .*a.h5.*Did you mean 'x'.*\n", capsys.readouterr().err
     )
-    assert main(["check", path]) == 1
-    assert "'raw', 'y'" in capsys.readouterr().out
+    assert main(["check", path]) == 0
+    assert "'x', 'y'" in capsys.readouterr().out
 
 
 def test_the_command_takes_a_users_own_loader(tmp_path, capsys, monkeypatch):
@@ -194,3 +195,97 @@ def test_the_command_takes_a_users_own_loader(tmp_path, capsys, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path / "elsewhere")  # so that the path is restored
     assert [main(["check", f"my_loaders:{name}"]) for name in ("scaled", "raw", "no")] == [0, 1, 2]
     assert "my_loaders has no 'no'" in capsys.readouterr().err
+
+
+def embedding_model(kind):
+    layers = keras.layers
+    if kind == "sequential":
+        model = keras.Sequential(
+            [layers.Embedding(50, 4), layers.Flatten(), layers.Dense(3, "softmax")]
+        )
+    else:
+        inputs = {"ids": keras.Input((7,), name="ids"), "size": keras.Input((1,), name="size")}
+        embedded = layers.Flatten()(layers.Embedding(50, 4)(inputs["ids"]))
+        joined = layers.Concatenate()([embedded, inputs["size"]])
+        model = keras.Model(inputs, layers.Dense(3, "softmax")(joined))
+    model.compile("sgd", SPARSE)
+    return model
+
+
+@pytest.mark.keras
+@pytest.mark.parametrize("kind", ["sequential", "functional"])
+def test_ids_beyond_an_embedding(kind):
+    def report_on(ids):
+        x = ids if kind == "sequential" else {"size": X[:, :1], "ids": ids}
+        return check(H5Sequence(x=x, y=Y), embedding_model(kind))
+
+    ids = RNG.integers(50, size=(600, 7))
+    assert_problems(report_on(ids))
+    report = report_on(ids + 1)
+    assert_problems(report, "Embedding .* takes ids from 0 to 49, but `x.*` runs from 1 to 50")
+    assert report.bad_rows.tolist() == np.flatnonzero((ids == 49).any(axis=1)).tolist()
+
+
+@pytest.mark.keras
+def test_a_full_check_finds_one_label_that_the_model_lacks(monkeypatch):
+    monkeypatch.setattr(sample, "_MOST_ROWS", 50)
+    loader = H5Sequence(x=X, y=changed(Y, 300, 3))
+    assert_problems(check(loader, model_with(SPARSE)))
+    report = check(loader, model_with(SPARSE), full=True)
+    assert_problems(report, "has 3 classes.*runs from 0 to 3, first in row 300")
+    assert report.bad_rows.tolist() == [300]
+    ignoring = model_with(keras.losses.SparseCategoricalCrossentropy(ignore_class=3))
+    assert_problems(check(loader, ignoring, full=True))
+
+
+@pytest.mark.keras
+@pytest.mark.parametrize(
+    ("weights", "patterns"),
+    [
+        (np.ones((600, 5)), []),
+        (np.ones((600, 1)), []),
+        (np.ones((600, 5, 3)), [r"`sample_weight` has rows of shape \(5, 3\).*shape \(5,\)"]),
+        (np.ones((600, 4)), [r"`sample_weight` has rows of shape \(4,\)"]),
+        (changed(np.ones((600, 5)), 9, -1), ["negative in 1 of 600 rows sampled, first in row 9"]),
+        (np.zeros((600, 5)), ["is 0 in every row"]),
+    ],
+)
+def test_weights_that_do_not_suit_the_loss(weights, patterns):
+    model = model_with(SPARSE, first=[keras.Input((5, 1))])
+    loader = H5Sequence(x=X[..., None], y=RNG.integers(3, size=(600, 5)), sample_weight=weights)
+    assert_problems(check(loader, model), *patterns)
+
+
+def test_a_jump_in_time_under_windows(tmp_path):
+    days = np.delete(np.arange(630), np.s_[200:230])
+    with netCDF4.Dataset(tmp_path / "a.nc", "w") as file:
+        file.createDimension("time", len(days))
+        time = file.createVariable("time", "i4", ("time",))
+        time.units = "days since 2020-01-01"
+        time[:] = days
+        file.createVariable("a", "f4", ("time",))[:] = X[:, 0]
+    series = H5Array(tmp_path / "a.nc", "a")
+    assert_problems(check(H5Sequence(x=series.windows(5))), "1 jump in the time .* row 200 of 'a'")
+    for x in (series, series.windows(5, groups=days > 200), series.take(range(200)).windows(5)):
+        assert_problems(check(H5Sequence(x=x)))
+
+
+@pytest.mark.parametrize("scale", [lambda x: x / 255, lambda x: (x - 127) / 74])
+def test_scaling_only_in_training(scale):
+    class Scaled(H5Sequence):
+        def preprocess(self, batch, rng, training):
+            x = batch[0].astype("f4")
+            return (scale(x) if training else x,)
+
+    assert_problems(check(Scaled(x=IMAGES)), "in training, but 12.* under evaluate.*`if training`")
+
+
+def test_augmentation_only_in_training_is_no_problem():
+    class Augmented(H5Sequence):
+        def preprocess(self, batch, rng, training):
+            x = batch[0] / 255
+            if training:
+                x = x[:, ::-1] * rng.uniform(0.6, 1.4) + rng.normal(0, 0.3, x.shape)
+            return (x,)
+
+    assert_problems(check(Augmented(x=IMAGES)))

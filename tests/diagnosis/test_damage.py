@@ -41,7 +41,7 @@ def test_groups_that_leave_a_class_on_one_side_are_named():
 def test_inspect_does_not_call_a_label_no_label(tmp_path, capsys):
     main(["inspect", str(write(tmp_path / "a.h5", label=np.arange(9)))])
     printed = capsys.readouterr().out
-    assert "'label' is the largest dataset, but its name does not suggest an input" in printed
+    assert "'label' is the only candidate, but its name does not suggest an input" in printed
 
 
 @pytest.mark.filterwarnings("ignore:Each shuffled row")
@@ -88,3 +88,25 @@ def test_a_long_read_names_the_first_row_of_the_damaged_chunk(tmp_path, filters)
         file["x"].id.write_direct_chunk((150, 0), b"damaged" * 9)
     with pytest.raises(OSError, match="Row 150 of"):
         H5Array(path, cache=False)[:]
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, 1e300])
+def test_a_full_check_finds_one_bad_value_among_many_rows(tmp_path, value):
+    x = np.random.default_rng(0).normal(size=(400_000, 2))
+    x[[123_456, 7], 1] = value
+    loader = H5Sequence(write(tmp_path / "a.h5", x=x)).subset(slice(10, None))
+    assert check(loader).problems == []
+    report = check(loader, full=True)
+    assert report.bad_rows.tolist() == [123_446]
+    (problem,) = report.problems
+    assert "in 1 of 399,990 rows, first in row 123,456 of 'x'" in problem
+
+
+def test_a_full_check_goes_by_what_preprocess_returns(monkeypatch):
+    monkeypatch.setattr("keras_h5seq.diagnosis.sample._MOST_ROWS", 20)
+    x = np.abs(X)
+    x[100, 0] = np.nan
+    x[200, 0] = 0
+    loader = H5Sequence(x=x)
+    loader.preprocess = lambda batch, rng, training: (np.log(np.nan_to_num(batch[0], nan=1)),)
+    assert check(loader, full=True).bad_rows.tolist() == [200]

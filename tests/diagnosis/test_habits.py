@@ -26,8 +26,9 @@ def test_what_resnet_needs_is_not_called_unscaled(data_format):
 
 
 @pytest.mark.parametrize("y", [SORTED, np.eye(10)[SORTED]], ids=["integers", "one-hot"])
-def test_a_plain_split_of_sorted_labels_is_reported(y):
-    data = H5Sequence(x=X, y=y)
+def test_a_plain_split_of_sorted_labels_that_preprocess_makes_is_reported(y):
+    data = H5Sequence(x=X, y=np.arange(len(X)))
+    data.preprocess = lambda batch, rng, training: (batch[0], y[batch[1]])
     train, _ = data.split(0.25)
     for view in (train, train.resample("balanced")):
         (problem,) = check(view).problems

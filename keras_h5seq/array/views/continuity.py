@@ -56,3 +56,12 @@ def time_spans(array: Lazy) -> Iterator[TimeSpan | None]:
                 yield None
             else:
                 return
+
+
+def jumps_within_datasets(base: Lazy) -> Rows:
+    """The rows whose time does not follow on from that of the row before, in the same dataset."""
+    jumps = [np.zeros(0, np.int64)]
+    for start, span in zip(base.cuts().tolist(), time_spans(base), strict=False):
+        if span:
+            jumps.append(start + np.array(span.jumps, np.int64))
+    return np.concatenate(jumps)

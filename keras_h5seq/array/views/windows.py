@@ -9,7 +9,7 @@ import numpy as np
 from keras_h5seq import arguments, notify
 from keras_h5seq.array.lazy import Lazy, RegionsBeneath, View
 from keras_h5seq.array.regions import Regions
-from keras_h5seq.array.views.continuity import with_cuts_at_gaps
+from keras_h5seq.array.views.continuity import jumps_within_datasets, with_cuts_at_gaps
 from keras_h5seq.io.cache_paths import digest_of
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.selection import Selection
@@ -76,6 +76,12 @@ class Windows(View):
         starts = self._row_at(regions.starts, first_steps)
         stops = self._row_at(regions.stops - 1, last_steps) + 1
         return [(self.base, regions.moved(starts, stops))]
+
+    def crossed_jumps(self) -> Rows:
+        """The time steps before which the time coordinate jumps, though no series begins there."""
+        if self.length == 1:
+            return np.zeros(0, np.int64)
+        return np.setdiff1d(jumps_within_datasets(self.base), self._cuts)
 
     def _row_at(self, windows: Rows, steps: Rows | int) -> Rows:
         """The row of `base` that each window has at a step."""

@@ -7,6 +7,7 @@ import dataclasses
 import math
 import os
 import shlex
+import statistics
 import warnings
 from collections.abc import Iterator
 
@@ -22,11 +23,13 @@ from keras_h5seq.index.paths import MemberPath, find_files
 from keras_h5seq.io.h5py_files import HDF5_ERRORS
 from keras_h5seq.io.remote.urls import Url, split_query
 from keras_h5seq.opening.pairing import require_paired
+from keras_h5seq.rows import Array
 from keras_h5seq.write.repack_plan import RepackSelection, plan_outputs
 
 # The suggested batch has the usual number of rows, or fewer if it would hold more values than this.
 _USUAL_BATCH_SIZE = 32
 _BATCH_VALUES = 2**27
+_MOST_WORDS_IN_A_CLASS = 5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,14 +64,29 @@ def _tried(suggestion: Suggestion, summary: FileSetSummary) -> tuple[Suggestion,
     if x is None or x.dtype.kind not in "biufc":
         reason = f"{suggestion.x.key!r} looks like the input, but cannot be read as one array."
         return Suggestion(reason), 0
-    if suggestion.y and not _lines_up(x, summary.built(suggestion.y)):
-        note = f"{suggestion.y.key!r} does not line up with it after all, so the line has no `y`."
+    if suggestion.y and (fault := _fault_of_target(x, summary.built(suggestion.y))):
+        note = f"But {suggestion.y.key!r} {fault}, so the line has no `y`."
         suggestion = dataclasses.replace(suggestion, y=None, notes=(*suggestion.notes, note))
     return suggestion, math.prod(x.shape[1:])
 
 
-def _lines_up(x: H5Array, y: H5Array | None) -> bool:
-    if y is None or len(y) != len(x) or y.dtype.kind not in "biufc":
+def _fault_of_target(x: H5Array, y: H5Array | None) -> str | None:
+    if y is None or not _lines_up(x, y):
+        return "does not line up with the input"
+    classes = lazy_of(y).classes
+    if classes is not None and _is_free_text(classes, len(y)):
+        return "holds sentences or names, and not a few classes"
+    return None
+
+
+def _is_free_text(classes: Array, row_count: int) -> bool:
+    word_counts = [len(str(label).split()) for label in classes]
+    is_mostly_distinct = len(classes) > max(2, 0.9 * row_count)
+    return is_mostly_distinct or statistics.median(word_counts) > _MOST_WORDS_IN_A_CLASS
+
+
+def _lines_up(x: H5Array, y: H5Array) -> bool:
+    if len(y) != len(x) or y.dtype.kind not in "biufc":
         return False
     x_catalog = lazy_of(x).catalog
     y_catalog = lazy_of(y).catalog
@@ -130,8 +148,6 @@ def _notes(suggestion: Suggestion, summary: FileSetSummary) -> Iterator[str]:
     """What to watch for in using the suggested loader."""
     call = suggestion.x
     assert call is not None
-    if call.options.get("unpack"):
-        yield "It is packed: unpack=True gives the real values, and NaN for missing ones."
     first_path = summary.surveys[0].path
     if isinstance(first_path, Url):
         whole, options = first_path.revealed()

@@ -1,56 +1,55 @@
-"""Guessing the input and the target of a file that follows no format, by names and shapes."""
+"""The input and the target of a file that follows no format, as far as names and shapes show."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable
 
 from keras_h5seq.cli.suggest import hints, known
 from keras_h5seq.cli.suggest.call import ArrayCall, Suggestion
-from keras_h5seq.cli.suggest.sample_axis import sample_axis, why_one_sample
+from keras_h5seq.cli.suggest.sample_axis import holds_many_samples, sample_axis, why_one_sample
 from keras_h5seq.cli.suggest.summary import BOOKKEEPING, INPUT, FileSetSummary, Item
 from keras_h5seq.names import listing
-
-
-class _Promise(NamedTuple):
-    """How likely an item is to be the input. An earlier field outweighs all later ones."""
-
-    holds_pictures: bool
-    is_no_coordinate: bool
-    may_be_input_by_name: bool
-    is_for_training: bool
-    size: float
 
 
 def guess(summary: FileSetSummary) -> Suggestion:
     usable = list(filter(_could_be_input, summary.items))
     if not usable:
         return Suggestion("No dataset holds rows of numbers or pictures.")
-    x = max(usable, key=_promise)
-    others = [
-        item
-        for item in summary.items
-        if item is not x and item.split == x.split and not item.entry.is_coordinate
-    ]
-    # Those that have a dataset for each of the input's.
-    companions = [
-        item
-        for item in others
-        if len(item.shapes) == len(x.shapes) and item.entry.family == x.entry.family
-    ]
+    candidates = _kept(usable, lambda item: not item.entry.is_coordinate)
+    candidates = _kept(candidates, lambda item: item.entry.kind == "pictures")
+    candidates = _kept(candidates, lambda item: not _is_named_like_no_input(item))
+    candidates = _kept(candidates, lambda item: item.split in ("", "train"))
+    candidates = _kept(candidates, lambda item: _has_labels(summary, item))
+    likeliest = _kept(candidates, lambda item: bool(INPUT.search(item.leaf)))
+    if len(likeliest) > 1 or _is_one_of_columns(likeliest[0], candidates):
+        return _no_line("Nothing says which is the input", candidates)
+    (x,) = likeliest
+    companions = _companions_of(summary, x)
     if x.entry.kind == "columns":
-        suggestion = known.columns(f"{x.key!r} is a table", x.key, x.entry.fields)
-    elif len(x.shapes) > 1 and (why := why_one_sample(summary, x, companions)):
-        suggestion = _stacked(summary, x, companions, why)
-    else:
-        suggestion = _joined(summary, x, companions)
+        return known.columns(f"{x.key!r} is a table", x.key, x.entry.fields)
+    if len(x.shapes) > 1:
+        if why := why_one_sample(summary, x, companions):
+            return _stacked(summary, x, companions, why)
+        if not holds_many_samples(x, companions):
+            doubt = f"Nothing says whether each {x.key!r} is a sample, or holds many"
+            return _no_line(doubt, candidates)
+    axis = sample_axis(x, companions, summary.surveys[0].is_matlab)
+    if axis is None:
+        return _no_line(f"Nothing says along which axis the samples of {x.key!r} lie", candidates)
+    return _joined(summary, x, companions, axis)
 
-    rivals = _rivals(x, others, suggestion.y)
-    if rivals and not _is_evident(x, suggestion.y, companions, rivals):
-        names = listing([item.key for item in (x, *rivals)])
-        return Suggestion(
-            f"Nothing says which is the input, so there is no line. Candidates: {names}."
-        )
-    return suggestion
+
+def _kept(items: list[Item], is_likelier: Callable[[Item], bool]) -> list[Item]:
+    """The items that are likelier to be the input; all of them if none is."""
+    return list(filter(is_likelier, items)) or items
+
+
+def _no_line(doubt: str, candidates: list[Item]) -> Suggestion:
+    names = listing([item.key for item in sorted(candidates, key=lambda item: -item.size)])
+    reason = f"{doubt}, so there is no line. Candidates: {names}."
+    if _is_one_of_columns(candidates[0], candidates):
+        reason += " To read columns side by side, pass their group and fields=[...] to H5Array."
+    return Suggestion(reason)
 
 
 def _could_be_input(item: Item) -> bool:
@@ -58,40 +57,33 @@ def _could_be_input(item: Item) -> bool:
     return has_rows and (item.entry.is_numeric or item.entry.kind == "pictures")
 
 
-def _promise(item: Item) -> _Promise:
-    size = item.size
-    if item.entry.kind in ("ragged", "references"):
-        size *= 100  # the size of rows that lie elsewhere is not known, but they are seldom small
-    return _Promise(
-        holds_pictures=item.entry.kind == "pictures",
-        is_no_coordinate=not item.entry.is_coordinate,
-        may_be_input_by_name=not (item.is_label or BOOKKEEPING.search(item.leaf)),
-        is_for_training=item.split in ("", "train"),
-        size=size,
-    )
+def _is_named_like_no_input(item: Item) -> bool:
+    return item.is_label or bool(BOOKKEEPING.search(item.leaf))
 
 
-def _rivals(x: Item, others: list[Item], y: ArrayCall | None) -> list[Item]:
-    """The other items that are nearly as promising as the input."""
-    if y and [item.key for item in others] == [y.key]:  # the only other one is the target
-        return []
-    promise = _promise(x)
-    bar = promise._replace(size=promise.size / 2)
+def _is_one_of_columns(x: Item, candidates: list[Item]) -> bool:
+    """Whether `x` has one number a row, and another candidate has as many."""
+    is_column = x.entry.kind == "numbers" and all(size == 1 for size in x.shapes[0][1:])
+    return is_column and any(item is not x and item.rows() == x.rows() for item in candidates)
+
+
+def _companions_of(summary: FileSetSummary, x: Item) -> list[Item]:
+    """The other items that have a dataset for each of those of `x`."""
+    others = [item for item in summary.items if item is not x and not item.entry.is_coordinate]
     return [
         item
         for item in others
-        if _could_be_input(item) and not item.is_label and _promise(item) > bar
+        if (item.split, item.entry.family) == (x.split, x.entry.family)
+        and len(item.shapes) == len(x.shapes)
     ]
 
 
-def _is_evident(x: Item, y: ArrayCall | None, companions: list[Item], rivals: list[Item]) -> bool:
-    """Whether something other than its size marks `x` as the input."""
-    if x.entry.kind == "pictures":
-        return True
-    label_keys = [item.key for item in companions if item.is_label]
-    if y and (y.key == x.key or y.key in label_keys):
-        return True
-    return bool(INPUT.search(x.leaf)) and not any(INPUT.search(rival.leaf) for rival in rivals)
+def _has_labels(summary: FileSetSummary, x: Item) -> bool:
+    """Whether a dataset that is named like a label goes with each dataset or each row of `x`."""
+    labels = [item for item in summary.labels if item is not x and item.split == x.split]
+    if len(x.shapes) > 1:
+        return any(len(label.shapes) == len(x.shapes) for label in labels)
+    return any(label.rows(axis) == x.rows(axis) for label in labels for axis in (0, -1))
 
 
 def _stacked(summary: FileSetSummary, x: Item, companions: list[Item], why: str) -> Suggestion:
@@ -99,11 +91,11 @@ def _stacked(summary: FileSetSummary, x: Item, companions: list[Item], why: str)
 
     def stack(item: Item) -> ArrayCall:
         is_ragged = len(set(item.shapes)) > 1
-        return ArrayCall.of(item.key, stack=True, ragged=is_ragged, unpack=item.entry.is_packed)
+        return ArrayCall.of(item.key, stack=True, ragged=is_ragged)
 
-    target = _target(x, companions, len(x.shapes))
+    target = _target(companions)
     y, notes = hints.labels_around(summary, x, stack(x))
-    if target and (target.is_label or not y):
+    if target:
         y = _as_numbers(summary, target, stack(target))
     if stack(x).options.get("ragged") and x.entry.kind != "pictures":
         notes.append("Their shapes differ, so they are padded. See mask(), bucket() and patches().")
@@ -111,25 +103,22 @@ def _stacked(summary: FileSetSummary, x: Item, companions: list[Item], why: str)
     return Suggestion(reason, _as_numbers(summary, x, stack(x)), y, tuple(notes))
 
 
-def _joined(summary: FileSetSummary, x: Item, companions: list[Item]) -> Suggestion:
+def _joined(summary: FileSetSummary, x: Item, companions: list[Item], axis: int) -> Suggestion:
     """The suggestion where each dataset holds many samples."""
 
     def join(item: Item, axis: int) -> ArrayCall:
-        options = {"axis": axis if item.rank > 1 else 0, "unpack": item.entry.is_packed}
-        call = ArrayCall.of(item.key, **options)
+        call = ArrayCall.of(item.key, axis=axis if item.rank > 1 else 0)
         if item.entry.kind == "references" and summary.built(call) is None:
-            return ArrayCall.of(item.key, **options, ragged=True)
+            return ArrayCall.of(item.key, **call.options, ragged=True)
         return call
 
-    axis = sample_axis(x, companions, summary.surveys[0].is_matlab)
     # Beside samples that lie along the last axis, labels may lie along the last or the first.
     axis_of = {}
     for item in companions:
         fitting = [own for own in (axis, 0) if item.rank and item.rows(own) == x.rows(axis)]
         if fitting:
             axis_of[item.key] = fitting[0]
-    sample_count = sum(filter(None, x.rows(axis)))
-    target = _target(x, [item for item in companions if item.key in axis_of], sample_count)
+    target = _target([item for item in companions if item.key in axis_of])
 
     y = None
     notes: list[str] = []
@@ -152,46 +141,32 @@ def _why_joined(x: Item, axis: int) -> str:
         return f"{x.key!r} holds encoded pictures"
     if x.entry.kind == "sparse":
         return f"{x.key!r} is a sparse matrix"
-    if x.is_label or BOOKKEEPING.search(x.leaf):
-        return (
-            f"{x.key!r} is the largest dataset, but its name does not suggest an input, so the "
-            "inputs may lie elsewhere"
-        )
-    return f"{x.key!r} is the input, because it is the largest dataset not named like a label"
+    if _is_named_like_no_input(x):
+        return f"{x.key!r} is the only candidate, but its name does not suggest an input"
+    if INPUT.search(x.leaf):
+        return f"{x.key!r} is named like an input"
+    return f"{x.key!r} is the only candidate for the input"
 
 
-def _target(x: Item, companions: list[Item], sample_count: int) -> Item | None:
-    """The companion that is named like a label, or else the only one that could be the target."""
-    possible = [
+def _target(companions: list[Item]) -> Item | None:
+    """The companion that is named like a label. Numbers come before text, and short names first."""
+    labels = [
         item
         for item in companions
-        if (item.entry.is_numeric or item.entry.kind == "text") and not item.entry.fields
+        if item.is_label and (item.entry.is_numeric or item.entry.kind == "text")
+        if not item.entry.fields
     ]
-    if named := [item for item in possible if item.is_label]:
-        return min(named, key=lambda item: (item.entry.kind == "text", len(item.leaf), item.size))
-    largest = x.size
-    if not INPUT.search(x.leaf):
-        largest = max(sample_count, x.size // 4)
-    possible = [
-        item
-        for item in possible
-        if item.size <= largest and not (BOOKKEEPING.search(item.leaf) or INPUT.search(item.leaf))
-    ]
-    if len(possible) == 1 and sample_count > 1:
-        return possible[0]
-    return None
+    return min(labels, key=lambda item: (item.entry.kind == "text", len(item.leaf)), default=None)
 
 
 def _about(y: ArrayCall | None, target: Item | None) -> str:
     """The end of a reason, which says why `y` was chosen."""
     if y is None:
         return ""
-    if target is None or y.key != target.key:
+    if target is None:
         place = "attribute" if y.methods[0].name == "attr" else "name"
         return f", and its label is in its {place}"
-    if target.is_label:
-        return f", and {y.key!r} is named like a label"
-    return f", and {y.key!r} alone lines up with it"
+    return f", and {y.key!r} is named like a label"
 
 
 def _as_numbers(summary: FileSetSummary, item: Item, call: ArrayCall) -> ArrayCall:

@@ -101,14 +101,13 @@ def netcdf(summary: FileSetSummary) -> Suggestion | None:
     channels = [
         item for item in peers if item.entry.dimensions == x.entry.dimensions and not item.is_label
     ]
-    options = {"stack": stack, "unpack": any(item.entry.is_packed for item in channels)}
     if 1 < len(channels) <= _MOST_CHANNELS:
-        call = ArrayCall.of(x.group or None, fields=[item.leaf for item in channels], **options)
+        call = ArrayCall.of(x.group or None, fields=[item.leaf for item in channels], stack=stack)
     else:
-        call = ArrayCall.of(x.key, **options)
+        call = ArrayCall.of(x.key, stack=stack)
     y = None
     if labels := [item for item in peers if item.is_label and item is not x]:
-        y = ArrayCall.of(labels[0].key, stack=stack, unpack=labels[0].entry.is_packed)
+        y = ArrayCall.of(labels[0].key, stack=stack)
     notes = []
     if "time" in along.lower():
         notes.append("For a forecast, take x and y with windows(length, steps=..., across=True).")

@@ -13,11 +13,12 @@ from keras_h5seq.cli.suggest.call import ArrayCall
 from keras_h5seq.cli.survey import Survey, SurveyEntry
 from keras_h5seq.index.manifest import ScannedFile
 from keras_h5seq.io.h5py_files import HDF5_ERRORS
+from keras_h5seq.properties import cached_property
 
 LABEL = re.compile(
     r"(?i)label|target|(?<![a-z])(sub|super)?class|categor|cell.?type|annotation|diagnos|species"
     r"|speaker|emotion|digit|outcome|truth|^y(train|test|val)"
-    r"|(^|[^a-z])(y|ys|gt|masks?|seg|segmentations?|actions?)($|[^a-z])"
+    r"|(^|[^a-z])(y|ys|gt|kinds?|masks?|seg|segmentations?|actions?)($|[^a-z])"
 )
 CLUSTER = re.compile(r"(?i)cluster|leiden|louvain")
 INPUT = re.compile(
@@ -25,8 +26,8 @@ INPUT = re.compile(
 )
 BOOKKEEPING = re.compile(
     r"(?i)filename|(^|[^a-z])"
-    r"(ids?|idx|index|indices|names?|paths?|files?|times?|timestamps?|offsets?|lengths?|frames?)"
-    r"($|[^a-z])"
+    r"(ids?|idx|index|indices|names?|paths?|files?|times?|timestamps?|offsets?|lengths?|frames?"
+    r"|mean|std)($|[^a-z])"
 )
 
 
@@ -89,6 +90,10 @@ class FileSetSummary:
             for position, entry in enumerate(surveys[0].datasets)
             if not entry.problem and entry.shape is not None
         ]
+
+    @cached_property
+    def labels(self) -> list[Item]:
+        return [item for item in self.items if item.is_label]
 
     def item(self, key: str) -> Item | None:
         return next((item for item in self.items if item.key == key), None)
