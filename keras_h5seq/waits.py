@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import concurrent.futures
 import contextlib
 import contextvars
@@ -25,7 +26,9 @@ _POLL_SECONDS = 0.1
 # The events that cancel the waits of the present task.
 _stops: contextvars.ContextVar[tuple[threading.Event, ...]]
 _stops = contextvars.ContextVar("stops", default=())
-_is_exiting = False
+# As the program ends, the first is set before Python joins its threads, and the second after that.
+_pools_ending = threading.Event()
+_program_ending = threading.Event()
 # The two ends of the socket on which Python reports signals, and when it last reported Ctrl-C.
 _signal_sockets: list[socket.socket] = []
 _interrupted_at = -math.inf
@@ -46,7 +49,7 @@ class Wait:
         _note_interrupts()
         if _interrupted_at > self._began:
             raise Interrupted
-        is_left_behind = _is_exiting and threading.current_thread() is not threading.main_thread()
+        is_left_behind = _program_ending.is_set() and threading.current_thread().daemon
         is_stopped = any(stop.is_set() for stop in _stops.get())
         if is_left_behind or is_stopped:
             raise CancelledError("The data was closed while this thread was waiting for it.")
@@ -80,7 +83,7 @@ class ThreadPool(ThreadPoolExecutor):
     """Threads whose waits are cancelled along with those of whoever submitted the task."""
 
     def submit(self, function: Callable[..., T], /, *arguments: Any, **options: Any) -> Future[T]:
-        stops = _stops.get()
+        stops = (*_stops.get(), _pools_ending)
 
         def run() -> T:
             _stops.set(stops)
@@ -160,10 +163,6 @@ def _leave_the_parents_signals() -> None:
         _signal_sockets.pop().close()
 
 
-def _note_exit() -> None:
-    global _is_exiting
-    _is_exiting = True
-
-
-# The handlers of `atexit` would be too late: they run after Python has joined the pools' threads.
-threading._register_atexit(_note_exit)  # type: ignore[attr-defined]
+# The handlers of `atexit` run only after Python has joined the threads of the pools.
+threading._register_atexit(_pools_ending.set)  # type: ignore[attr-defined]
+atexit.register(_program_ending.set)

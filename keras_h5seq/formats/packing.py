@@ -40,7 +40,7 @@ class Unpack:
 
 def unpacking(attrs: Attrs, stored: np.dtype[Any], label: str) -> Unpack | None:
     """How to unpack `stored` values with those attributes; None if there is nothing to do."""
-    if stored.kind not in "iuf":
+    if not attrs or stored.kind not in "iuf":
         return None
     stored = stored.newbyteorder("=")
     scale = _one_number(attrs, "scale_factor", label)

@@ -93,14 +93,13 @@ def _aliases_among(files: list[File]) -> set[File]:
     Links to a file that is not among these all count, as do hard links in different folders: caches
     such as the Hub's store equal files only once.
     """
-    by_fingerprint = collections.defaultdict(list)
-    for file in dict.fromkeys(files):
-        by_fingerprint[file.fingerprint].append(file)
+    on_disk = [file for file in dict.fromkeys(files) if os.path.isabs(file.path)]
+    # On a mount, finding a file's identity takes requests, so only look-alikes are asked.
+    fingerprint_counts = collections.Counter(file.fingerprint for file in on_disk)
     by_identity = collections.defaultdict(list)
-    for alike in by_fingerprint.values():
-        for file in alike if len(alike) > 1 else ():
-            if os.path.isabs(file.path):
-                by_identity[file.identity].append(file)
+    for file in on_disk:
+        if fingerprint_counts[file.fingerprint] > 1:
+            by_identity[file.identity].append(file)
     aliases: set[File] = set()
     for names in by_identity.values():
         if len(names) > 1:
@@ -109,17 +108,20 @@ def _aliases_among(files: list[File]) -> set[File]:
 
 
 def _first_names(names: list[File]) -> set[File]:
-    """Of the names of one file, those that count."""
+    """Of the names of one file, those that count: the first in each folder, and real ones first."""
     hard_links = [file for file in names if not os.path.islink(file.path)]
-    kept: dict[str, File] = {}
-    for file in hard_links or names:
+    by_place: dict[str, File] = {}
+    for file in sorted(hard_links or names, key=_is_in_linked_folder):
         folder, name = os.path.split(file.path)
-        real_folder = os.path.realpath(folder)
-        place = real_folder if hard_links else os.path.join(real_folder, name)
-        earlier = kept.setdefault(place, file)
-        if folder == real_folder != os.path.dirname(earlier.path):  # which is in a linked folder
-            kept[place] = file
-    return set(kept.values())
+        place = os.path.realpath(folder)
+        if not hard_links:
+            place = os.path.join(place, name)
+        by_place.setdefault(place, file)
+    return set(by_place.values())
+
+
+def _is_in_linked_folder(file: File) -> bool:
+    return os.path.islink(os.path.dirname(file.path))
 
 
 def _files_at(

@@ -97,7 +97,8 @@ def find_datasets(request: ArrayRequest, manifest: Manifest) -> DatasetList:
     found = DatasetList(manifest.files, owners, keys, forms, locations, is_matched)
     if len(keys) > 1 and not request.stack and not all(map(is_self_contained, locations)):
         records = map(found.record, range(len(keys)))
-        require_no_index_beside_sources([each for each in records if isinstance(each, Dataset)])
+        datasets = [record for record in records if isinstance(record, Dataset)]
+        require_no_index_beside_sources(datasets)
     return found
 
 

@@ -53,6 +53,7 @@ def test_times_are_read_as_netcdf4_reads_them(tmp_path_factory, units, times):
         ("hours since 2020-01-01 00:00:00 0:00", "hours since 2020-01-01 04:00:00 0:00", 0),
         ("hours since 2020-01-01", "hours since 2019-12-31 22:00:00 -6:00", 0),
         ("fortnights since the flood", "fortnights since the flood", 4),
+        ("seconds", "seconds", 4),
     ],
 )
 def test_no_window_crosses_a_break_whatever_the_units(tmp_path_factory, first, second, start):
@@ -85,3 +86,13 @@ def test_nothing_is_said_of_steps_that_single_precision_cannot_hold(tmp_path):
     seconds = (1.6e9 + np.arange(8) * 30).astype("f4")  # which come in steps of 128
     halves = [("seconds since 1970-01-01", half) for half in np.split(seconds, 2)]
     assert len(windows_over(tmp_path, *halves)) == 7
+
+
+@pytest.mark.parametrize(
+    ("units", "first", "second"),
+    [("s", HOURS, HOURS), ("yyyymmdd", 20200128 + HOURS, 20200201 + HOURS)],
+)
+def test_clocks_that_start_again_and_dates_as_numbers_are_not_compared(
+    tmp_path, units, first, second
+):
+    assert len(windows_over(tmp_path, (units, first), (units, second))) == 7

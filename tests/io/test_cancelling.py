@@ -11,7 +11,7 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from helpers import assert_same, start_python, write
+from helpers import assert_same, run_python, start_python, write
 
 from benchmarks.server import Server
 from keras_h5seq import H5Array, H5Sequence
@@ -163,3 +163,25 @@ def test_closing_a_loader_ends_the_waits_of_its_threads(server, how):
     assert not closer.is_alive()
     assert not [name for name in names if name.startswith(("keras_h5seq_", "keras_h5seq preload"))]
     epochs.close()
+
+
+IN_A_THREAD = """
+    import threading
+    import numpy as np
+    from keras_h5seq import H5Sequence
+
+    def count_rows(batches):
+        threading.main_thread().join()
+        print(sum(len(x) for (x,) in batches))
+
+    if __name__ == "__main__":
+        loader = H5Sequence(x=np.arange(999), workers=2, use_multiprocessing=True)
+        batches = iter(loader)
+        next(batches)
+        threading.Thread(target=count_rows, args=(batches,)).start()
+"""
+
+
+@pytest.mark.once
+def test_a_thread_of_the_users_may_go_on_after_the_main_one(tmp_path):
+    assert run_python(tmp_path, IN_A_THREAD) == f"{999 - 32}\n"

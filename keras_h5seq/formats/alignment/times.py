@@ -67,12 +67,24 @@ def time_span(tree: Tree, key: str) -> TimeSpan | None:
     """The span of a variable, or of a group's variables; None if it has no time coordinate."""
     for scale in _coordinates_under(tree, key):
         units = " ".join(text_of(scale, "units").split())
-        if " since " in units.lower() and scale.ndim == 1 and scale.dtype.kind in "iuf":
+        if _counts_time(scale, units) and scale.ndim == 1 and scale.dtype.kind in "iuf":
             stored = scale[()]
             if unpack := packing.unpacking(scale.attrs, stored.dtype, tree.path):
                 stored = unpack(stored)
             return _span_of(stored, units, text_of(scale, "calendar").lower() or "standard")
     return None
+
+
+def _counts_time(scale: h5py.Dataset, units: str) -> bool:
+    """Whether a coordinate counts time in even steps. A date such as 20200131 does not."""
+    if _has_origin(units):
+        return True
+    is_time = "time" in str(scale.name).rpartition("/")[2].lower() or text_of(scale, "axis") == "T"
+    return is_time and units.isalpha() and "yy" not in units.lower()
+
+
+def _has_origin(units: str) -> bool:
+    return " since " in units.lower()
 
 
 def _span_of(stored: Array, units: str, calendar: str) -> TimeSpan | None:
@@ -148,6 +160,9 @@ def breaks(spans: Sequence[TimeSpan | None], joins: Container[int]) -> Iterator[
     gaps_by_scale = collections.defaultdict(list)
     for join, (before, after) in enumerate(itertools.pairwise(map(_on_one_scale, spans))):
         if not (before and after and join in joins and before.units == after.units):
+            continue
+        # With plain units, such as "s", each file may count from its own start.
+        if before.clock is None and not _has_origin(before.units) and after.first == before.first:
             continue
         gap = after.first - before.last
         step = max(before.longest_step, after.longest_step, key=abs)

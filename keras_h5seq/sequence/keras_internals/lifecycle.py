@@ -205,9 +205,9 @@ def require_sound_adapt(loader: Loader) -> None:
     if _VERSION >= (3, 16):
         return
     for frame in _keras_frames_behind(loader):
-        layer = _owner(frame) if frame.f_code.co_name == "adapt" else None
+        layer = _owner(frame)
         is_sound = _VERSION >= (3, 14) and isinstance(layer, keras.layers.Normalization)
-        if layer is not None and not is_sound:
+        if frame.f_code.co_name == "adapt" and not is_sound:
             raise RuntimeError(
                 f"In Keras {keras.__version__}, {type(layer).__name__}.adapt does not read all "
                 "the inputs of a loader, and only those. Upgrade to Keras 3.16, set Normalization "
