@@ -56,7 +56,7 @@ def test_a_kept_manifest_spares_all_but_the_changed_file(folder, tmp_path, opene
     [
         lambda data: data[:-9],
         lambda data: data.replace(b"2048", b"2056"),
-        lambda data: data.replace(b"manifest 4", b"manifest 9"),
+        lambda data: data.replace(b"manifest ", b"manifest 9"),
     ],
 )
 def test_a_manifest_that_is_not_understood_is_rebuilt(folder, tmp_path, opened, harm):

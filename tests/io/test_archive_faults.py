@@ -89,15 +89,16 @@ def test_links_give_their_targets_under_their_own_names(tmp_path, kind):
         "./README": (tarfile.SYMTYPE, "/nowhere"),
     }
     path = tar_of(tmp_path / f"a.{kind}", members, MODES[kind])
-    assert shards_in(f"tar://all::{path}") == [0, 0, 7, 7, 7]
+    assert shards_in(f"tar://all::{path}") == [0, 7, 7, 7]
+    assert shards_in(f"tar://all/1.h5::{path}") == [0]
     assert shards_in(f"tar://latest/*.h5::{path}") == [7]
     names = H5Array(f"tar://all/*.h5::{path}").names(r"(\d)\.h5")
-    assert names[::2].tolist() == list("01234")
+    assert names[::2].tolist() == list("0234")
 
 
 def test_hard_links_in_a_compressed_tar_take_no_pass_each(tmp_path, monkeypatch):
-    members = {f"{n}.h5": n for n in range(20)}
-    members |= {f"{n + 20}.h5": (tarfile.LNKTYPE, f"{n}.h5") for n in range(20)}
+    members = {f"{n}.blob": n for n in range(20)}
+    members |= {f"{n}.h5": (tarfile.LNKTYPE, f"{n % 20}.blob") for n in range(40)}
     path = tar_of(tmp_path / "a.tar.gz", members, "w:gz")
     rewinds = []
     rewind = gzip._GzipReader._rewind

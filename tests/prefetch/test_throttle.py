@@ -77,10 +77,10 @@ def rest_of_the_preload(monkeypatch):
     steps = itertools.count()
     load = LocalFile.load
 
-    def stalling_load(file, offsets, sizes, stop):
+    def stalling_load(file, offsets, sizes):
         if next(steps):
             may_go_on.wait(30)
-        load(file, offsets, sizes, stop)
+        load(file, offsets, sizes)
 
     monkeypatch.setattr(LocalFile, "load", stalling_load)
     return may_go_on
