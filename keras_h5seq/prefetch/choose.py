@@ -12,17 +12,14 @@ from keras_h5seq.io.file import File
 from keras_h5seq.io.mirrored import room_for_mirrors
 from keras_h5seq.io.range_reader import FileRanges
 from keras_h5seq.prefetch import budget, policy
-from keras_h5seq.prefetch.announcer import Announcer
 from keras_h5seq.prefetch.arrays import LoaderArrays
 from keras_h5seq.prefetch.groups import BatchGroups, group_size
 from keras_h5seq.prefetch.order import Grouping, ReadOrder
-from keras_h5seq.prefetch.policy import ArrayChoice, Decision, Way
-from keras_h5seq.prefetch.prefetch import Prefetch, RowPrefetch
+from keras_h5seq.prefetch.policy import ArrayChoice, Decision, Way, workload_of
+from keras_h5seq.prefetch.prefetch import Announcer, Prefetch, RowPrefetch
 from keras_h5seq.prefetch.preload import Preload, was_just_loaded
-from keras_h5seq.prefetch.reloader import Reloader
 from keras_h5seq.prefetch.slots import HeldArray, WindowMemory
-from keras_h5seq.prefetch.window import Course, ShuffleWindow
-from keras_h5seq.prefetch.workload import workload_of
+from keras_h5seq.prefetch.window import Course, Reloader, ShuffleWindow
 from keras_h5seq.readers.source import Source
 
 

@@ -17,7 +17,7 @@ from keras_h5seq.prefetch.arrays import LoaderArrays
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.prefetch.order import Grouping, ReadOrder
 from keras_h5seq.prefetch.prefetch import ENDLESS, ReadyBatch, RowPrefetch
-from keras_h5seq.prefetch.throttle import Throttle
+from keras_h5seq.prefetch.preload import Throttle
 
 # Smaller groups spend longer in Python, but stay in the processor's cache. With half of this, rows
 # of 3 KB came a sixth slower on one machine, and a tenth quicker on another.

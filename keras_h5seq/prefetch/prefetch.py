@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol
 
-from keras_h5seq.prefetch.announcer import Announcer
+import numpy as np
+
 from keras_h5seq.prefetch.context import BatchContext
-from keras_h5seq.prefetch.order import ReadOrder
+from keras_h5seq.prefetch.order import ReadOrder, requests_to
 from keras_h5seq.prefetch.preload import Preload
 from keras_h5seq.prefetch.slots import WindowMemory
 from keras_h5seq.prefetch.window import ShuffleWindow
+from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Source
 from keras_h5seq.rows import Array, Rows
 
@@ -21,6 +24,7 @@ ENDLESS = 2**62
 
 # A batch that has been read: its row numbers, and its values in each of the lazy arrays.
 ReadyBatch = tuple[Rows, tuple[Array, ...]]
+_BATCHES_AHEAD = 2
 
 
 class Prefetch(Protocol):
@@ -131,3 +135,27 @@ class RowPrefetch:
         if memory is None:
             return BatchContext(is_in_loop=True)
         return BatchContext(memory.rows_for(number), is_in_loop=True)
+
+
+class Announcer:
+    """Keeps a disk or a server busy with the bytes of the coming batches. It has no thread."""
+
+    def __init__(self, order: ReadOrder, sources: Sequence[Source], end: int) -> None:
+        self._order = order
+        self._sources = sources
+        self._end = end
+        self._announced_before = 0
+
+    def announce(self, arrays: Collection[Source], number: int) -> None:
+        """Announce what batch `number` and the next few need of these stored arrays."""
+        end = min(number + 1 + _BATCHES_AHEAD, self._end)
+        numbers = range(max(number, self._announced_before), end)
+        self._announced_before = end
+        if not numbers:
+            return
+        rows = np.concatenate([self._order.rows_of(coming) for coming in numbers])
+        # Damaged data is reported by the batch that reads it.
+        with contextlib.suppress(OSError, ValueError):
+            for stored, asked in requests_to(arrays, self._sources, Selection(rows)):
+                for file, offsets, sizes in stored.ranges(asked):
+                    file.expect(offsets, sizes)

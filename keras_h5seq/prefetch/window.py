@@ -8,16 +8,16 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 
 from keras_h5seq import machine, waits
 from keras_h5seq.io import pages
 from keras_h5seq.io.changes import require_unchanged
+from keras_h5seq.io.range_reader import FileRanges, load_ranges
 from keras_h5seq.prefetch import budget
 from keras_h5seq.prefetch.order import ReadOrder
-from keras_h5seq.prefetch.pace import Pace
-from keras_h5seq.prefetch.reloader import Reloader
 from keras_h5seq.prefetch.slots import WindowMemory
 from keras_h5seq.prefetch.stretch import Stretch
 from keras_h5seq.prefetch.threads import BackgroundThreads
@@ -31,6 +31,10 @@ _MOST_THREADS = 8
 # listed its rows. From there, the loop may go on as fast as the pass does.
 _HEAD_START = 0.05
 _SHARE_WHEN_LISTED = 0.15
+# How often a filling thread that waits for its loop asks whether that loop still exists.
+_CHECK_SECONDS = 0.1
+# The window streams this many times what a reload costs between one reload and the next.
+_STREAMED_PER_RELOAD = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -178,3 +182,84 @@ class ShuffleWindow:
 
 def _between(low: float, high: float, fraction: float) -> float:
     return low + (high - low) * fraction
+
+
+class Pace:
+    """Keeps a loop and the thread that fills its window in step. Stopping wakes both.
+
+    The filling thread waits for the loop to free slots. The loop waits for the pass to get on: one
+    that raced through all that is held would then stand still for most of a pass.
+
+    A position is a batch's number, with a fraction if the loop takes the batch in parts.
+
+    Args:
+        first: The batch at which the loop starts.
+        is_abandoned: Whether the loop has ended without closing its window.
+    """
+
+    def __init__(self, first: int, stop: threading.Event, is_abandoned: Callable[[], bool]) -> None:
+        self.loop_at = first
+        self._allowed_before: float = first
+        self._awaited_by_filler: int | None = None
+        self._stop = stop
+        self._is_abandoned = is_abandoned
+        self._condition = threading.Condition()
+
+    def arrive(self, position: float) -> None:
+        """Note that the loop has had everything before `position`, and wait until it may go on."""
+        with self._condition:
+            self.loop_at = max(self.loop_at, int(position))
+            if self._awaited_by_filler is not None and position >= self._awaited_by_filler:
+                self._condition.notify_all()
+            while position >= self._allowed_before and not self._stop.is_set():
+                self._condition.wait()
+
+    def allow_before(self, position: float) -> None:
+        """Let the loop take everything before `position`."""
+        with self._condition:
+            if position > self._allowed_before:
+                self._allowed_before = position
+                self._condition.notify_all()
+
+    def wait_for_loop(self, number: int) -> bool:
+        """Wait until the loop has had the batches before `number`. False if it never will."""
+        with self._condition:
+            self.allow_before(number)
+            self._awaited_by_filler = number
+            while self.loop_at < number and not self._stop.is_set():
+                was_woken = self._condition.wait(_CHECK_SECONDS)
+                if not was_woken and self._is_abandoned():
+                    return False
+            self._awaited_by_filler = None
+        return not self._stop.is_set()
+
+    def stop(self) -> None:
+        with self._condition:
+            self._stop.set()
+            self._condition.notify_all()
+
+
+class Reloader:
+    """Keeps small arrays, such as labels, in the page cache by loading them again and again.
+
+    Linux does not count reads through a map whose read-ahead is off as use of its pages. So a pass
+    over a file larger than memory pushes out even labels that every batch reads, and the loop then
+    waits for their pages one by one, from a disk that the pass keeps busy.
+
+    Ranges in remote files are left out, since loading one again would not touch its pages.
+    """
+
+    def __init__(self, ranges: Iterable[FileRanges]) -> None:
+        self._ranges = [
+            (file, offsets, sizes) for file, offsets, sizes in ranges if not file.is_remote
+        ]
+        cost = sum(file.request_bytes + sizes.sum().item() for file, _, sizes in self._ranges)
+        self._bytes_between_reloads = _STREAMED_PER_RELOAD * cost
+        self._bytes_since_reload = 0
+
+    def note_streamed(self, nbytes: int) -> None:
+        """Count bytes that the window has read, and reload the ranges if they are due."""
+        self._bytes_since_reload += nbytes
+        if self._bytes_since_reload >= self._bytes_between_reloads:
+            self._bytes_since_reload = 0
+            load_ranges(self._ranges)

@@ -16,6 +16,7 @@ from keras_h5seq import arguments, machine, notify
 from keras_h5seq.array.views.indexes import require_index_in_order
 from keras_h5seq.array.views.pad import Padded, require_room
 from keras_h5seq.index.paths import Files
+from keras_h5seq.names import counted
 from keras_h5seq.opening.request import CacheOption
 from keras_h5seq.order.members import Members, member_rows, pick
 from keras_h5seq.order.row_order import Bucketing, RowOrder
@@ -28,16 +29,16 @@ from keras_h5seq.sequence.core import (
     Loader,
     Progress,
     change,
+    core_of,
     default_hook,
     is_initialised,
     overrides,
     setting_of,
     view_of,
 )
-from keras_h5seq.sequence.describing import describe
-from keras_h5seq.sequence.keras_internals import lifecycle
-from keras_h5seq.sequence.keras_internals.backup import Backup
-from keras_h5seq.sequence.keras_internals.feed import KerasDataset
+from keras_h5seq.sequence.keras import call as lifecycle
+from keras_h5seq.sequence.keras.backup import Backup
+from keras_h5seq.sequence.keras.dataset import KerasDataset
 from keras_h5seq.sequence.parts import open_parts
 from keras_h5seq.sequence.resuming.state import restore, set_epoch, set_row_order, state_of
 from keras_h5seq.sequence.running_stats import Axis
@@ -642,3 +643,36 @@ def _validated(row_order: RowOrder, sources: Sources) -> RowOrder:
         "Lower `batch_size`, or read part of each sample with `select` or patches().",
     )
     return row_order
+
+
+def describe(loader: Loader) -> str:
+    core = core_of(loader)
+    facts = [
+        counted(loader.num_samples, "sample"),
+        f"{counted(len(loader), 'batch', 'batches')} of {loader.batch_size:,}",
+        *_kinds_of_view(core),
+        f"epoch {core.epoch:,}",
+        str(setting_of(loader)),
+    ]
+    stored = [f"{name}: {source.shape[1:]} {source.dtype}" for name, source in core.sources.named]
+    return f"<{type(loader).__name__}: {', '.join(facts)}; stored {', '.join(stored)}>"
+
+
+def _kinds_of_view(core: Core) -> list[str]:
+    row_order = core.row_order
+    if row_order.draw:
+        kinds = ["resampled"]
+    elif row_order.mix:
+        kinds = ["mixed"]
+    elif row_order.shuffle:
+        kinds = ["shuffled"]
+    else:
+        kinds = ["in order"]
+    if row_order.is_ordered:
+        kinds.append("with training=True" if core.is_training else "for scoring")
+    if row_order.bucketing:
+        kinds.append("bucketed")
+    if len(row_order.members) != core.sources.num_rows:
+        kinds.append(f"a subset of {core.sources.num_rows:,} rows")
+    kinds += [f"shard {index} of {count}" for index, count in row_order.shards]
+    return kinds

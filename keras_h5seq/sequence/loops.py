@@ -17,9 +17,8 @@ from keras_h5seq.sequence.core import (
     note_stopwatch,
     setting_of,
 )
+from keras_h5seq.sequence.epoch import Loop, Run, Steps, finish_epoch, prepare
 from keras_h5seq.sequence.resuming.state import fit_to_share
-from keras_h5seq.sequence.runs import Run
-from keras_h5seq.sequence.serving import Loop, Steps, finish_epoch, prepare
 
 # So many passes over one shuffle suggest that the user has forgotten to move on to the next epoch.
 _SUSPECT_PASSES = 3

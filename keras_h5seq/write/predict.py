@@ -15,9 +15,9 @@ from keras_h5seq.array.h5array import H5Array
 from keras_h5seq.rows import Array
 from keras_h5seq.sequence import nests
 from keras_h5seq.sequence.core import core_of, shortfall_of
+from keras_h5seq.sequence.epoch import finish_scoring, prepare
 from keras_h5seq.sequence.h5sequence import H5Sequence
-from keras_h5seq.sequence.keras_internals.classes import require_trained_classes
-from keras_h5seq.sequence.serving import finish_scoring, prepare
+from keras_h5seq.sequence.keras.classes import require_trained_classes
 from keras_h5seq.write import output
 
 

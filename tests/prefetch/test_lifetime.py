@@ -18,7 +18,7 @@ from models import classifier
 
 from keras_h5seq import H5Sequence, machine
 from keras_h5seq.readers.contiguous import Contiguous
-from keras_h5seq.sequence.keras_internals.feed import KerasDataset
+from keras_h5seq.sequence.keras.dataset import KerasDataset
 
 X = numbered(16_000, 64)
 Y = np.arange(len(X)) % 3

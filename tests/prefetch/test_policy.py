@@ -2,8 +2,7 @@
 
 import pytest
 
-from keras_h5seq.prefetch.policy import Room, Way, decide
-from keras_h5seq.prefetch.workload import Workload
+from keras_h5seq.prefetch.policy import Room, Way, Workload, decide
 
 GB = 10**9
 MACHINE = Room(free_memory=22 * GB, disk=50 * GB, window=3 * GB, ordered_window=GB // 4)

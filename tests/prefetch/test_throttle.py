@@ -6,8 +6,8 @@ import pytest
 
 from keras_h5seq import H5Sequence, system, write_h5
 from keras_h5seq.io.local import LocalFile
-from keras_h5seq.prefetch import throttle
-from keras_h5seq.prefetch.throttle import Throttle
+from keras_h5seq.prefetch import preload
+from keras_h5seq.prefetch.preload import Throttle
 from keras_h5seq.readers.contiguous import Contiguous
 
 MIB = 2**20
@@ -15,7 +15,7 @@ MIB = 2**20
 
 @pytest.fixture(autouse=True)
 def waits_do_not_time_out(monkeypatch):
-    monkeypatch.setattr(throttle, "_LONGEST_WAIT_SECONDS", 600)
+    monkeypatch.setattr(preload, "_LONGEST_WAIT_SECONDS", 600)
 
 
 def reader_of(gate, row_count):
@@ -52,7 +52,7 @@ def test_data_that_is_in_memory_holds_no_loop_back():
 
 
 def test_a_stalled_disk_holds_a_batch_back_only_for_a_while(monkeypatch):
-    monkeypatch.setattr(throttle, "_LONGEST_WAIT_SECONDS", 0.01)
+    monkeypatch.setattr(preload, "_LONGEST_WAIT_SECONDS", 0.01)
     assert has_ended(reader_of(overdrawn_by(10), 1))
 
 
@@ -66,7 +66,7 @@ def test_a_loop_that_outruns_a_cold_disk_goes_on_when_the_preload_ends(tmp_path,
 
 
 def test_the_first_step_of_a_stalled_disk_is_awaited_only_for_a_while(monkeypatch):
-    monkeypatch.setattr(throttle, "_LONGEST_WAIT_SECONDS", 0.01)
+    monkeypatch.setattr(preload, "_LONGEST_WAIT_SECONDS", 0.01)
     assert not Throttle().is_disk_busy()
 
 

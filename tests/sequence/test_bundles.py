@@ -9,7 +9,7 @@ from helpers import write
 from models import assert_same_weights, classifier
 
 from keras_h5seq import H5Sequence
-from keras_h5seq.sequence.keras_internals import bundles
+from keras_h5seq.sequence.keras import bundles
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(283, 4)).astype("float32")

@@ -14,7 +14,7 @@ import pytest
 from models import classifier, every_worker
 
 from keras_h5seq import H5Sequence, concatenate
-from keras_h5seq.sequence.keras_internals.demand import Demand
+from keras_h5seq.sequence.keras.bundles import Demand
 from keras_h5seq.sequence.timings import Timings
 from keras_h5seq.workers.job import Setting
 

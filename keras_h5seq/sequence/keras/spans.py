@@ -10,7 +10,7 @@ from keras_h5seq.order.row_order import RowOrder
 from keras_h5seq.order.span import Position, Share, Span
 from keras_h5seq.rows import round_up
 from keras_h5seq.sequence.core import Loader, core_of, view_of
-from keras_h5seq.sequence.keras_internals.lifecycle import Call
+from keras_h5seq.sequence.keras.call import Call
 from keras_h5seq.sequence.resuming.state import fit_to_share
 
 # Keras makes a list of an epoch's batch numbers, which takes about this much for each.

@@ -15,9 +15,12 @@ PyDataset, and warns.
 from __future__ import annotations
 
 import contextlib
+import gc
 import inspect
 import itertools
 import math
+import operator
+import sys
 import threading
 import traceback
 import weakref
@@ -30,7 +33,6 @@ import keras
 from keras_h5seq import notify
 from keras_h5seq.order.span import Share
 from keras_h5seq.sequence.core import Loader
-from keras_h5seq.sequence.keras_internals.stacks import innermost_frame
 from keras_h5seq.workers import child
 
 _VERSION = tuple(map(int, keras.__version__.split(".")[:2]))
@@ -327,3 +329,21 @@ def _uses(item: object, names: set[str]) -> bool:
             if code := getattr(function, "__code__", None):
                 found.update(code.co_names)
     return names <= found
+
+
+def innermost_frame(thread: int) -> FrameType | None:
+    """The frame that the thread with this id is running; None if the thread has ended.
+
+    On Python 3.11, garbage that is collected during `sys._current_frames` can freeze the whole
+    process (CPython's gh-106883). So the collector is off for that call.
+    """
+    if not gc.isenabled():
+        return sys._current_frames().get(thread)
+    # `map` makes the three calls with no bytecode between them. So no other thread can run, or
+    # fork, while the collector is off.
+    steps = (gc.disable, sys._current_frames, gc.enable)
+    _, frames, _ = map(operator.methodcaller("__call__"), steps)
+    frame: FrameType | None = frames.get(thread)
+    # `frames` includes this function's own frame. That cycle would keep every thread's call alive.
+    frames.clear()
+    return frame

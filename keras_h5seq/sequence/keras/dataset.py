@@ -7,8 +7,10 @@ import weakref
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_h5seq import waits
+from keras_h5seq.order.members import member_rows, take
 from keras_h5seq.order.row_order import RowOrder
 from keras_h5seq.order.span import Position, Span
 from keras_h5seq.sequence import seeds
@@ -23,22 +25,20 @@ from keras_h5seq.sequence.core import (
     view_of,
     warn_of_shortfall,
 )
-from keras_h5seq.sequence.keras_internals import classes
-from keras_h5seq.sequence.keras_internals.bundles import bundle_size, fed_in_bundles
-from keras_h5seq.sequence.keras_internals.demand import Demand
-from keras_h5seq.sequence.keras_internals.lifecycle import Call, is_resetting
-from keras_h5seq.sequence.keras_internals.probes import bucket_samples
-from keras_h5seq.sequence.keras_internals.repeats import warn_if_draws_repeat
-from keras_h5seq.sequence.keras_internals.spans import scoring_span, training_span, warn_about_call
-from keras_h5seq.sequence.runs import Run
-from keras_h5seq.sequence.serving import (
+from keras_h5seq.sequence.epoch import (
     Loop,
+    Run,
     Steps,
     finish_epoch,
     finish_scoring,
     prepare,
     take_without_prefetch,
 )
+from keras_h5seq.sequence.keras import classes
+from keras_h5seq.sequence.keras.bundles import Demand, bundle_size, fed_in_bundles
+from keras_h5seq.sequence.keras.call import Call, is_resetting
+from keras_h5seq.sequence.keras.repeats import warn_if_draws_repeat
+from keras_h5seq.sequence.keras.spans import scoring_span, training_span, warn_about_call
 
 
 class FitCounter:
@@ -236,3 +236,35 @@ class KerasDataset(keras.utils.PyDataset):
         if self._is_training:
             return training_span(self._loader, self._call)
         return scoring_span(self._ordered_view(), self._call)
+
+
+def bucket_samples(steps: Steps) -> list[Any]:
+    """Two batches that differ along every axis on which any two buckets do.
+
+    TensorFlow fixes each size on which the first two batches that it sees agree.
+    """
+    row_order = steps.span.row_order
+    assert row_order.buckets is not None
+    _, first_positions = np.unique(row_order.buckets.numbers, return_index=True)
+    batches = [_batch_of(row, steps) for row in take(row_order.members, first_positions).tolist()]
+    leaves = zip(*map(keras.tree.flatten, batches), strict=True)
+    smallest, largest = zip(*map(_extremes, leaves), strict=True)
+    return [keras.tree.pack_sequence_as(batches[0], list(side)) for side in (smallest, largest)]
+
+
+def _batch_of(row: int, steps: Steps) -> Any:
+    """A batch that holds only this row, padded as its bucket is in the whole view."""
+    row_order = steps.span.row_order
+    epoch = steps.span.start.epoch
+    chances = (member_rows(row_order.members, "bucket()") == row).astype(np.float64)
+    only_this_row = row_order.replace(shards=(), steps=1).resampled(chances)
+    span = Span(only_this_row, Position(epoch), length=1, per_epoch=1)
+    return Steps(view_of(steps.loader, only_this_row, epoch), span, is_for_keras=True).batch(0)
+
+
+def _extremes(arrays: tuple[Any, ...]) -> tuple[Any, Any]:
+    """Arrays with the smallest and the largest length that any of these has along each axis."""
+    if not isinstance(arrays[0], np.ndarray):
+        return arrays[0], arrays[-1]
+    shapes = np.array([array.shape for array in arrays])
+    return np.resize(arrays[0], shapes.min(axis=0)), np.resize(arrays[0], shapes.max(axis=0))

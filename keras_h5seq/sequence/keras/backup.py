@@ -20,8 +20,8 @@ import numpy as np
 from keras_h5seq.io import scratch
 from keras_h5seq.io.h5py_files import HDF5_ERRORS
 from keras_h5seq.sequence.core import Loader, core_of
-from keras_h5seq.sequence.keras_internals import lifecycle
-from keras_h5seq.sequence.keras_internals.feed import FitCounter
+from keras_h5seq.sequence.keras import call as lifecycle
+from keras_h5seq.sequence.keras.dataset import FitCounter
 
 VERSION = 1
 _ATTRIBUTE = "keras_h5seq_backup"

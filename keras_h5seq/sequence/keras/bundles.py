@@ -1,4 +1,4 @@
-"""Handing small batches to TensorFlow several at a time.
+"""Feeding TensorFlow: small batches go several at a time, and a thread of its own fetches them.
 
 TensorFlow calls into Python for each element of a dataset. That costs about 0.3 ms, which is a
 quarter of a small model's step. A bundle is several batches of one shape, stacked along a new first
@@ -8,6 +8,7 @@ axis. TensorFlow takes it in one call, and splits it into the same batches witho
 from __future__ import annotations
 
 import itertools
+import math
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -78,3 +79,40 @@ def _take(batches: Iterator[Batch], count: int) -> list[Batch]:
 
 def _shapes(batch: Batch) -> list[tuple[int, ...]]:
     return [array.shape for array in keras.tree.flatten(batch)]
+
+
+class Demand:
+    """What the model has asked for in the present epoch.
+
+    TensorFlow fetches batches ahead of the model. So a request that takes long holds nothing up,
+    unless the model has already begun the step that needs its answer.
+    """
+
+    def __init__(self) -> None:
+        self.begin_epoch()
+
+    def begin_epoch(self) -> None:
+        self._steps_begun = 0
+        self._latest_step_time = math.inf
+        self._is_bundled = False
+        self._first_of_bundle: int | None = None
+
+    def begin_steps(self, steps_begun: int) -> None:
+        """Note that the model begins a step, or several under `steps_per_execution`."""
+        self._latest_step_time = time.perf_counter()
+        self._steps_begun = steps_begun
+
+    def begin_bundle(self) -> None:
+        """Note that the next batches will reach TensorFlow together."""
+        self._is_bundled = True
+        self._first_of_bundle = None
+
+    def waits_since(self, step: int) -> float:
+        """The time since which the model has waited for this batch; infinity if it has not."""
+        if self._is_bundled:
+            if self._first_of_bundle is None:
+                self._first_of_bundle = step
+            step = self._first_of_bundle
+        if step < self._steps_begun:
+            return self._latest_step_time
+        return math.inf
