@@ -52,7 +52,7 @@ def make_loader(
         if _is_text(part) or _is_ragged(part):
             keys.append(store(part, name))
         else:
-            keys.append(nests.built(store, part, name))
+            keys.append(nests.build(store, part, name))
     path = write_h5(Path(directory, f"{uuid.uuid4().hex}.h5"), arrays)
 
     def padded_if_ragged(key: str) -> H5Array | str:
@@ -81,7 +81,7 @@ def assert_matches_arrays(loader: H5Sequence, x: Any, y: Any = None) -> None:
     That is the loader's `ordered()` view, after `preprocess`. Floats may differ by rounding.
     """
     __tracebackhide__ = True
-    parts = [nests.built(in_memory, part, name) for name, part in _given(x, y).items()]
+    parts = [nests.build(in_memory, part, name) for name, part in _given(x, y).items()]
     expected = dict(nests.batch_leaves(parts))
     view = loader.ordered()
     for name, values in expected.items():

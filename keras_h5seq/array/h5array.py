@@ -18,7 +18,7 @@ from keras_h5seq.array.numpy_functions import called_eagerly, ufunc_called_eager
 from keras_h5seq.array.stored import open_stored
 from keras_h5seq.array.views import labels
 from keras_h5seq.array.views.concatenate import Concatenated
-from keras_h5seq.array.views.elementwise import Cast, Elementwise, operated
+from keras_h5seq.array.views.elementwise import Cast, Elementwise, apply_operator
 from keras_h5seq.array.views.encode import encoded
 from keras_h5seq.array.views.images import images
 from keras_h5seq.array.views.indexes import require_index_in_order
@@ -59,7 +59,7 @@ def _operator(ufunc: np.ufunc, is_reflected: bool = False) -> Any:
             if ufunc in (np.equal, np.not_equal):
                 return NotImplemented  # identity, so that arrays can be kept in lists and dicts
             other = other._lazy
-        lazy = operated(ufunc, self._lazy, other, is_reflected)
+        lazy = apply_operator(ufunc, self._lazy, other, is_reflected)
         if lazy is None:
             return NotImplemented
         return array_of(lazy)

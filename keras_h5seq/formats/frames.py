@@ -11,8 +11,8 @@ from keras_h5seq.formats.part import Part, ReadOptions
 from keras_h5seq.index.dataset import Group
 from keras_h5seq.index.manifest import ScannedFile
 from keras_h5seq.names import listing
-from keras_h5seq.readers.choose import readers_for
 from keras_h5seq.readers.composed import Derived, join
+from keras_h5seq.readers.layouts import readers_for
 from keras_h5seq.readers.source import Source
 
 

@@ -8,8 +8,8 @@ from keras_h5seq.formats.dense import sample_axis
 from keras_h5seq.formats.part import Part, ReadOptions
 from keras_h5seq.index.dataset import Dataset, Group, axis_first, holds_references
 from keras_h5seq.index.manifest import ScannedFile
-from keras_h5seq.readers.choose import readers_for
 from keras_h5seq.readers.composed import Constant
+from keras_h5seq.readers.layouts import readers_for
 
 _DTYPES = {
     **{"double": "f8", "single": "f4", "logical": "u1", "char": "u2"},

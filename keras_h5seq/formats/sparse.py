@@ -20,8 +20,8 @@ from keras_h5seq.index.manifest import ScannedFile
 from keras_h5seq.index.queries import MetadataQuery
 from keras_h5seq.index.tree import Tree, is_own_dataset
 from keras_h5seq.names import as_text
-from keras_h5seq.readers.choose import readers_for
 from keras_h5seq.readers.composed import ArraySource, Derived, join
+from keras_h5seq.readers.layouts import readers_for
 from keras_h5seq.readers.source import Source, files_of
 from keras_h5seq.readers.sparse import Sparse
 from keras_h5seq.rows import Array

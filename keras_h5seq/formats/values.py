@@ -10,8 +10,8 @@ import numpy as np
 from keras_h5seq import machine
 from keras_h5seq.index.manifest import ScannedFile
 from keras_h5seq.names import decoded
-from keras_h5seq.readers.choose import readers_for
 from keras_h5seq.readers.composed import Derived, join
+from keras_h5seq.readers.layouts import readers_for
 from keras_h5seq.readers.source import Source
 from keras_h5seq.rows import Array, as_rows, objects
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from keras_h5seq.cache.choose import with_copies
 from keras_h5seq.cache.config import CacheConfig
+from keras_h5seq.cache.layers import with_copies
 from keras_h5seq.formats.alignment import genes
 from keras_h5seq.formats.alignment.axes import Alignment
 from keras_h5seq.formats.part import ReadOptions

@@ -7,9 +7,9 @@ import functools
 import itertools
 
 from keras_h5seq import notify
-from keras_h5seq.formats.choose import part_of
 from keras_h5seq.formats.joining import joined
 from keras_h5seq.formats.part import Part, ReadOptions
+from keras_h5seq.formats.tables import part_of
 from keras_h5seq.index.manifest import Manifest
 from keras_h5seq.io.changes import RowGroup
 from keras_h5seq.io.file import File

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import os
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,7 +60,6 @@ class RowOrder:
         steps: The batches in an epoch, cut from an endless chain of passes; None for one pass.
         shards: Each (index, count) that was applied, in turn.
         is_ordered: Whether this is `ordered()`, whose shards are a fixed partition.
-        name: Equal for copies of this object in other processes, and for no other.
     """
 
     members: Members
@@ -77,13 +75,12 @@ class RowOrder:
     bucketing: Bucketing | None = None
     mix: Mix | None = None
     recut: Recut | None = None
-    name: bytes = dataclasses.field(default_factory=lambda: os.urandom(12))
     permutations: PermutationCache = dataclasses.field(default_factory=PermutationCache, repr=False)
 
     def replace(self, **changes: Any) -> RowOrder:
-        """A row order with these changes. It has a new name, and a recut only if given one."""
+        """A row order with these changes. It has a recut only if it is given one."""
         changes.setdefault("recut", None)
-        return dataclasses.replace(self, name=os.urandom(12), **changes)
+        return dataclasses.replace(self, **changes)
 
     def without_recut(self) -> RowOrder:
         """The same rows, cut into batches from the top of the epoch again."""

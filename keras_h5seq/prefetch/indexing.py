@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import os
 import threading
 import time
 import weakref
+from collections.abc import Hashable
+from typing import Any
 
 from keras_h5seq.prefetch.arrays import LoaderArrays
-from keras_h5seq.prefetch.choose import prefetch_for
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.prefetch.order import ReadOrder
 from keras_h5seq.prefetch.prefetch import Prefetch
-from keras_h5seq.prefetch.window import Course
+from keras_h5seq.prefetch.survey import prefetch_for
+from keras_h5seq.prefetch.window import Schedule
 
 # Indexing counts as a loop once this many batches have each followed the one before.
 _LEAST_STREAK = 3
@@ -21,6 +24,31 @@ _LEAST_STREAK = 3
 _LONGEST_JUMP = 16
 # Such a loop ends with its epoch's last batch, or when it has asked for nothing for this long.
 IDLE_SECONDS = 30
+# Training, validation and a callback's views may be indexed in turns.
+_MOST_VIEWS_INDEXED = 4
+
+
+class IndexedViews(dict[Hashable, "IndexingLoop"]):
+    """The loops of the views that were indexed last. A copy in another process starts empty."""
+
+    def __init__(self) -> None:
+        self._process = os.getpid()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return IndexedViews, ()
+
+    def loop_of(self, view: Hashable) -> IndexingLoop | None:
+        if self._process != os.getpid():  # a thread of the parent may have held a loop's lock
+            self._process = os.getpid()
+            self.clear()
+        return self.get(view)
+
+    def begin_loop(self, view: Hashable, arrays: LoaderArrays, order: ReadOrder) -> IndexingLoop:
+        loop = self.setdefault(view, IndexingLoop(arrays, order))
+        for oldest in list(self)[:-_MOST_VIEWS_INDEXED]:
+            if dropped := self.pop(oldest, None):
+                dropped.close()
+        return loop
 
 
 class IndexingLoop:
@@ -106,8 +134,8 @@ class IndexingLoop:
         if order.is_random:
             self._arrays.prepare_copies(order)
         is_abandoned = functools.partial(_is_gone_or_idle, weakref.ref(self))
-        course = Course(order, range(number, order.end_of_epoch(number)), 0, is_abandoned)
-        self._prefetch = prefetch_for(self._arrays, course, may_group=False)
+        schedule = Schedule(order, range(number, order.end_of_epoch(number)), 0, is_abandoned)
+        self._prefetch = prefetch_for(self._arrays, schedule, may_group=False)
         self._prefetch.start()
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 import numpy as np
 
@@ -18,7 +18,6 @@ class ReadOrder:
     """An endless sequence of batches, numbered on from epoch to epoch.
 
     Attributes:
-        name: Equal for the same order, in any process.
         rows: From an epoch and the indices of some of its batches to the rows of each.
         per_epoch: The batches that this process takes in an epoch.
         per_pass: The batches that it takes to go through the loader's rows once.
@@ -29,7 +28,6 @@ class ReadOrder:
         processes: How many shards or processes divide each epoch's rows among them.
     """
 
-    name: Hashable
     rows: Callable[[int, range], list[Rows]]
     per_epoch: int
     per_pass: int

@@ -38,7 +38,7 @@ _STREAMED_PER_RELOAD = 16
 
 
 @dataclasses.dataclass(frozen=True)
-class Course:
+class Schedule:
     """What the loop of a window will do.
 
     Attributes:
@@ -67,7 +67,7 @@ class ShuffleWindow:
         self,
         memory: WindowMemory,
         sources: Sequence[Source],
-        course: Course,
+        schedule: Schedule,
         reloader: Reloader,
         *,
         is_in_order: bool,
@@ -78,9 +78,9 @@ class ShuffleWindow:
         self.was_closed = False
         self.threads = BackgroundThreads("shuffle window")
         self._sources = sources
-        self._course = course
+        self._schedule = schedule
         self._reloader = reloader
-        self._pace = Pace(course.batches.start, self.threads.stop, course.is_abandoned)
+        self._pace = Pace(schedule.batches.start, self.threads.stop, schedule.is_abandoned)
         self._files = [file for table in memory.tables for file in table.array.stored.files]
         self._thread_count = min(max(machine.usable_cores(), _LEAST_THREADS), _MOST_THREADS)
 
@@ -89,13 +89,13 @@ class ShuffleWindow:
         return not self.threads.stop.is_set()
 
     def start(self) -> None:
-        first = self._course.batches.start
+        first = self._schedule.batches.start
         self._pace.allow_before(first + _HEAD_START * (self.memory.first - first))
         self.threads.start(self._fill, self._free)
 
     def leads_to(self, number: int) -> bool:
         """Whether a loop that goes on from this batch would be served from here."""
-        reach = min(self._course.batches.stop, self.memory.end + self.memory.capacity)
+        reach = min(self._schedule.batches.stop, self.memory.end + self.memory.capacity)
         return self.is_filling and self._pace.loop_at <= number < reach
 
     def advance(self, position: float) -> None:
@@ -114,10 +114,10 @@ class ShuffleWindow:
     def _fill(self) -> None:
         memory = self.memory
         # A stretch leaves some slots spare, so that its pass can end before the loop needs it.
-        spare = max(self._course.depth + 1, memory.capacity // 64)
+        spare = max(self._schedule.depth + 1, memory.capacity // 64)
         length = memory.capacity - min(spare, memory.capacity // 4)
-        end = self._course.batches.stop
-        being_served = range(self._course.batches.start, memory.first)
+        end = self._schedule.batches.stop
+        being_served = range(self._schedule.batches.start, memory.first)
         with waits.ThreadPool(self._thread_count, "keras_h5seq shuffle window") as pool:
             for turn, first in enumerate(range(memory.first, end, length)):
                 batches = range(first, min(first + length, end))
@@ -140,7 +140,7 @@ class ShuffleWindow:
         def let_loop_reach(share: float) -> None:
             self._pace.allow_before(being_served.start + share * len(being_served))
 
-        stretch = Stretch(self.memory, self._course.order, self._sources, batches)
+        stretch = Stretch(self.memory, self._schedule.order, self._sources, batches)
         for done, number in enumerate(batches):
             if not self.is_filling:
                 return False

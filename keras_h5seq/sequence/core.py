@@ -13,10 +13,11 @@ from keras_h5seq.names import counted
 from keras_h5seq.order.members import Members
 from keras_h5seq.order.row_order import RowOrder
 from keras_h5seq.order.span import Position
+from keras_h5seq.prefetch.prefetch import Prefetch
 from keras_h5seq.properties import cached_property
 from keras_h5seq.sequence.sources import Sources
 from keras_h5seq.sequence.timings import Stopwatch
-from keras_h5seq.workers.job import Setting
+from keras_h5seq.workers.job import Workers
 from keras_h5seq.workers.manager import WorkerManager
 
 L = TypeVar("L", bound="Loader")
@@ -61,6 +62,8 @@ class Core:
         first_drawn_seed: Under `seed=None`, the seed that was drawn as the loader was made.
         held_out: On the training side of a split by position, the rows of the other side.
         stopwatch: That of the latest training epoch, or else of the latest loop.
+        prefetch: In a frozen view, what reads its rows ahead. Any other loader has none.
+        read_seconds: In a frozen view, how long the rows of each batch took to read, by its index.
     """
 
     manager: WorkerManager  # first, and so dropped first: workers end before their files go
@@ -71,6 +74,8 @@ class Core:
     first_drawn_seed: int | None = None
     held_out: Members | None = None
     stopwatch: Stopwatch | None = None
+    prefetch: Prefetch | None = None
+    read_seconds: dict[int, float] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.row_order.require_reachable(self.epoch)
@@ -85,23 +90,25 @@ class Core:
         return self.progress.position.epoch
 
 
-class _Unset:
-    """Stands in for an attribute that `H5Sequence.__init__` sets, and says that it has not run."""
-
-    def __get__(self, loader: object, owner: type) -> Any:
-        if loader is None:
-            return self
-        raise TypeError(f"{owner.__name__}.__init__ must call super().__init__(...) first.")
-
-
-_UNSET: Any = _Unset()
-
-
 class Loader(keras.utils.PyDataset):
     """The base of `H5Sequence`. The modules that it imports know a loader by this type."""
 
-    _core: Core = _UNSET
-    _workers: Any = _UNSET
+    # A frozen view shares the `__dict__` of its loader, and keeps its own state in this slot.
+    __slots__ = ("_frozen_core",)
+    _frozen_core: Core
+
+    @property
+    def _core(self) -> Core:
+        core: Core | None = getattr(self, "_frozen_core", None) or self.__dict__.get("_core")
+        if core is None:
+            raise TypeError(
+                f"{type(self).__name__}.__init__ must call super().__init__(...) first."
+            )
+        return core
+
+    @_core.setter
+    def _core(self, core: Core) -> None:
+        self.__dict__["_core"] = core
 
 
 def is_initialised(loader: Loader) -> bool:
@@ -113,8 +120,8 @@ def core_of(loader: Loader) -> Core:
 
 
 def change(loader: Loader, **changes: Any) -> None:
-    """Replace some fields of the loader's `Core`."""
-    loader._core = dataclasses.replace(loader._core, **changes)
+    """Replace some fields of the loader's `Core`. Through a frozen view, it changes the loader."""
+    loader._core = dataclasses.replace(vars(loader)["_core"], **changes)
 
 
 def note_progress(loader: Loader, **changes: Any) -> None:
@@ -136,8 +143,39 @@ def view_of(loader: L, row_order: RowOrder, epoch: int | None = None, **changes:
     view.__dict__.update(vars(loader))
     if epoch is None:
         epoch = loader._core.epoch
-    change(view, row_order=row_order, progress=Progress(Position(epoch)), stopwatch=None, **changes)
+    view._core = dataclasses.replace(
+        loader._core,
+        row_order=row_order,
+        progress=Progress(Position(epoch)),
+        stopwatch=None,
+        prefetch=None,
+        **changes,
+    )
     return view
+
+
+def frozen_view(loader: L, epoch: int, row_order: RowOrder, prefetch: Prefetch) -> L:
+    """The loader, held in one epoch of one row order, whatever is set on it meanwhile.
+
+    The attributes of a subclass are the loader's own, so a change on either side shows on both.
+    """
+    view: L = object.__new__(_without_finalizer(type(loader)))
+    view.__dict__ = loader.__dict__
+    view._frozen_core = dataclasses.replace(
+        loader._core,
+        row_order=row_order,
+        progress=Progress(Position(epoch)),
+        prefetch=prefetch,
+        read_seconds={},
+    )
+    return view
+
+
+def _without_finalizer(kind: type) -> type:
+    """`kind`, or a subclass whose `__del__` leaves alone the files that the loader still needs."""
+    if not hasattr(kind, "__del__"):
+        return kind
+    return type(kind.__name__, (kind,), {"__del__": lambda self: None})
 
 
 def unsharded(loader: L) -> L:
@@ -164,18 +202,18 @@ def has_hooks(loader: Loader) -> bool:
     return overrides(loader, "preprocess") or overrides(loader, "__getitem__")
 
 
-def setting_of(loader: Loader) -> Setting:
-    """The workers that the loader asks for now, checked. Users may set them at any time."""
-    count = loader._workers
+def validate_workers(count: Any, use_multiprocessing: Any, max_queue_size: Any) -> Workers:
     if not isinstance(count, str):
         count = arguments.integer("workers", count, minimum=0)
     elif count != "auto":
         raise ValueError(f"`workers` must be a number or 'auto', but got {count!r}.")
-    return Setting(
-        count,
-        bool(loader.use_multiprocessing),
-        arguments.integer("max_queue_size", loader.max_queue_size, minimum=1),
-    )
+    depth = arguments.integer("max_queue_size", max_queue_size, minimum=1)
+    return Workers(count, bool(use_multiprocessing), depth)
+
+
+def workers_of(loader: Loader) -> Workers:
+    """The workers that the loader asks for now. Users may set them at any time."""
+    return validate_workers(loader._workers, loader.use_multiprocessing, loader.max_queue_size)
 
 
 def shortfall_of(ordered: Loader) -> str | None:

@@ -1,9 +1,7 @@
-"""Running one loop over a loader on its workers."""
+"""Serving one epoch: its batches, and the loop that hands them out and reads ahead."""
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
 import math
 import sys
 import threading
@@ -16,17 +14,17 @@ import keras
 
 from keras_h5seq import notify
 from keras_h5seq.order.span import Span
-from keras_h5seq.prefetch.choose import prefetch_for
 from keras_h5seq.prefetch.order import ReadOrder
 from keras_h5seq.prefetch.prefetch import ENDLESS, Prefetch, RowPrefetch
-from keras_h5seq.prefetch.window import Course
+from keras_h5seq.prefetch.survey import prefetch_for
+from keras_h5seq.prefetch.window import Schedule
 from keras_h5seq.sequence import batches
-from keras_h5seq.sequence.core import Loader, core_of, has_hooks, overrides, setting_of, view_of
+from keras_h5seq.sequence.core import Loader, core_of, frozen_view, has_hooks, overrides, workers_of
 from keras_h5seq.sequence.sources import Sources, read_order_of
-from keras_h5seq.sequence.timings import Stopwatch, read_clock
+from keras_h5seq.sequence.timings import Stopwatch
 from keras_h5seq.workers.ahead import ReadAhead
 from keras_h5seq.workers.failures import add_note
-from keras_h5seq.workers.job import Setting
+from keras_h5seq.workers.job import Workers
 
 _ROWS_NAMED = 256
 
@@ -45,21 +43,19 @@ class Run:
         loops: float = math.inf,
         is_abandoned: Callable[[], bool] = lambda: False,
     ) -> None:
-        sources.join_arrays()
         self.is_closed = False
         self._arrays = sources.arrays
-        self._registry = sources.registry
         self._loops_left = loops
         self._is_abandoned = is_abandoned
         self._prefetch: Prefetch | None = None
-        self._setting: Setting | None = None
+        self._workers: Workers | None = None
         self._lock = threading.RLock()
 
-    def next_loop(self, order: ReadOrder, first: int, setting: Setting) -> Prefetch | None:
+    def next_loop(self, order: ReadOrder, first: int, workers: Workers) -> Prefetch | None:
         """Count one more loop. Returns the prefetch of the loop before, if that can go on."""
         self._loops_left -= 1
         prefetch = self._prefetch
-        if prefetch is None or (prefetch.order, self._setting) != (order, setting):
+        if prefetch is None or (prefetch.order, self._workers) != (order, workers):
             return None
         return prefetch if prefetch.leads_to(first) else None
 
@@ -68,20 +64,20 @@ class Run:
         return self._replace_with(RowPrefetch(order))
 
     def new_prefetch(
-        self, order: ReadOrder, batches: range, setting: Setting, *, is_bucketed: bool
+        self, order: ReadOrder, batches: range, workers: Workers, *, is_bucketed: bool
     ) -> Prefetch:
         """For a loop that has `batches` yet to take. The caller starts it."""
         self.hold_off(order)  # which frees the memory of the one before
         end = batches.stop
         if order.is_random:  # only a shuffled order is sure to be followed into the next epoch
             end = int(min(ENDLESS, end + max(0, self._loops_left) * order.per_epoch))
-        depth = 0 if setting.is_alone else setting.depth
-        course = Course(order, range(batches.start, end), depth, self._is_abandoned)
+        depth = 0 if workers.is_alone else workers.depth
+        schedule = Schedule(order, range(batches.start, end), depth, self._is_abandoned)
         # Each bucket's batches have a padding of their own.
-        may_group = not is_bucketed and not setting.has_processes
-        may_fork = setting.count == "auto"
-        prefetch = prefetch_for(self._arrays, course, may_group=may_group, may_fork=may_fork)
-        self._setting = setting
+        may_group = not is_bucketed and not workers.has_processes
+        may_fork = workers.count == "auto"
+        prefetch = prefetch_for(self._arrays, schedule, may_group=may_group, may_fork=may_fork)
+        self._workers = workers
         return self._replace_with(prefetch)
 
     def close(self) -> None:
@@ -96,61 +92,66 @@ class Run:
                 prefetch.close()
             else:
                 self._prefetch = prefetch
-                self._registry.add(prefetch)
         return prefetch
 
     def _drop_prefetch(self) -> None:
         prefetch = self._prefetch
         self._prefetch = None
         if prefetch:
-            self._registry.remove(prefetch)
             prefetch.close()
 
 
-@dataclasses.dataclass
-class Steps:
-    """The workers' job: the batch for each step of a span.
+class EpochBatches:
+    """The workers' job: the batch for each step of a span, from a frozen view of the loader.
 
-    Attributes:
-        prefetch: The loop's prefetch, which goes with the job to worker processes.
+    Nothing is read ahead until a loop gives it a prefetch.
     """
 
-    loader: Loader
-    span: Span
-    is_for_keras: bool = False
-    prefetch: Prefetch | None = None
+    def __init__(self, loader: Loader, span: Span, *, is_for_keras: bool = False) -> None:
+        self.loader = loader
+        self.span = span
+        self._is_for_keras = is_for_keras
+        core_of(loader).sources.join_arrays()
+        self.read_through(RowPrefetch(read_order_of(span.row_order, span)))
+
+    def read_through(self, prefetch: Prefetch) -> None:
+        """Have the batches from now on use this prefetch."""
+        span = self.span
+        self._prefetch = prefetch
+        # Under `fit(steps_per_epoch=)`, a span may run on into the loader's next epoch.
+        last_epoch, _ = span.place(max(0, span.length - 1))
+        self._views = {
+            epoch: frozen_view(self.loader, epoch, span.row_order, prefetch)
+            for epoch in range(span.start.epoch, last_epoch + 1)
+        }
 
     def __len__(self) -> int:
         return self.span.length
 
     def __call__(self, step: int) -> tuple[Any, float, float]:
         """The batch for one step, the seconds of reading it, and the seconds of all the rest."""
-        read_before = read_clock.seconds
+        epoch, index = self.span.place(step)
+        view = self._views[epoch]
+        core = core_of(view)
         began = time.perf_counter()
-        batch = self.batch(step)
-        seconds = time.perf_counter() - began
-        reading = read_clock.seconds - read_before
-        return batch, reading, seconds - reading
-
-    def batch(self, step: int) -> Any:
-        """The batch for one step."""
         try:
-            batch = self._make(*self.span.place(step))
-            if self.is_for_keras and overrides(self.loader, "__getitem__"):
-                batches.require_numbers(batch, core_of(self.loader).sources.label)
+            batch = view[index]
+            if self._is_for_keras and overrides(view, "__getitem__"):
+                batches.require_numbers(batch, core.sources.label)
         except Exception as error:
             add_note(error, f"Raised in making {self.describe(step)}.")
             raise
-        return batch
+        seconds = time.perf_counter() - began
+        reading = min(seconds, core.read_seconds.pop(index, 0))
+        return batch, reading, seconds - reading
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "floatx": keras.config.floatx()}
+        return {**vars(self), "_views": None, "floatx": keras.config.floatx()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         keras.config.set_floatx(state.pop("floatx"))  # a new process starts with Keras's default
         vars(self).update(state)
-        if self.prefetch:
-            core_of(self.loader).sources.registry.add(self.prefetch)
+        self.read_through(self._prefetch)
 
     def describe(self, step: int) -> str:
         """A step's batch and its rows, for a message."""
@@ -181,30 +182,9 @@ class Steps:
             return "spawn"
         return None
 
-    def _make(self, epoch: int, index: int) -> Any:
-        """`loader[index]`, in that epoch and with the span's row order.
-
-        A callback may change either on the loader, even while the batch is being made. The batch
-        then comes from a view that keeps them.
-        """
-        if self._is_current(epoch):
-            try:
-                batch = self.loader[index]
-            except Exception:
-                if self._is_current(epoch):
-                    raise
-            else:
-                if self._is_current(epoch):
-                    return batch
-        return view_of(self.loader, self.span.row_order, epoch)[index]
-
-    def _is_current(self, epoch: int) -> bool:
-        core = core_of(self.loader)
-        return core.row_order is self.span.row_order and core.epoch == epoch
-
 
 class Loop:
-    """Hands out the batches of `steps`. It starts its workers, then its prefetch, and closes both.
+    """Hands out the batches of `job`. It starts its workers, then its prefetch, and closes both.
 
     Args:
         is_whole: Whether the loop is sure to go on for long, so that reading ahead starts at once.
@@ -216,19 +196,19 @@ class Loop:
 
     def __init__(
         self,
-        steps: Steps,
+        job: EpochBatches,
         is_whole: bool,
         run: Run | None = None,
         waits_since: Callable[[int], float] | None = None,
     ) -> None:
-        core = core_of(steps.loader)
-        span = steps.span
-        self._steps = steps
+        core = core_of(job.loader)
+        span = job.span
+        self._job = job
         self._sources = core.sources
-        self._setting = setting_of(steps.loader)
-        self.stopwatch = Stopwatch(self._setting, is_training=run is not None)
+        self._workers = workers_of(job.loader)
+        self.stopwatch = Stopwatch(self._workers, is_training=run is not None)
         self._waits_since = waits_since
-        self._has_hooks = has_hooks(steps.loader)
+        self._has_hooks = has_hooks(job.loader)
         self._order = read_order_of(span.row_order, span)
         steps_taken = span.start.batches // span.share.count
         self._first = span.start.epoch * self._order.per_epoch + steps_taken
@@ -239,29 +219,30 @@ class Loop:
         # The step at which a loop that might have been a glance starts to read ahead.
         self._first_step_ahead: int | None = None
 
-        prefetch = self._run.next_loop(self._order, self._first, self._setting)
+        prefetch = self._run.next_loop(self._order, self._first, self._workers)
         is_new = prefetch is None
         if prefetch is None and is_whole and span.length > 0:
             prefetch = self._new_prefetch(0)
         elif prefetch is None:
             prefetch = self._run.hold_off(self._order)
             self._first_step_ahead = core.sources.arrays.batches_in_a_glance(self._order)
-        self._prefetch = steps.prefetch = prefetch
+        self._prefetch = prefetch
+        job.read_through(prefetch)
         try:
-            self._ahead = ReadAhead(core.manager, steps, self._setting, core.is_training)
+            self._ahead = ReadAhead(core.manager, job, self._workers, core.is_training)
         except BaseException:
             self._run.close()
             raise
-        self._depth = self._setting.depth if self._ahead.has_workers else 0
+        self._depth = self._workers.depth if self._ahead.has_workers else 0
         self._has_processes = self._ahead.has_processes
         is_alone = not self._ahead.has_workers
-        self._needs_no_loader = is_alone and core.sources.is_numeric and not steps.runs_user_code()
+        self._needs_no_loader = is_alone and core.sources.is_numeric and not job.runs_user_code()
         if is_new:
             prefetch.start()
         # The consumer has waited for the workers to start, and for `workers="auto"` to choose.
         self.stopwatch.latest = time.perf_counter()
         self.stopwatch.waiting = self.stopwatch.latest - self.stopwatch.began
-        self.stopwatch.workers = self._ahead.setting
+        self.stopwatch.workers = self._ahead.workers
 
     def take(self, step: int) -> Any:
         """The batch for one step."""
@@ -293,7 +274,7 @@ class Loop:
             return
         if not self._is_closed:
             self.stopwatch.latest = time.perf_counter()
-            self.stopwatch.workers = self._ahead.setting
+            self.stopwatch.workers = self._ahead.workers
         self._is_closed = True
         self._ahead.close()
         self._finalizer()
@@ -309,10 +290,10 @@ class Loop:
             stopwatch.waiting += now - began
 
     def _new_prefetch(self, step: int) -> Prefetch:
-        span = self._steps.span
+        span = self._job.span
         numbers = range(self._first + step, self._first + span.length)
         is_bucketed = span.row_order.bucketing is not None
-        return self._run.new_prefetch(self._order, numbers, self._setting, is_bucketed=is_bucketed)
+        return self._run.new_prefetch(self._order, numbers, self._workers, is_bucketed=is_bucketed)
 
     def _renew_prefetch(self, step: int) -> None:
         if self._is_closed:
@@ -322,17 +303,10 @@ class Loop:
         self._first_step_ahead = None
         if self._run.is_closed:  # `epochs()` was dropped, but not the batches that it gave
             self._run = self._own_run
-        self._prefetch = self._steps.prefetch = self._new_prefetch(step)
+        self._prefetch = self._new_prefetch(step)
+        self._job.read_through(self._prefetch)
         self._ahead.resend_job()
         self._prefetch.start()
-
-
-def take_without_prefetch(steps: Steps, step: int) -> Any:
-    """One batch outside of any loop. Unlike `loader[i]`, such requests never start a prefetch."""
-    span = steps.span
-    with contextlib.closing(Run(core_of(steps.loader).sources, loops=0)) as run:
-        run.hold_off(read_order_of(span.row_order, span))
-        return steps.batch(step)
 
 
 def prepare(loader: Loader) -> None:

@@ -33,8 +33,9 @@ from keras_h5seq.sequence.core import (
     default_hook,
     is_initialised,
     overrides,
-    setting_of,
+    validate_workers,
     view_of,
+    workers_of,
 )
 from keras_h5seq.sequence.keras import call as lifecycle
 from keras_h5seq.sequence.keras.backup import Backup
@@ -47,7 +48,6 @@ from keras_h5seq.sequence.splits import weighting
 from keras_h5seq.sequence.splits.splitting import fold_members, split_members
 from keras_h5seq.sequence.splits.units import Rules, rules_of
 from keras_h5seq.sequence.statistics import StatsOfInputs
-from keras_h5seq.sequence.timings import read_clock
 from keras_h5seq.workers.manager import WorkerManager
 
 Self = TypeVar("Self", bound="H5Sequence")
@@ -122,8 +122,8 @@ class H5Sequence(Loader):
         on_bad_files: Literal["error", "warn"] = "error",
     ) -> None:
         use_multiprocessing = arguments.flag("use_multiprocessing", use_multiprocessing)
+        validate_workers(workers, use_multiprocessing, max_queue_size)
         super().__init__(workers, use_multiprocessing, max_queue_size)
-        setting_of(self)  # which checks those three
         if steps_per_epoch is not None:
             steps_per_epoch = arguments.integer("steps_per_epoch", steps_per_epoch, minimum=1)
         drawn_seed = None
@@ -173,8 +173,9 @@ class H5Sequence(Loader):
         if type(index) is not int or not 0 <= index < core.row_order.num_batches:
             index = self._checked_index(index)
         began = time.perf_counter()
-        batch, rows = core.sources.batch(core.row_order, core.epoch, index)
-        read_clock.seconds += time.perf_counter() - began
+        batch, rows = core.sources.batch(core.row_order, core.epoch, index, core.prefetch)
+        if core.prefetch:
+            core.read_seconds[index] = time.perf_counter() - began
         is_numeric = core.sources.is_numeric
         if overrides(self, "preprocess"):  # making the generator costs as much as a small batch
             rng = core.row_order.preprocess_rng(core.epoch, index)
@@ -361,7 +362,7 @@ class H5Sequence(Loader):
         # Reading this is the first thing that Keras does with a dataset. It is told 0, so that it
         # starts no workers of its own.
         if call := lifecycle.current_call(self):
-            KerasDataset(self, call)  # which takes this loader's place in that call
+            KerasDataset(self, call).install()
             return 0
         if lifecycle.keras_function_reading(self):
             lifecycle.warn_unrecognised()
@@ -652,7 +653,7 @@ def describe(loader: Loader) -> str:
         f"{counted(len(loader), 'batch', 'batches')} of {loader.batch_size:,}",
         *_kinds_of_view(core),
         f"epoch {core.epoch:,}",
-        str(setting_of(loader)),
+        str(workers_of(loader)),
     ]
     stored = [f"{name}: {source.shape[1:]} {source.dtype}" for name, source in core.sources.named]
     return f"<{type(loader).__name__}: {', '.join(facts)}; stored {', '.join(stored)}>"

@@ -15,9 +15,9 @@ from keras_h5seq.sequence.core import (
     core_of,
     note_progress,
     note_stopwatch,
-    setting_of,
+    workers_of,
 )
-from keras_h5seq.sequence.epoch import Loop, Run, Steps, finish_epoch, prepare
+from keras_h5seq.sequence.epoch import EpochBatches, Loop, Run, finish_epoch, prepare
 from keras_h5seq.sequence.resuming.state import fit_to_share
 
 # So many passes over one shuffle suggest that the user has forgotten to move on to the next epoch.
@@ -95,12 +95,12 @@ def _batches(
     loader: Loader, counter: _BatchCounter, at_last: Callable[[], None], run: Run | None = None
 ) -> Iterator[Batch]:
     """The batches of the counter's span. `at_last` is called just before the last is handed out."""
-    setting = setting_of(loader)
+    setting = workers_of(loader)
     is_whole = run is not None
     if not is_whole and (setting.count == "auto" or setting.has_processes):
         is_whole = True  # worker processes get the loader as it is now
         prepare(loader)
-    with contextlib.closing(Loop(Steps(loader, counter.span), is_whole, run)) as loop:
+    with contextlib.closing(Loop(EpochBatches(loader, counter.span), is_whole, run)) as loop:
         note_stopwatch(loader, loop.stopwatch)
         for step in range(counter.span.length):
             batch = loop.take(step)

@@ -11,14 +11,14 @@ import numpy as np
 _SEQUENCES = (tuple, list)  # built once, as `mapped` runs for every batch
 
 
-def built(function: Callable[[Any, str], Any], given: Any, name: str) -> Any:
+def build(function: Callable[[Any, str], Any], given: Any, name: str) -> Any:
     """A nest of `function(source, its name)` for each source in the user's argument `name`."""
     if not isinstance(given, tuple | list | Mapping) or _is_numbers(given):
         return function(given, name)
     items = list(_items(given))
     if not items or any(item is None for _, item in items):
         raise ValueError(f"`{name}` must hold one or more sources and no None, not {given!r:.80}.")
-    nest = {key: built(function, item, f"{name}[{key!r}]") for key, item in items}
+    nest = {key: build(function, item, f"{name}[{key!r}]") for key, item in items}
     if isinstance(given, Mapping):
         return nest
     return tuple(nest.values())

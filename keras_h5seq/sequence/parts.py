@@ -61,11 +61,11 @@ def open_parts(files: Any, x: Any, y: Any, sample_weight: Any, **options: Any) -
             )
         return _DatasetName(given)
 
-    parts: tuple[Any, ...] = (nests.built(as_source, x, "x"),)
+    parts: tuple[Any, ...] = (nests.build(as_source, x, "x"),)
     if y is not None:
-        parts += (nests.built(as_source, y, "y"),)
+        parts += (nests.build(as_source, y, "y"),)
     if sample_weight is not None:
-        parts += (nests.built(as_source, sample_weight, "sample_weight"),)
+        parts += (nests.build(as_source, sample_weight, "sample_weight"),)
     if request:
         parts = _with_names_opened(parts, request)
 

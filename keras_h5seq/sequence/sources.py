@@ -21,9 +21,10 @@ from keras_h5seq.order.row_order import RowOrder
 from keras_h5seq.order.span import Share, Span
 from keras_h5seq.prefetch.arrays import LoaderArrays
 from keras_h5seq.prefetch.context import BatchContext
-from keras_h5seq.prefetch.indexing import IndexingLoop
+from keras_h5seq.prefetch.indexing import IndexedViews, IndexingLoop
 from keras_h5seq.prefetch.order import ReadOrder
-from keras_h5seq.prefetch.registry import Registry
+from keras_h5seq.prefetch.prefetch import Prefetch
+from keras_h5seq.prefetch.survey import close_prefetches
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import descendants, owned
 from keras_h5seq.rows import Array, Rows
@@ -45,7 +46,6 @@ def read_order_of(row_order: RowOrder, span: Span | None = None) -> ReadOrder:
     if row_order.is_random:
         per_pass = math.ceil(len(row_order.members) / row_order.batch_size)
     return ReadOrder(
-        name=row_order.name,
         rows=row_order.rows_of_batches,
         per_epoch=per_epoch,
         per_pass=per_pass,
@@ -104,7 +104,7 @@ class Sources:
             functools.partial(_read_all, self.lazies),
             self.runs_user_code,
         )
-        self.registry = Registry()
+        self._indexed = IndexedViews()
         self.join_arrays()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -114,21 +114,19 @@ class Sources:
     def catalogs(self) -> list[Catalog]:
         return [lazy.catalog for lazy in self.lazies if lazy.catalog]
 
-    def batch(self, row_order: RowOrder, epoch: int, index: int) -> tuple[Any, Rows]:
-        """All parts of a batch, and its row numbers. It uses whatever was read ahead for it."""
-        context = None
-        for prefetch in self.registry.running:
-            if prefetch.order.name != row_order.name:
-                continue
-            number = prefetch.order.number_of(epoch, index)
-            if number is None:
-                continue
-            if ready := prefetch.take_batch(number):
-                rows, lazy_values = ready
-                return self.as_parts(lazy_values, rows), rows
-            if not (context and context.prefetched):
-                context = prefetch.context_for(number)
-        context = context or self._indexing_loop(row_order).context_for(epoch, index)
+    def batch(
+        self, row_order: RowOrder, epoch: int, index: int, prefetch: Prefetch | None
+    ) -> tuple[Any, Rows]:
+        """All parts of a batch, and its row numbers. Plain `loader[i]` has no `prefetch`."""
+        if prefetch is None:
+            context = self._indexing_loop(row_order).context_for(epoch, index)
+        elif (number := prefetch.order.number_of(epoch, index)) is None:
+            context = BatchContext(is_in_loop=True)
+        elif ready := prefetch.take_batch(number):
+            rows, lazy_values = ready
+            return self.as_parts(lazy_values, rows), rows
+        else:
+            context = prefetch.context_for(number)
         rows = row_order.rows(epoch, index)
         sources = self
         if row_order.bucketing is not None:
@@ -228,7 +226,8 @@ class Sources:
             users.join(array, self)
 
     def close(self) -> None:
-        self.registry.close()
+        close_prefetches(self.arrays)
+        self._indexed.clear()
         for array in descendants(self.lazies, self.arrays.labels):
             users.leave(array, self)
         for lazy in self.lazies:
@@ -246,10 +245,10 @@ class Sources:
         self._narrowed = None
 
     def _indexing_loop(self, row_order: RowOrder) -> IndexingLoop:
-        loop = self.registry.indexed.get(row_order.name)
+        loop = self._indexed.loop_of(row_order)
         if loop is None:
             self.join_arrays()
-            loop = self.registry.begin_indexing(self.arrays, read_order_of(row_order))
+            loop = self._indexed.begin_loop(row_order, self.arrays, read_order_of(row_order))
         return loop
 
     def _narrowed_to(self, rows: Rows) -> Sources:

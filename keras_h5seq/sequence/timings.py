@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-import threading
 import time
 
-from keras_h5seq.workers.job import Setting
+from keras_h5seq.workers.job import Workers
 
 # A consumer that waits for less than this share of a loop would gain too little to notice.
 _SMALL_SHARE = 0.1
@@ -30,7 +29,7 @@ class Timings:
     waiting: float
     reading: float
     preprocessing: float
-    _workers: Setting = dataclasses.field(repr=False)
+    _workers: Workers = dataclasses.field(repr=False)
     _is_training: bool = dataclasses.field(repr=False)
 
     def __str__(self) -> str:
@@ -69,7 +68,7 @@ class Timings:
 class Stopwatch:
     """Adds up the times of a loop as it runs. The loop sets all of its attributes."""
 
-    def __init__(self, workers: Setting, is_training: bool) -> None:
+    def __init__(self, workers: Workers, is_training: bool) -> None:
         self.workers = workers
         self.is_training = is_training
         self.began = time.perf_counter()
@@ -83,13 +82,3 @@ class Stopwatch:
         return Timings(
             total, self.waiting, self.reading, self.preprocessing, self.workers, self.is_training
         )
-
-
-class _ReadClock(threading.local):
-    """The seconds that each thread has spent in reading rows for `H5Sequence.__getitem__`."""
-
-    seconds = 0.0
-
-
-# A subclass's `__getitem__` stands between a loop and the reading, so no value can be returned.
-read_clock = _ReadClock()

@@ -11,7 +11,7 @@ from typing import Any
 
 from keras_h5seq import notify, waits
 from keras_h5seq.workers import auto
-from keras_h5seq.workers.job import BatchFuture, Job, NeedsThreads, ProcessesFailed, Runner, Setting
+from keras_h5seq.workers.job import BatchFuture, Job, NeedsThreads, ProcessesFailed, Runner, Workers
 from keras_h5seq.workers.manager import WorkerManager
 
 
@@ -22,20 +22,20 @@ class ReadAhead:
         kind: Equal for jobs on which `workers="auto"` should choose alike.
     """
 
-    def __init__(self, manager: WorkerManager, job: Job, setting: Setting, kind: object) -> None:
+    def __init__(self, manager: WorkerManager, job: Job, workers: Workers, kind: object) -> None:
         self._manager = manager
         self._job = job
         self._kind = kind
-        self._is_auto = setting.count == "auto"
+        self._is_auto = workers.count == "auto"
         self._made: dict[int, Any] = {}  # the batches that were made in choosing the workers
         if self._is_auto:
-            setting, self._made = auto.choose(manager, job, kind, setting.depth)
-        self._setting = setting
+            workers, self._made = auto.choose(manager, job, kind, workers.depth)
+        self._workers = workers
         self._lock = threading.Lock()
         self._futures: dict[int, BatchFuture] = {}
         # It holds one runner or none. It is a list so that the finalizer sees a replacement.
         self._runners: list[Runner] = []
-        if not setting.is_alone:
+        if not workers.is_alone:
             self._start_runner()
         self._finalizer = weakref.finalize(self, _abandon, self._futures, self._runners)
 
@@ -45,12 +45,12 @@ class ReadAhead:
 
     @property
     def has_processes(self) -> bool:
-        return self._setting.has_processes and self._manager.can_use_processes
+        return self._workers.has_processes and self._manager.can_use_processes
 
     @property
-    def setting(self) -> Setting:
+    def workers(self) -> Workers:
         """The workers in use, after `workers="auto"` has chosen or threads have taken over."""
-        return dataclasses.replace(self._setting, is_processes=self.has_processes)
+        return dataclasses.replace(self._workers, is_processes=self.has_processes)
 
     def take(self, number: int, end: int = sys.maxsize) -> Any:
         """Batch `number`. Workers go on to later batches, but only to those before `end`."""
@@ -89,7 +89,7 @@ class ReadAhead:
             self._finalizer()
 
     def _start_runner(self) -> None:
-        self._runners.append(self._manager.runner(self._job, self._setting, self._kind))
+        self._runners.append(self._manager.runner(self._job, self._workers, self._kind))
 
     def _switch_to_threads(self, failed: list[Runner], reason: str) -> None:
         with self._lock:
@@ -105,7 +105,7 @@ class ReadAhead:
 
     def _request(self, first: int, end: int) -> None:
         """Have the workers make batch `first` and those after it, and cancel all others."""
-        end = min(end, first + self._setting.depth + 1, len(self._job))
+        end = min(end, first + self._workers.depth + 1, len(self._job))
         wanted = range(first, max(first + 1, end))
         for number in [number for number in self._futures if number not in wanted]:
             self._futures.pop(number).cancel()

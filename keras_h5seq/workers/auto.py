@@ -11,7 +11,7 @@ from keras_h5seq import machine, notify
 from keras_h5seq.names import counted
 from keras_h5seq.workers import serialization
 from keras_h5seq.workers.draws import CallTrace
-from keras_h5seq.workers.job import Job, Setting
+from keras_h5seq.workers.job import Job, Workers
 from keras_h5seq.workers.manager import WorkerManager, start_method
 
 # Below these times for a batch, handing it over costs as much as making it.
@@ -49,18 +49,18 @@ class TrialTimes:
     speed_up: float | None = None
 
 
-def decide(times: TrialTimes, depth: int) -> tuple[Setting, str] | None:
+def decide(times: TrialTimes, depth: int) -> tuple[Workers, str] | None:
     """The workers to use, and why; None if that depends on a `speed_up` that is yet to be timed."""
     cores = times.cores
     is_waiting = times.busy_seconds < times.seconds / 2
-    alone = Setting(1, is_processes=False, depth=depth)
+    alone = Workers(1, is_processes=False, depth=depth)
     reason = f"a batch takes {times.seconds * 1000:.2f} ms, with {counted(cores, 'core')}"
     if times.seconds < _LEAST_FOR_THREADS or (cores == 1 and not is_waiting):
         return alone, reason
     wanted = _WAITING_THREADS_A_CORE * cores if is_waiting else cores
     count = max(2, min(wanted, depth, _MOST_WORKERS))
-    threads = Setting(count, is_processes=False, depth=depth)
-    processes = Setting(count, is_processes=True, depth=depth)
+    threads = Workers(count, is_processes=False, depth=depth)
+    processes = Workers(count, is_processes=True, depth=depth)
     if is_waiting:
         return threads, f"{reason}, mostly waiting"
 
@@ -80,15 +80,15 @@ def decide(times: TrialTimes, depth: int) -> tuple[Setting, str] | None:
 
 def choose(
     manager: WorkerManager, job: Job, kind: object, depth: int
-) -> tuple[Setting, dict[int, Any]]:
-    """The setting for this kind of job, and the batches that were made in timing it."""
+) -> tuple[Workers, dict[int, Any]]:
+    """The workers for this kind of job, and the batches that were made in timing it."""
     choices = manager.choices.setdefault(kind, [])
     trial = _Trial(manager, job, kind)
     if len(choices) < _PASSES_TIMED:
-        setting, reason = trial.run(depth)
-        if setting not in choices:
-            notify.log.info("workers='auto' chose %s: %s", setting, reason)
-        choices.append(setting)
+        workers, reason = trial.run(depth)
+        if workers not in choices:
+            notify.log.info("workers='auto' chose %s: %s", workers, reason)
+        choices.append(workers)
     return choices[-1], trial.made
 
 
@@ -101,11 +101,11 @@ class _Trial:
         self._job = job
         self._kind = kind
 
-    def run(self, depth: int) -> tuple[Setting, str]:
+    def run(self, depth: int) -> tuple[Workers, str]:
         """The workers to use, and why."""
         times = self._time_alone()
         if times is None:
-            alone = Setting(1, is_processes=False, depth=depth)
+            alone = Workers(1, is_processes=False, depth=depth)
             return alone, "there are too few batches to share out"
         decision = decide(times, depth)
         if decision is None:
@@ -154,8 +154,8 @@ class _Trial:
         first = len(self.made)
         numbers = range(first, first + first // 2 * 2)
         began = time.perf_counter()
-        setting = Setting(2, is_processes=False, depth=depth)
-        runner = self._manager.runner(self._job, setting, self._kind)
+        workers = Workers(2, is_processes=False, depth=depth)
+        runner = self._manager.runner(self._job, workers, self._kind)
         futures = {number: runner.submit(number) for number in numbers}
         for number, future in futures.items():
             self.made[number] = future.result()

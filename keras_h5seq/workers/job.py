@@ -17,7 +17,7 @@ class NeedsThreads(ProcessesFailed):
 
 
 @dataclasses.dataclass(frozen=True)
-class Setting:
+class Workers:
     """The workers wanted, and `depth`, the most batches they may have made or begun ahead."""
 
     count: int | Literal["auto"]

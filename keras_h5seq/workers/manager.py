@@ -12,7 +12,7 @@ from typing import Any
 from keras_h5seq import notify, system, waits
 from keras_h5seq.workers import serialization
 from keras_h5seq.workers.draws import CallTrace
-from keras_h5seq.workers.job import Job, ProcessesFailed, Runner, Setting
+from keras_h5seq.workers.job import Job, ProcessesFailed, Runner, Workers
 from keras_h5seq.workers.pool import Pool, ProcessRunner
 
 _managers: weakref.WeakSet[WorkerManager] = weakref.WeakSet()
@@ -33,7 +33,7 @@ class WorkerManager:
 
     def __init__(self) -> None:
         self.forget_workers()
-        self.choices: dict[object, list[Setting]] = {}
+        self.choices: dict[object, list[Workers]] = {}
         self.has_keras_draws: dict[object, bool] = {}
         self.can_use_processes = True
         _managers.add(self)
@@ -41,11 +41,11 @@ class WorkerManager:
     def __reduce__(self) -> tuple[Any, ...]:
         return WorkerManager, ()
 
-    def runner(self, job: Job, setting: Setting, kind: object) -> Runner:
-        """Threads or processes for a job, as `setting` asks and as far as they can be had."""
-        assert isinstance(setting.count, int)
-        if not (setting.is_processes and self.can_use_processes) or system.is_worker():
-            return _ThreadRunner(self, job, setting.count, kind)
+    def runner(self, job: Job, workers: Workers, kind: object) -> Runner:
+        """Threads or processes for a job, as `workers` asks and as far as they can be had."""
+        assert isinstance(workers.count, int)
+        if not (workers.is_processes and self.can_use_processes) or system.is_worker():
+            return _ThreadRunner(self, job, workers.count, kind)
         method = start_method(job)
         try:
             serialized = serialization.pack(job)
@@ -59,7 +59,7 @@ class WorkerManager:
             notify.log.info("Forking anew, since the loader cannot be pickled: %s", error)
             serialized = None
         pool = self._pools.setdefault(method, Pool(method))
-        return ProcessRunner(pool, pool.accept(job, serialized, setting.count), setting.depth)
+        return ProcessRunner(pool, pool.accept(job, serialized, workers.count), workers.depth)
 
     def submit(self, count: int, function: Callable[[int], Any], number: int) -> Future[Any]:
         """Run `function(number)` on a pool of so many threads."""

@@ -28,7 +28,7 @@ from keras_h5seq.index.queries import MetadataQuery
 from keras_h5seq.index.walk import walk
 from keras_h5seq.io.bitfields import read_attribute, read_box
 from keras_h5seq.io.file import File
-from keras_h5seq.readers.choose import readers_for
+from keras_h5seq.readers.layouts import readers_for
 from keras_h5seq.write import scales
 
 # Attributes that give stored values their meaning. Only the first file's are kept.

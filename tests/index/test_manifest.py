@@ -72,7 +72,8 @@ def test_helpers_take_a_share_of_the_scan(folder, monkeypatch):
     own, answer_all = [], parallel_scan.answer_all
 
     def slowly(*arguments):
-        own.append(time.sleep(0.2))
+        time.sleep(0.2)
+        own.append(arguments)
         return answer_all(*arguments)
 
     monkeypatch.setattr(machine, "usable_cores", lambda: 2)

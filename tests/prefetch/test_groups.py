@@ -14,7 +14,7 @@ from keras_h5seq.io.local import LocalFile
 from keras_h5seq.prefetch.groups import BatchGroups
 from keras_h5seq.prefetch.preload import Preload
 from keras_h5seq.workers import auto
-from keras_h5seq.workers.job import Setting
+from keras_h5seq.workers.job import Workers
 
 X = numbered(2000, 8)
 Y = np.arange(len(X))
@@ -110,7 +110,7 @@ def test_a_damaged_row_is_reported_by_its_own_batch(tmp_path):
 @pytest.mark.parametrize("workers", [pytest.param("auto", marks=forks)])
 def test_the_loop_reads_no_groups_if_auto_has_chosen_processes(tmp_path, monkeypatch, workers):
     def choose_processes(timings, depth):
-        return Setting(2, True, depth), "the test says so"
+        return Workers(2, True, depth), "the test says so"
 
     monkeypatch.setattr(auto, "decide", choose_processes)
     read_group = mock.Mock(side_effect=AssertionError("a group was read"))

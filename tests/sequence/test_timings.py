@@ -16,7 +16,7 @@ from models import classifier, every_worker
 from keras_h5seq import H5Sequence, concatenate
 from keras_h5seq.sequence.keras.bundles import Demand
 from keras_h5seq.sequence.timings import Timings
-from keras_h5seq.workers.job import Setting
+from keras_h5seq.workers.job import Workers
 
 PAUSE = 0.02
 BATCHES = 8
@@ -135,11 +135,11 @@ def test_a_loop_of_ones_own_waits_for_the_loader_and_not_for_itself():
     ],
 )
 def test_the_verdict(waiting, reading, count, is_processes, words):
-    assert words in str(Timings(10, waiting, reading, 5, Setting(count, is_processes, 10), True))
+    assert words in str(Timings(10, waiting, reading, 5, Workers(count, is_processes, 10), True))
 
 
 def test_a_little_preprocessing_on_threads_is_not_blamed():
-    assert "did not hold" in str(Timings(10, 0.5, 9, 2, Setting(2, False, 10), True))
+    assert "did not hold" in str(Timings(10, 0.5, 9, 2, Workers(2, False, 10), True))
 
 
 def test_a_subclass_may_keep_timings_of_its_own():

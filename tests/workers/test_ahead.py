@@ -22,7 +22,7 @@ from hypothesis import strategies as st
 
 from keras_h5seq.workers import auto, serialization
 from keras_h5seq.workers.ahead import ReadAhead
-from keras_h5seq.workers.job import Setting
+from keras_h5seq.workers.job import Workers
 from keras_h5seq.workers.manager import WorkerManager
 
 FORK_IF_POSSIBLE = "fork" if hasattr(os, "fork") else "spawn"
@@ -74,7 +74,7 @@ def slots():
 
 @pytest.mark.parametrize("is_processes", [False, True])
 def test_any_batch_at_any_time_from_any_thread(manager, is_processes):
-    passes = [ReadAhead(manager, Job(filled), Setting(2, is_processes, 4), None) for _ in range(2)]
+    passes = [ReadAhead(manager, Job(filled), Workers(2, is_processes, 4), None) for _ in range(2)]
     numbers = [*range(40), *np.random.default_rng(0).integers(40, size=200).tolist()]
     with ThreadPoolExecutor(3) as pool:
         batches = list(pool.map(lambda number: passes[number % 2].take(number), numbers))
@@ -86,7 +86,7 @@ def test_any_batch_at_any_time_from_any_thread(manager, is_processes):
 @on_linux
 def test_shared_memory_is_bounded_and_nothing_outlives_close(manager):
     before, children = slots(), multiprocessing.active_children()
-    ahead = ReadAhead(manager, Job(filled, 200), Setting(2, True, 3), None)
+    ahead = ReadAhead(manager, Job(filled, 200), Workers(2, True, 3), None)
     kept = [ahead.take(number) for number in range(200)]
     assert 3 <= len(slots().keys() - before) <= 2 * (3 + 1)
     assert [batch["x"][-1] for batch in kept] == list(range(200))
@@ -103,9 +103,9 @@ def test_a_job_that_cannot_be_pickled_is_forked_anew_or_refused(manager):
     lock, state = threading.Lock(), [0]
     for state[0] in (1, 2):
         job = Job(lambda _: lock and state[0])
-        assert ReadAhead(manager, job, Setting(2, True, 3), None).take(0) == state[0]
+        assert ReadAhead(manager, job, Workers(2, True, 3), None).take(0) == state[0]
     with pytest.raises(RuntimeError, match="'spawn' need to pickle the loader.*lock"):
-        ReadAhead(manager, Job(job.make, method="spawn"), Setting(2, True, 3), None)
+        ReadAhead(manager, Job(job.make, method="spawn"), Workers(2, True, 3), None)
 
 
 def test_a_large_array_is_sent_again_only_when_it_changes(manager):
@@ -114,7 +114,7 @@ def test_a_large_array_is_sent_again_only_when_it_changes(manager):
     assert len(serialization.pack(job).body) < 10_000
     seen = []
     for table[-1] in (1, 1, 2):
-        seen.append(ReadAhead(manager, job, Setting(1, True, 1), None).take(0))
+        seen.append(ReadAhead(manager, job, Workers(1, True, 1), None).take(0))
     assert seen[0] == seen[1]
     assert [value for value, _ in seen] == [1, 1, 2]
 
@@ -134,14 +134,14 @@ def test_a_large_array_is_sent_again_only_when_it_changes(manager):
     ],
 )
 def test_auto_chooses_by_time_and_cores(times, count, is_processes):
-    assert auto.decide(times, 10)[0] == Setting(count, is_processes, 10)
+    assert auto.decide(times, 10)[0] == Workers(count, is_processes, 10)
 
 
 def test_auto_times_threads_only_if_it_must_and_loses_no_batch(manager, caplog):
     assert auto.decide(auto.TrialTimes(0.01, 0.01, 999, 2, None), 10) is None
     with caplog.at_level(logging.INFO, "keras_h5seq"):
         job = Job(lambda number: sum(range(40_000)) and number, 20)
-        ahead = ReadAhead(manager, job, Setting("auto", False, 10), None)
+        ahead = ReadAhead(manager, job, Workers("auto", False, 10), None)
     assert [ahead.take(number) for number in range(20)] == list(range(20))
     assert "workers='auto' chose" in caplog.text
 
@@ -149,14 +149,14 @@ def test_auto_times_threads_only_if_it_must_and_loses_no_batch(manager, caplog):
 @needs_fork
 def test_descriptors_pass_where_cpython_would_wait_for_an_acknowledgement(manager, monkeypatch):
     monkeypatch.setattr("multiprocessing.reduction.ACKNOWLEDGE", True, raising=False)
-    ahead = ReadAhead(manager, Job(filled), Setting(2, True, 4), None)
+    ahead = ReadAhead(manager, Job(filled), Workers(2, True, 4), None)
     assert [ahead.take(number)["x"][-1] for number in range(40)] == list(range(40))
 
 
 @needs_fork
 def test_slots_without_memfd_as_on_macos(manager, monkeypatch):
     monkeypatch.setattr("keras_h5seq.system._memfd_create", None)
-    batch = ReadAhead(manager, Job(filled), Setting(2, True, 4), None).take(7)
+    batch = ReadAhead(manager, Job(filled), Workers(2, True, 4), None).take(7)
     assert (batch["x"][-1], batch["x"].flags.owndata) == (7, False)
 
 
@@ -173,7 +173,7 @@ def test_any_sequence_of_takes_closes_and_deaths():
         @stateful.initialize(is_processes=st.booleans())
         def start(self, is_processes):
             self.manager, self.threads = WorkerManager(), ThreadPoolExecutor(3)
-            self.setting, self.waiting, self.pids = Setting(2, is_processes, 3), [], set()
+            self.setting, self.waiting, self.pids = Workers(2, is_processes, 3), [], set()
             self.kills = 0
             self.new_loop()
 
@@ -221,7 +221,7 @@ def test_any_sequence_of_takes_closes_and_deaths():
 
 def test_a_thread_that_waits_is_served_though_another_closes_the_loop(manager):
     job = Job(lambda number: time.sleep(0.3) or number)
-    ahead = ReadAhead(manager, job, Setting(1, True, 3), None)
+    ahead = ReadAhead(manager, job, Workers(1, True, 3), None)
     ahead.take(0)
     with ThreadPoolExecutor(1) as pool:
         waiting = pool.submit(ahead.take, 3)
@@ -239,7 +239,7 @@ def test_a_fork_can_write_to_a_locked_log(manager, tmp_path, mode):
         fcntl.flock(log, fcntl.LOCK_EX)
         descriptor = log.fileno()
         job = Job(lambda number: os.write(descriptor, b"%d\n" % number), 12)
-        ahead = ReadAhead(manager, job, Setting(2, True, 3), None)
+        ahead = ReadAhead(manager, job, Workers(2, True, 3), None)
         assert all(ahead.take(number) for number in range(12))
     assert sorted(map(int, (tmp_path / "log").read_text().split())) == list(range(12))
 
@@ -259,7 +259,7 @@ def test_no_draw_is_repeated(manager, method, kept):
         warnings.simplefilter("always")
         drawn = []
         for _ in range(3):
-            ahead = ReadAhead(manager, Job(draws, 6, method), Setting(2, True, 3), None)
+            ahead = ReadAhead(manager, Job(draws, 6, method), Workers(2, True, 3), None)
             drawn += [ahead.take(number) for number in range(6)]
     assert all(len(set(column)) == 18 for column in zip(*drawn, strict=True))
     assert sum("would repeat the same draws" in str(each.message) for each in said) == bool(kept)
@@ -270,7 +270,7 @@ PROGRAM = """
     import numpy as np
     from keras_h5seq.workers.ahead import ReadAhead
     from keras_h5seq.workers.manager import WorkerManager
-    from keras_h5seq.workers.job import Setting
+    from keras_h5seq.workers.job import Workers
 
     class Job:
         def __len__(self): return 50
@@ -286,7 +286,7 @@ PROGRAM = """
             resource.setrlimit(resource.RLIMIT_FSIZE, (10**6, 10**6))
         os.setpgid(0, 0)
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
-        ahead = ReadAhead(WorkerManager(), Job(), Setting(2, True, 4), None)
+        ahead = ReadAhead(WorkerManager(), Job(), Workers(2, True, 4), None)
         batches = [ahead.take(number) for number in range(9)]
         assert [batch[-1] for _, batch in batches] == list(range(9))
         print(*{pid for pid, _ in batches}, flush=True)

@@ -161,7 +161,9 @@ class _WithScalar:
         return result
 
 
-def operated(ufunc: np.ufunc, base: Lazy, other: Any, is_reflected: bool = False) -> Lazy | None:
+def apply_operator(
+    ufunc: np.ufunc, base: Lazy, other: Any, is_reflected: bool = False
+) -> Lazy | None:
     """A lazy `ufunc(base, other)`; None unless `other` is a scalar, a list or a lazy array."""
     if isinstance(other, list | tuple):
         return with_list(ufunc, base, other, is_reflected)

@@ -60,11 +60,11 @@ def _tried(suggestion: Suggestion, summary: FileSetSummary) -> tuple[Suggestion,
     """The suggestion, less whatever does not hold, and the values in one of its samples."""
     if suggestion.x is None:
         return suggestion, 0
-    x = summary.built(suggestion.x)
+    x = summary.open_array(suggestion.x)
     if x is None or x.dtype.kind not in "biufc":
         reason = f"{suggestion.x.key!r} looks like the input, but cannot be read as one array."
         return Suggestion(reason), 0
-    if suggestion.y and (fault := _fault_of_target(x, summary.built(suggestion.y))):
+    if suggestion.y and (fault := _fault_of_target(x, summary.open_array(suggestion.y))):
         note = f"But {suggestion.y.key!r} {fault}, so the line has no `y`."
         suggestion = dataclasses.replace(suggestion, y=None, notes=(*suggestion.notes, note))
     return suggestion, math.prod(x.shape[1:])

@@ -108,7 +108,7 @@ def _joined(summary: FileSetSummary, x: Item, companions: list[Item], axis: int)
 
     def join(item: Item, axis: int) -> ArrayCall:
         call = ArrayCall.of(item.key, axis=axis if item.rank > 1 else 0)
-        if item.entry.kind == "references" and summary.built(call) is None:
+        if item.entry.kind == "references" and summary.open_array(call) is None:
             return ArrayCall.of(item.key, **call.options, ragged=True)
         return call
 

@@ -49,7 +49,7 @@ def labels_around(
     summary: FileSetSummary, x: Item, call: ArrayCall
 ) -> tuple[ArrayCall | None, list[str]]:
     """A `y` for the datasets that `call` reads, if one is evident, and notes on any others."""
-    array = summary.built(call)
+    array = summary.open_array(call)
     if array is None:
         return None, []
     candidates = list(_in_attributes(label_attributes(summary, x), array, call))
@@ -65,7 +65,7 @@ def labels_around(
 
 def decoding(summary: FileSetSummary, call: ArrayCall) -> ArrayCall:
     """`call`, with its pictures decoded at their own size if they share one."""
-    array = summary.built(call)
+    array = summary.open_array(call)
     if array is None:
         return call.then("images", _USUAL_SIZE)
     try:

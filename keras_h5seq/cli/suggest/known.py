@@ -70,7 +70,7 @@ def vaex(summary: FileSetSummary) -> Suggestion | None:
         return None
     numeric = []
     for name in members(summary.tree, group):
-        column = summary.built(ArrayCall.of(group, fields=name))
+        column = summary.open_array(ArrayCall.of(group, fields=name))
         if column is not None and column.dtype.kind in "biuf" and column.ndim == 1:
             numeric.append(name)
     if not numeric:
@@ -159,7 +159,7 @@ def _with_label(
     """The suggestion of `x`, with the first of a table's columns that divides it into classes."""
     for name in names:
         y = ArrayCall.of(table, fields=name).then("encode")
-        labels = summary.built(y)
+        labels = summary.open_array(y)
         if labels is None or not 1 < len(labels.classes) < len(labels):
             continue
         notes = []

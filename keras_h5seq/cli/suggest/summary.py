@@ -98,7 +98,7 @@ class FileSetSummary:
     def item(self, key: str) -> Item | None:
         return next((item for item in self.items if item.key == key), None)
 
-    def built(self, call: ArrayCall) -> H5Array | None:
+    def open_array(self, call: ArrayCall) -> H5Array | None:
         """The array that `call` gives on these files; None if it fails."""
         with contextlib.suppress(*HDF5_ERRORS, IndexError):
             paths = [survey.path for survey in self.surveys]

@@ -80,7 +80,7 @@ class Call:
     def model(self) -> keras.Model:
         return self._model()
 
-    def install(self, dataset: Any, on_error: Callable[[BaseException], None]) -> None:
+    def replace_dataset(self, dataset: Any, on_error: Callable[[BaseException], None]) -> None:
         """Have Keras read all of `dataset` in order. `on_error` gets what ends a loop early."""
         adapter: Any = self._adapter()
         iterator: Any = self._iterator()
@@ -100,7 +100,7 @@ class Call:
             except BaseException as error:
                 on_error(error)
                 raise
-            self._steps_begun()  # which notes them, for when the iterator has gone
+            self._remember_steps()
 
         iterator.catch_stop_iteration = catch_stop_iteration
 
@@ -154,15 +154,16 @@ class Call:
         frames = _stack()
         if error:
             frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+        self._remember_steps()
         has_stopped = getattr(self.model, "stop_training", False)
         if has_stopped or _is_under("on_train_batch_end", frames):
-            return self._steps_begun()
-        return max(0, self._steps_begun() - self.steps_per_execution)
+            return self._steps
+        return max(0, self._steps - self.steps_per_execution)
 
-    def _steps_begun(self) -> int:
+    def _remember_steps(self) -> None:
+        """Note the steps that have begun, for when the iterator has gone."""
         if iterator := self._iterator():
             self._steps = iterator._steps_seen
-        return self._steps
 
 
 def current_call(loader: Loader) -> Call | None:

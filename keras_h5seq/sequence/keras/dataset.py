@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -21,18 +22,17 @@ from keras_h5seq.sequence.core import (
     core_of,
     note_progress,
     note_stopwatch,
-    setting_of,
     view_of,
     warn_of_shortfall,
+    workers_of,
 )
 from keras_h5seq.sequence.epoch import (
+    EpochBatches,
     Loop,
     Run,
-    Steps,
     finish_epoch,
     finish_scoring,
     prepare,
-    take_without_prefetch,
 )
 from keras_h5seq.sequence.keras import classes
 from keras_h5seq.sequence.keras.bundles import Demand, bundle_size, fed_in_bundles
@@ -95,9 +95,13 @@ class KerasDataset(keras.utils.PyDataset):
         if self._is_training:
             self._run = Run(sources, call.epochs, call.has_ended)
             call.at_end(self._run.close)
-        call.install(self, self._on_error)
         self._demand = Demand()
-        self._waits_since = None
+        self._waits_since: Callable[[int], float] | None = None
+
+    def install(self) -> None:
+        """Take the loader's place in the call."""
+        call = self._call
+        call.replace_dataset(self, self._on_error)
         if keras.config.backend() == "tensorflow":
             call.on_each_step(self._demand.begin_steps)
             self._waits_since = self._demand.waits_since
@@ -111,11 +115,11 @@ class KerasDataset(keras.utils.PyDataset):
         return loader
 
     @property
-    def _steps(self) -> Steps:
+    def _job(self) -> EpochBatches:
         loader = self._loader
         if not self._is_training and self._span.row_order is not core_of(loader).row_order:
             loader = view_of(self._ordered_view(), self._span.row_order)
-        return Steps(loader, self._span, is_for_keras=True)
+        return EpochBatches(loader, self._span, is_for_keras=True)
 
     @property
     def num_batches(self) -> int:
@@ -155,7 +159,7 @@ class KerasDataset(keras.utils.PyDataset):
             self._counter = FitCounter(span, call)
             note_progress(loader, counter=self._counter)
         self._demand.begin_epoch()
-        self._loop = Loop(self._steps, is_whole=True, run=self._run, waits_since=self._waits_since)
+        self._loop = Loop(self._job, is_whole=True, run=self._run, waits_since=self._waits_since)
         note_stopwatch(loader, self._loop.stopwatch)
 
     def on_epoch_end(self) -> None:
@@ -184,8 +188,9 @@ class KerasDataset(keras.utils.PyDataset):
         """A batch outside of an epoch: to learn the shapes, or to fill a buffer after an error."""
         row_order = self._span.row_order
         if row_order.buckets is None or not self._is_building:
-            return take_without_prefetch(self._steps, step)
-        self._shapes_to_show = self._shapes_to_show or bucket_samples(self._steps)
+            batch, _, _ = self._job(step)
+            return batch
+        self._shapes_to_show = self._shapes_to_show or bucket_samples(self._job)
         return self._shapes_to_show[step % len(self._shapes_to_show)]
 
     def _suits_bundles(self) -> bool:
@@ -193,7 +198,7 @@ class KerasDataset(keras.utils.PyDataset):
         loader = self._loader
         sources = core_of(loader).sources
         # A user's code may follow what callbacks set, and `workers="auto"` times the requests.
-        if Steps(loader, self._span).runs_user_code() or not setting_of(loader).is_alone:
+        if EpochBatches(loader, self._span).runs_user_code() or not workers_of(loader).is_alone:
             return False
         return sources.is_numeric and bundle_size(self._batch_bytes()) > 1
 
@@ -238,28 +243,29 @@ class KerasDataset(keras.utils.PyDataset):
         return scoring_span(self._ordered_view(), self._call)
 
 
-def bucket_samples(steps: Steps) -> list[Any]:
+def bucket_samples(job: EpochBatches) -> list[Any]:
     """Two batches that differ along every axis on which any two buckets do.
 
     TensorFlow fixes each size on which the first two batches that it sees agree.
     """
-    row_order = steps.span.row_order
+    row_order = job.span.row_order
     assert row_order.buckets is not None
     _, first_positions = np.unique(row_order.buckets.numbers, return_index=True)
-    batches = [_batch_of(row, steps) for row in take(row_order.members, first_positions).tolist()]
+    batches = [_batch_of(row, job) for row in take(row_order.members, first_positions).tolist()]
     leaves = zip(*map(keras.tree.flatten, batches), strict=True)
     smallest, largest = zip(*map(_extremes, leaves), strict=True)
     return [keras.tree.pack_sequence_as(batches[0], list(side)) for side in (smallest, largest)]
 
 
-def _batch_of(row: int, steps: Steps) -> Any:
+def _batch_of(row: int, job: EpochBatches) -> Any:
     """A batch that holds only this row, padded as its bucket is in the whole view."""
-    row_order = steps.span.row_order
-    epoch = steps.span.start.epoch
+    row_order = job.span.row_order
+    epoch = job.span.start.epoch
     chances = (member_rows(row_order.members, "bucket()") == row).astype(np.float64)
     only_this_row = row_order.replace(shards=(), steps=1).resampled(chances)
     span = Span(only_this_row, Position(epoch), length=1, per_epoch=1)
-    return Steps(view_of(steps.loader, only_this_row, epoch), span, is_for_keras=True).batch(0)
+    batch, _, _ = EpochBatches(job.loader, span, is_for_keras=True)(0)
+    return batch
 
 
 def _extremes(arrays: tuple[Any, ...]) -> tuple[Any, Any]:

@@ -21,7 +21,7 @@ from keras_h5seq.sequence.splits.touching import owners_touching
 _PARTS_OF_A_RANGE = 1024
 
 
-def apart(
+def drop_overlaps(
     footprints: Footprints, train: Members, validation: Members, *, is_scattered: bool
 ) -> tuple[Members, Members]:
     """Both sides of a split, without the training rows that share stored values with validation.

@@ -19,7 +19,7 @@ from keras_h5seq.rows import Array, grouped
 from keras_h5seq.sequence.sources import Sources
 from keras_h5seq.sequence.splits.copies import Copies, copies_among
 from keras_h5seq.sequence.splits.footprints import Footprints
-from keras_h5seq.sequence.splits.overlaps import apart
+from keras_h5seq.sequence.splits.overlaps import drop_overlaps
 from keras_h5seq.sequence.splits.sorted_classes import require_classes_in_training
 from keras_h5seq.sequence.splits.units import Pair, Rules, Units, rules_for_samples, units_of
 
@@ -70,7 +70,7 @@ def _pairs(
         require_classes_in_training(sources, samples, [validation for _, validation in pairs])
     if copies:
         pairs = [_with_copies(validation, copies) for _, validation in pairs]
-    return [apart(footprints, *pair, is_scattered=rules.scatters_rows) for pair in pairs]
+    return [drop_overlaps(footprints, *pair, is_scattered=rules.scatters_rows) for pair in pairs]
 
 
 def _with_copies(validation: Members, copies: Copies) -> Pair:

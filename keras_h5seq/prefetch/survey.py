@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import dataclasses
 import logging
+import weakref
 from collections.abc import Callable
 
 from keras_h5seq import machine, notify, system
@@ -19,15 +22,17 @@ from keras_h5seq.prefetch.policy import ArrayChoice, Decision, Way, workload_of
 from keras_h5seq.prefetch.prefetch import Announcer, Prefetch, RowPrefetch
 from keras_h5seq.prefetch.preload import Preload, was_just_loaded
 from keras_h5seq.prefetch.slots import HeldArray, WindowMemory
-from keras_h5seq.prefetch.window import Course, Reloader, ShuffleWindow
+from keras_h5seq.prefetch.window import Reloader, Schedule, ShuffleWindow
 from keras_h5seq.readers.source import Source
+
+_open_prefetches: weakref.WeakKeyDictionary[Prefetch, LoaderArrays] = weakref.WeakKeyDictionary()
 
 
 @dataclasses.dataclass(frozen=True)
 class ArraySurvey:
     """Where each stored array lies, and how the policy would have a loop read it."""
 
-    course: Course
+    schedule: Schedule
     ranges: dict[Source, list[FileRanges]]
     decision: Decision
     total_budget: int
@@ -38,7 +43,7 @@ class ArraySurvey:
 
 
 def prefetch_for(
-    arrays: LoaderArrays, course: Course, *, may_group: bool, may_fork: bool = False
+    arrays: LoaderArrays, schedule: Schedule, *, may_group: bool, may_fork: bool = False
 ) -> Prefetch:
     """A prefetch that has not been started yet.
 
@@ -47,26 +52,38 @@ def prefetch_for(
         may_fork: Whether worker processes may turn out to make the batches. They can be served
             from a window of single batches, but not from one of groups.
     """
-    if system.is_worker() or not arrays.labels:
-        return RowPrefetch(course.order)
-    try:
-        return _chosen(arrays, course, may_group and course.order.is_predictable, may_fork)
-    except OSError:  # the batch that needs the data at fault reports it
-        return RowPrefetch(course.order)
+    prefetch: Prefetch = RowPrefetch(schedule.order)
+    if arrays.labels and not system.is_worker():
+        may_group = may_group and schedule.order.is_predictable
+        with contextlib.suppress(OSError):  # the batch that needs the data at fault reports it
+            prefetch = _build_prefetch(arrays, schedule, may_group, may_fork)
+    _open_prefetches[prefetch] = arrays
+    return prefetch
 
 
-def _chosen(arrays: LoaderArrays, course: Course, may_group: bool, may_fork: bool) -> Prefetch:
-    order = course.order
+@atexit.register  # Python closes an unfinished loop only after it has cleared the names needed
+def close_prefetches(arrays: LoaderArrays | None = None) -> None:
+    """End the reading ahead of these arrays, or of all. A loop that goes on begins anew."""
+    for reference in _open_prefetches.keyrefs():
+        prefetch = reference()
+        if prefetch and (arrays is None or _open_prefetches[prefetch] is arrays):
+            prefetch.close()
+
+
+def _build_prefetch(
+    arrays: LoaderArrays, schedule: Schedule, may_group: bool, may_fork: bool
+) -> Prefetch:
+    order = schedule.order
     size = 1
     if may_group:
-        size = group_size(arrays, order, course.batches.start, has_workers=course.depth > 0)
+        size = group_size(arrays, order, schedule.batches.start, has_workers=schedule.depth > 0)
     if size > 1:
         grouping = Grouping(order, size)
-        survey = _survey(arrays, _course_of_groups(course, grouping))
+        survey = _survey(arrays, _schedule_of_groups(schedule, grouping))
         if not (may_fork and survey.decision.capacity):
-            rows = _built(arrays, survey, is_grouped=True)
-            return BatchGroups(grouping, arrays, rows, course.batches.stop)
-    return _built(arrays, _survey(arrays, course), is_grouped=False)
+            rows = _build_row_prefetch(arrays, survey, is_grouped=True)
+            return BatchGroups(grouping, arrays, rows, schedule.batches.stop)
+    return _build_row_prefetch(arrays, _survey(arrays, schedule), is_grouped=False)
 
 
 def _is_on_a_server(stored: Source) -> bool:
@@ -75,24 +92,24 @@ def _is_on_a_server(stored: Source) -> bool:
     return any(outer_file.url for outer_file, _ in locations)
 
 
-def _course_of_groups(course: Course, grouping: Grouping) -> Course:
-    first = grouping.group_of(course.batches[0])
-    last = grouping.group_of(course.batches[-1])
-    return Course(grouping.as_order(), range(first, last + 1), 0, course.is_abandoned)
+def _schedule_of_groups(schedule: Schedule, grouping: Grouping) -> Schedule:
+    first = grouping.group_of(schedule.batches[0])
+    last = grouping.group_of(schedule.batches[-1])
+    return Schedule(grouping.as_order(), range(first, last + 1), 0, schedule.is_abandoned)
 
 
-def _survey(arrays: LoaderArrays, course: Course) -> ArraySurvey:
+def _survey(arrays: LoaderArrays, schedule: Schedule) -> ArraySurvey:
     ranges = {}
     workloads = []
-    for stored, samples in arrays.sample_requests(course.order, course.batches.start).items():
+    for stored, samples in arrays.sample_requests(schedule.order, schedule.batches.start).items():
         ranges[stored] = [
             (file, offsets, sizes) for file, offsets, sizes in stored.ranges() if len(offsets)
         ]
-        workloads.append(workload_of(stored, course.order, samples, ranges[stored]))
+        workloads.append(workload_of(stored, schedule.order, samples, ranges[stored]))
     remote_bytes = sum(workload.touched_bytes for workload in workloads if workload.is_remote)
     in_memory = [copy for copy in arrays.decoded_copies if copy.refusal and not copy.cost]
     free_memory = machine.free_memory()
-    total_budget = budget.total_bytes(course.order.processes, free_memory)
+    total_budget = budget.total_bytes(schedule.order.processes, free_memory)
     total_budget = max(0, total_budget - sum(copy.nbytes for copy in in_memory))
     room = policy.Room(
         free_memory=free_memory,
@@ -100,15 +117,17 @@ def _survey(arrays: LoaderArrays, course: Course) -> ArraySurvey:
         window=budget.bytes_for_new_window(total_budget, is_in_order=False),
         ordered_window=budget.bytes_for_new_window(total_budget, is_in_order=True),
     )
-    decision = policy.decide(workloads, room, len(course.batches))
-    return ArraySurvey(course, ranges, decision, total_budget)
+    decision = policy.decide(workloads, room, len(schedule.batches))
+    return ArraySurvey(schedule, ranges, decision, total_budget)
 
 
-def _built(arrays: LoaderArrays, survey: ArraySurvey, *, is_grouped: bool) -> RowPrefetch:
-    course = survey.course
+def _build_row_prefetch(
+    arrays: LoaderArrays, survey: ArraySurvey, *, is_grouped: bool
+) -> RowPrefetch:
+    schedule = survey.schedule
     choices = survey.choices
-    prefetch = RowPrefetch(course.order)
-    _warn_of_refetching(arrays, course.order, choices, survey.decision.refetched_bytes)
+    prefetch = RowPrefetch(schedule.order)
+    _warn_of_refetching(arrays, schedule.order, choices, survey.decision.refetched_bytes)
     for stored, choice in choices.items():
         level = logging.DEBUG if choice.way is Way.IN_PLACE else logging.INFO
         label = arrays.labels[stored]
@@ -120,8 +139,8 @@ def _built(arrays: LoaderArrays, survey: ArraySurvey, *, is_grouped: bool) -> Ro
     unloaded = [stored for stored in read_by(Way.PRELOADED) if not was_just_loaded(stored)]
     if unloaded:
         prefetch.preload = Preload({stored: survey.ranges[stored] for stored in unloaded})
-    if course.order.is_predictable:
-        prefetch.announcer = Announcer(course.order, arrays.sources, course.batches.stop)
+    if schedule.order.is_predictable:
+        prefetch.announcer = Announcer(schedule.order, arrays.sources, schedule.batches.stop)
         prefetch.announced = read_by(Way.ANNOUNCED)
         remote = [stored for stored in unloaded if choices[stored].workload.is_remote]
         if is_grouped:
@@ -152,14 +171,14 @@ def _window_over(
     held: list[Source], arrays: LoaderArrays, survey: ArraySurvey, reloader: Reloader
 ) -> ShuffleWindow:
     decision = survey.decision
-    course = survey.course
+    schedule = survey.schedule
     choices = survey.choices
     parts = [
         HeldArray(stored, stored.inputs[0], choices[stored].workload.batch_rows) for stored in held
     ]
-    memory = WindowMemory(parts, decision.capacity, course.batches.start + decision.lead)
+    memory = WindowMemory(parts, decision.capacity, schedule.batches.start + decision.lead)
     window = ShuffleWindow(
-        memory, arrays.sources, course, reloader, is_in_order=decision.is_in_order
+        memory, arrays.sources, schedule, reloader, is_in_order=decision.is_in_order
     )
     budget.admit(window, survey.total_budget)
     return window
