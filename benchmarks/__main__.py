@@ -81,9 +81,7 @@ def main():
     known = scoreboard.CASES if options.scoreboard else CASES
     if unknown := set(options.cases) - set(known):
         parser.error(f"unknown case: {', '.join(unknown)}")
-    warnings.filterwarnings(
-        "ignore", "Each shuffled row|This is the third pass|.* not all kept on disk"
-    )
+    warnings.filterwarnings("ignore", "Each shuffled row|.* not all kept on disk")
     size = 0.02 if options.smoke else 1
     timing.SECONDS_A_TURN *= size
 

@@ -125,6 +125,23 @@ def _run(future: Future[T], function: Callable[[], T]) -> None:
             future.set_exception(error)
 
 
+@contextlib.contextmanager
+def interrupts_put_off() -> Iterator[None]:
+    """Have a Ctrl-C in this block take effect at its end."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    pending: list[tuple[Any, ...]] = []
+    signal.signal(signal.SIGINT, lambda *arguments: pending.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if pending:
+            handler(*pending.pop())
+
+
 def watch_for_interrupts() -> None:
     """Let every thread learn of Ctrl-C, unless another library is already told of signals.
 

@@ -8,6 +8,7 @@ import pickle
 import random
 from typing import Any
 
+import keras
 import numpy as np
 
 from keras_h5seq import H5Array, H5Sequence
@@ -62,14 +63,20 @@ def _require(condition: bool, message: str) -> None:
         raise AssertionError(message)
 
 
-def _pickled(value: Any, kept: list[Any]) -> bytes:
+def _pickled(value: Any, kept: list[Any], *, by_variables: bool = False) -> bytes:
     """Pickle `value`. Lazy arrays and loader classes are not pickled, but added to `kept`.
 
     A test may define its loader class locally, where pickle would not find it.
+
+    Args:
+        by_variables: Whether a Keras layer stands for the values of its variables alone. Its own
+            pickle is an archive that holds the time, and the shapes that it has been called on.
     """
 
     class Pickler(pickle.Pickler):
-        def persistent_id(self, item: Any) -> int | None:
+        def persistent_id(self, item: Any) -> int | list[bytes] | None:
+            if by_variables and isinstance(item, keras.layers.Layer):
+                return [variable.numpy().tobytes() for variable in item.variables]
             is_loader_class = isinstance(item, type) and H5Sequence in item.__mro__
             if not is_loader_class and not isinstance(item, H5Array | Lazy):
                 return None
@@ -113,7 +120,7 @@ def _attributes(loader: H5Sequence) -> dict[str, Any]:
             found[name] = (id(value.sources), value.epoch, value.row_order.batch_size)
             continue
         try:
-            found[name] = _pickled(value, kept=[])
+            found[name] = _pickled(value, kept=[], by_variables=True)
         except Exception:
             found[name] = None
     return found

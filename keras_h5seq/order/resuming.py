@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from keras_h5seq.order.row_order import Recut, RowOrder
-from keras_h5seq.order.span import Position, Share
+from keras_h5seq.order.span import Bookmark, Position, Share
 from keras_h5seq.rows import ceil_div
 
 
@@ -16,7 +16,7 @@ def recut(
     chain_rows: int,
     share: Share,
     per_epoch: int,
-) -> tuple[RowOrder, Position]:
+) -> Bookmark:
     """A row order whose epoch ends with the rows not yet served, and where those begin.
 
     Args:
@@ -37,12 +37,12 @@ def recut(
         row_order.is_recut_at(position.epoch, batches)
         and row_order.served(position.epoch, batches) == served
     ):
-        return row_order, position
+        return Bookmark(row_order, position)
     if served or batches:
-        return row_order.replace(recut=Recut(position.epoch, batches, served)), position
-    if row_order.recut:
-        return row_order.without_recut(), position
-    return row_order, position
+        row_order = row_order.replace(recut=Recut(position.epoch, batches, served))
+    elif row_order.recut:
+        row_order = row_order.without_recut()
+    return Bookmark(row_order, position)
 
 
 def continued(old: RowOrder, served: int, new: RowOrder, start: Position) -> RowOrder:

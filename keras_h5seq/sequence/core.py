@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import keras
 
-from keras_h5seq import arguments, notify
+from keras_h5seq import arguments, machine
+from keras_h5seq.array.views.pad import Padded, require_room
 from keras_h5seq.names import counted
 from keras_h5seq.order.members import Members
 from keras_h5seq.order.row_order import RowOrder
-from keras_h5seq.order.span import Position
-from keras_h5seq.prefetch.prefetch import Prefetch
+from keras_h5seq.order.span import Bookmark, Position
+from keras_h5seq.prefetch.prefetch import Prefetch, RowPrefetch
 from keras_h5seq.properties import cached_property
-from keras_h5seq.sequence.sources import Sources
+from keras_h5seq.sequence.sources import Sources, read_order_of
 from keras_h5seq.sequence.timings import Stopwatch
 from keras_h5seq.workers.job import Workers
 from keras_h5seq.workers.manager import WorkerManager
@@ -27,29 +29,42 @@ F = TypeVar("F", bound=Callable[..., Any])
 _default_hooks: dict[str, object] = {}
 
 
+class Origin(enum.Enum):
+    """What has brought a loader to its position."""
+
+    NEW = "it was made there"
+    LOOP = "the end of the epoch before"
+    PASS = "a plain loop, which has moved on as it began"
+    USER = "the user has set the epoch"
+    STATE = "the user has set a state"
+
+
 @dataclasses.dataclass(frozen=True)
 class Progress:
     """How far a loader has come.
 
     Attributes:
-        position: Where the next `fit(steps_per_epoch=)` goes on from.
-        is_resumed: Whether any other loop starts there too, and not at the top of the epoch.
-        counter: Gives the row order and the position of the latest loop, as it goes.
-        passes: Plain loops that have gone through all of this epoch.
+        position: Where the next `fit(steps_per_epoch=)` goes on from, or any loop after a state.
+        bookmark: The same place, as it was counted by a state or by a `fit` whose batches are not
+            the loader's own. A later `fit` with those batches goes on from it exactly.
+        counter: Gives the place of the latest loop, as it goes.
+        has_passed: Says whether this epoch's latest plain loop was more than a look at one batch.
     """
 
     position: Position
-    is_resumed: bool = False
-    counter: Callable[[], tuple[RowOrder, Position]] | None = None
-    passes: int = 0
+    origin: Origin = Origin.NEW
+    bookmark: Bookmark | None = None
+    counter: Callable[[], Bookmark] | None = None
+    has_passed: Callable[[], bool] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Progress, (self.position, self.is_resumed)
+        origin = Origin.LOOP if self.origin is Origin.PASS else self.origin
+        return Progress, (self.position, origin, self.bookmark)
 
     @property
     def start(self) -> Position:
-        """Where the next loop starts, unless it is that of a `fit(steps_per_epoch=)`."""
-        if self.is_resumed:
+        """Where the next loop of the user's own starts."""
+        if self.origin is Origin.STATE:
             return self.position
         return Position(self.position.epoch)
 
@@ -59,6 +74,7 @@ class Core:
     """A loader's state. It is replaced whole at each change, so that copies stay independent.
 
     Attributes:
+        is_shuffle_explicit: Whether the user has passed or set `shuffle`.
         first_drawn_seed: Under `seed=None`, the seed that was drawn as the loader was made.
         held_out: On the training side of a split by position, the rows of the other side.
         stopwatch: That of the latest training epoch, or else of the latest loop.
@@ -71,6 +87,7 @@ class Core:
     row_order: RowOrder
     progress: Progress
     is_training: bool = True
+    is_shuffle_explicit: bool = False
     first_drawn_seed: int | None = None
     held_out: Members | None = None
     stopwatch: Stopwatch | None = None
@@ -154,7 +171,7 @@ def view_of(loader: L, row_order: RowOrder, epoch: int | None = None, **changes:
     return view
 
 
-def frozen_view(loader: L, epoch: int, row_order: RowOrder, prefetch: Prefetch) -> L:
+def frozen_view(loader: L, epoch: int, row_order: RowOrder, prefetch: Prefetch | None = None) -> L:
     """The loader, held in one epoch of one row order, whatever is set on it meanwhile.
 
     The attributes of a subclass are the loader's own, so a change on either side shows on both.
@@ -165,7 +182,7 @@ def frozen_view(loader: L, epoch: int, row_order: RowOrder, prefetch: Prefetch) 
         loader._core,
         row_order=row_order,
         progress=Progress(Position(epoch)),
-        prefetch=prefetch,
+        prefetch=prefetch or RowPrefetch(read_order_of(row_order)),
         read_seconds={},
     )
     return view
@@ -225,12 +242,38 @@ def shortfall_of(ordered: Loader) -> str | None:
     left_out = row_order.num_samples - count * row_order.batch_size
     return (
         f"{type(ordered).__name__}.__len__ gives {count:,} batches, but {row_order.num_samples:,} "
-        f"rows make {row_order.num_batches:,}, so predict() and evaluate() leave out the last "
+        f"rows make {row_order.num_batches:,}, so predict() and evaluate() would miss the last "
         f"{counted(left_out, 'row')}. Delete `__len__`. To train on full batches only, pass "
         "drop_remainder=True."
     )
 
 
-def warn_of_shortfall(ordered: Loader) -> None:
+def require_all_rows(ordered: Loader) -> None:
     if message := shortfall_of(ordered):
-        notify.warn(message)
+        raise ValueError(message)
+
+
+def validate_order(row_order: RowOrder, sources: Sources) -> None:
+    """Raise unless `row_order` has batches, and one of them fits in memory."""
+    if not row_order.has_batches:
+        raise ValueError(
+            f"A loader needs at least one batch, but this one has {row_order.num_samples or 'no'} "
+            f"rows of {sources.label('x')}, at batch_size={row_order.batch_size} with "
+            f"drop_remainder={row_order.drop_remainder}. Pick more rows, or keep the short batch."
+        )
+    if row_order.mix and row_order.batch_size % row_order.mix.together:
+        raise ValueError(
+            f"Under mix(together={row_order.mix.together}), `batch_size` must be a multiple of "
+            f"that, but is {row_order.batch_size}."
+        )
+    largest = row_order.batch_size
+    if not row_order.chain_steps:
+        largest = min(largest, row_order.num_samples)
+    for _, source in sources.named:
+        if isinstance(source, Padded):
+            require_room(source, largest)
+    machine.require_memory(
+        largest * sources.row_bytes,
+        f"A batch of {largest:,} rows of {sources.label('x')}",
+        "Lower `batch_size`, or read part of each sample with `select` or patches().",
+    )

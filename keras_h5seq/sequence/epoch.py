@@ -12,7 +12,6 @@ from typing import Any
 
 import keras
 
-from keras_h5seq import notify
 from keras_h5seq.order.span import Span
 from keras_h5seq.prefetch.order import ReadOrder
 from keras_h5seq.prefetch.prefetch import ENDLESS, Prefetch, RowPrefetch
@@ -313,22 +312,3 @@ def prepare(loader: Loader) -> None:
     """Before an epoch: notice changed files, and make the copies that it needs."""
     core = core_of(loader)
     core.sources.prepare(core.row_order)
-
-
-def finish_scoring(loader: Loader) -> None:
-    """After a whole pass of predictions, give an `ordered(training=True)` view its next draws."""
-    core = core_of(loader)
-    if core.row_order.is_ordered and core.is_training:
-        loader.epoch += 1
-
-
-def finish_epoch(loader: Loader) -> None:
-    """Call the loader's `on_epoch_end`, and make up for an override that does not move on."""
-    epoch = loader.epoch
-    loader.on_epoch_end()
-    if loader.epoch == epoch:
-        loader.epoch += 1
-        notify.warn(
-            f"{type(loader).__name__}.on_epoch_end must call super().on_epoch_end(), which "
-            "reshuffles the rows. fit() and epochs() make up for it; other loops will not."
-        )

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal, TypeVar
 
 import keras
 import numpy as np
 from numpy.typing import ArrayLike
 
-from keras_h5seq import arguments, machine, notify
+from keras_h5seq import arguments, notify
 from keras_h5seq.array.views.indexes import require_index_in_order
-from keras_h5seq.array.views.pad import Padded, require_room
 from keras_h5seq.index.paths import Files
 from keras_h5seq.names import counted
 from keras_h5seq.opening.request import CacheOption
@@ -22,22 +20,24 @@ from keras_h5seq.order.members import Members, member_rows, pick
 from keras_h5seq.order.row_order import Bucketing, RowOrder
 from keras_h5seq.order.span import Position
 from keras_h5seq.rows import Rows
-from keras_h5seq.sequence import batches, loops, seeds, statistics
+from keras_h5seq.sequence import batches, loops, next_epoch, seeds, statistics, wrappers
 from keras_h5seq.sequence.batches import Batch
 from keras_h5seq.sequence.core import (
     Core,
     Loader,
+    Origin,
     Progress,
     change,
     core_of,
     default_hook,
     is_initialised,
     overrides,
+    validate_order,
     validate_workers,
     view_of,
     workers_of,
 )
-from keras_h5seq.sequence.keras import call as lifecycle
+from keras_h5seq.sequence.keras import call as calls
 from keras_h5seq.sequence.keras.backup import Backup
 from keras_h5seq.sequence.keras.dataset import KerasDataset
 from keras_h5seq.sequence.parts import open_parts
@@ -48,6 +48,7 @@ from keras_h5seq.sequence.splits import weighting
 from keras_h5seq.sequence.splits.splitting import fold_members, split_members
 from keras_h5seq.sequence.splits.units import Rules, rules_of
 from keras_h5seq.sequence.statistics import StatsOfInputs
+from keras_h5seq.sequence.timings import Timings
 from keras_h5seq.workers.manager import WorkerManager
 
 Self = TypeVar("Self", bound="H5Sequence")
@@ -56,6 +57,14 @@ Self = TypeVar("Self", bound="H5Sequence")
 _FEWEST_RUNS = 8
 # All folds are made at once, and each takes some kilobytes.
 _MOST_FOLDS = 100_000
+
+
+class _Default(int):
+    """The default of an argument, which can be told from the same number passed by the user."""
+
+
+_DEFAULT_BATCH_SIZE = _Default(32)
+_DEFAULT_SEED = _Default(0)
 
 
 class H5Sequence(Loader):
@@ -82,8 +91,9 @@ class H5Sequence(Loader):
             list or dict of those. It may be left out if the file holds one dataset.
         y: The targets, in the same forms.
         sample_weight: Weights for the loss, in the same forms.
-        batch_size: Rows in a batch.
-        shuffle: Whether to draw a new uniform permutation of all rows for each epoch.
+        batch_size: Rows in a batch, unless `fit`, `evaluate` or `predict` is given a `batch_size`.
+        shuffle: Whether to draw a new uniform permutation of all rows for each epoch. By default
+            it does, except under `fit(shuffle=False)`.
         seed: Sets the row order and the `rng` of `preprocess`. With None, each `fit` draws a new
             seed from the generator that `keras.utils.set_random_seed` sets, as it does on arrays.
         drop_remainder: Whether training leaves out a short last batch.
@@ -106,9 +116,9 @@ class H5Sequence(Loader):
         y: Any = None,
         sample_weight: Any = None,
         *,
-        batch_size: int = 32,
-        shuffle: bool = True,
-        seed: int | None = 0,
+        batch_size: int = _DEFAULT_BATCH_SIZE,
+        shuffle: bool | None = None,
+        seed: int | None = _DEFAULT_SEED,
         drop_remainder: bool = False,
         steps_per_epoch: int | None = None,
         block_size: int = 1,
@@ -126,6 +136,12 @@ class H5Sequence(Loader):
         super().__init__(workers, use_multiprocessing, max_queue_size)
         if steps_per_epoch is not None:
             steps_per_epoch = arguments.integer("steps_per_epoch", steps_per_epoch, minimum=1)
+        if isinstance(batch_size, _Default):
+            batch_size = self._preset("batch_size", int(batch_size))
+        if isinstance(seed, _Default):
+            seed = self._preset("seed", int(seed))
+        if shuffle is None:
+            shuffle = self._preset("shuffle", None)
         drawn_seed = None
         if seed is None:
             seed = drawn_seed = seeds.draw_seed()
@@ -133,7 +149,7 @@ class H5Sequence(Loader):
         row_order = RowOrder(
             members=range(0),
             batch_size=arguments.integer("batch_size", batch_size, minimum=1),
-            shuffle=arguments.flag("shuffle", shuffle),
+            shuffle=shuffle is None or arguments.flag("shuffle", shuffle),
             seed=arguments.integer("seed", seed, minimum=0),
             drop_remainder=arguments.flag("drop_remainder", drop_remainder),
             steps=steps_per_epoch,
@@ -151,11 +167,17 @@ class H5Sequence(Loader):
             on_bad_files=on_bad_files,
         )
         sources = Sources(parts)
-        row_order = _validated(row_order.replace(members=range(sources.num_rows)), sources)
+        row_order = row_order.replace(members=range(sources.num_rows))
+        validate_order(row_order, sources)
         self._core = Core(
-            WorkerManager(), sources, row_order, Progress(Position(0)), first_drawn_seed=drawn_seed
+            WorkerManager(),
+            sources,
+            row_order,
+            Progress(Position(0)),
+            is_shuffle_explicit=shuffle is not None,
+            first_drawn_seed=drawn_seed,
         )
-        if shuffle and block_size > 1 and batch_size < _FEWEST_RUNS * block_size:
+        if row_order.shuffle and block_size > 1 and batch_size < _FEWEST_RUNS * block_size:
             notify.warn(
                 f"With block_size={block_size}, a batch of {batch_size} holds fewer than "
                 f"{_FEWEST_RUNS} runs of rows, and on sorted data the model will learn less. Use "
@@ -167,9 +189,12 @@ class H5Sequence(Loader):
     @default_hook
     def __getitem__(self, index: int) -> Batch:
         """Batch `index` of the present epoch: `(x,)`, `(x, y)` or `(x, y, sample_weight)`."""
-        if index == 0 and (view := self._view_for_caller()) is not self:
-            return H5Sequence.__getitem__(view, index)
         core = self._core
+        if index == 0 and core.prefetch is None:
+            calls.require_adoption(self)
+            if (view := self._view_for_adapt()) is not self:
+                return H5Sequence.__getitem__(view, index)
+            wrappers.require_right_scoring(self)
         if type(index) is not int or not 0 <= index < core.row_order.num_batches:
             index = self._checked_index(index)
         began = time.perf_counter()
@@ -218,12 +243,15 @@ class H5Sequence(Loader):
 
     def __len__(self) -> int:
         """The number of batches in an epoch."""
-        self._view_for_caller()  # which warns if Keras is scoring a shuffled loader
+        if self._core.prefetch is None:  # a frozen view is read by this package alone
+            calls.require_sound_adapt(self)
+            wrappers.require_right_scoring(self)
+            wrappers.note_new_pass(self)
         return len(self._core.row_order)
 
     def __iter__(self) -> Iterator[Batch]:
-        """The batches of the present epoch. It does not move on to the next, as `epochs` does."""
-        return loops.one_pass(self._view_for_caller())
+        """The batches of an epoch. A loop that follows another gets the next epoch's shuffle."""
+        return loops.one_pass(self._view_for_adapt())
 
     @property
     def num_samples(self) -> int:
@@ -253,55 +281,63 @@ class H5Sequence(Loader):
     @property
     def batch_size(self) -> int:
         """The rows in a batch. It may be set, and a new size holds from the next loop."""
-        return self._core.row_order.batch_size
+        size: int = self._setting("batch_size")
+        return size
 
     @batch_size.setter
     def batch_size(self, size: int) -> None:
-        if is_initialised(self):  # subclasses often note it before calling `super().__init__`
-            size = arguments.integer("batch_size", size, minimum=1)
-            if size != self.batch_size:
-                row_order = self._core.row_order.replace(batch_size=size)
-                set_row_order(self, _validated(row_order, self._sources))
+        if is_initialised(self):
+            self._change_setting("batch_size", arguments.integer("batch_size", size, minimum=1))
+        else:
+            self.__dict__["batch_size"] = size
 
     @property
     def shuffle(self) -> Any:
         """Whether rows are reshuffled in every epoch. A new value holds from the next loop."""
-        return self._get_setting("shuffle")
+        return self._setting("shuffle")
 
     @shuffle.setter
-    def shuffle(self, shuffle: bool) -> None:
-        self._set_setting("shuffle", shuffle, arguments.flag)
+    def shuffle(self, shuffle: bool | None) -> None:
+        if not is_initialised(self):
+            self.__dict__["shuffle"] = shuffle
+        elif shuffle is not None:
+            self._change_setting("shuffle", arguments.flag("shuffle", shuffle))
+            change(self, is_shuffle_explicit=True)
 
     @property
     def seed(self) -> Any:
         """The seed in use, for the row order and `rng`. A new seed holds from the next loop."""
-        return self._get_setting("seed")
+        return self._setting("seed")
 
     @seed.setter
-    def seed(self, seed: int) -> None:
-        self._set_setting("seed", seed, functools.partial(arguments.integer, minimum=0))
-        if seed is not None and is_initialised(self):
+    def seed(self, seed: int | None) -> None:
+        if not is_initialised(self):
+            self.__dict__["seed"] = seed
+        elif seed is not None:
+            self._change_setting("seed", arguments.integer("seed", seed, minimum=0))
             change(self, first_drawn_seed=None)
+        elif not self._core.draws_seeds:
+            self._change_setting("seed", seeds.draw_seed())
+            change(self, first_drawn_seed=self.seed)
 
     # Epochs
 
     @property
     def epoch(self) -> int:
-        """The number of training epochs that are finished. Set it to resume."""
+        """The number of training epochs that are finished. If you set it, that epoch comes next."""
         return self._core.epoch
 
     @epoch.setter
     def epoch(self, epoch: int) -> None:
-        set_epoch(self, arguments.integer("epoch", epoch, minimum=0))
+        set_epoch(self, arguments.integer("epoch", epoch, minimum=0), Origin.USER)
 
     def on_epoch_begin(self) -> None:
         """Called before each training epoch by `fit` and `epochs`. Override it as you need."""
-        if lifecycle.keras_function_reading(self):  # a `KerasDataset` should have come between
-            lifecycle.warn_unrecognised()
+        calls.require_adoption(self)
 
     def on_epoch_end(self) -> None:
-        """Move on to the next epoch's shuffle. `fit` does so itself."""
-        self.epoch += 1
+        """Move on to the next epoch's shuffle. `fit` and loops over the loader do so themselves."""
+        next_epoch.advance(self)
 
     def epochs(self, count: int) -> Iterator[Iterator[Batch]]:
         """The batches of each of the next `count` epochs, with the hooks fired as `fit` does.
@@ -315,20 +351,20 @@ class H5Sequence(Loader):
         return loops.epochs(self, arguments.integer("count", count, minimum=0))
 
     @property
-    def timings(self) -> Any:
+    def timings(self) -> Timings | None:
         """Where the time of the latest training epoch went, or else that of the latest loop.
 
         It has `total`, `waiting`, `reading` and `preprocessing`, in seconds. Print it to see
         whether the data held training up. It is None before any loop.
         """
-        if "timings" in vars(self):  # a subclass uses the name for something of its own
-            return vars(self)["timings"]
         stopwatch = self._core.stopwatch
-        return stopwatch and stopwatch.timings()
+        return stopwatch.timings() if stopwatch else None
 
     @timings.setter
-    def timings(self, value: Any) -> None:
-        self.__dict__["timings"] = value
+    def timings(self, _: object) -> None:
+        raise AttributeError(
+            "`timings` cannot be set, because the loader times its loops itself. Use another name."
+        )
 
     def get_state(self) -> dict[str, Any]:
         """The epoch, and how many of its batches the consumer has had, as a JSON-ready dict."""
@@ -361,11 +397,9 @@ class H5Sequence(Loader):
         """How many threads or processes make batches, or "auto". It may be set."""
         # Reading this is the first thing that Keras does with a dataset. It is told 0, so that it
         # starts no workers of its own.
-        if call := lifecycle.current_call(self):
+        if call := calls.current_call(self):
             KerasDataset(self, call).install()
-            return 0
-        if lifecycle.keras_function_reading(self):
-            lifecycle.warn_unrecognised()
+        if calls.is_read_by_keras(self):
             return 0
         return self._workers
 
@@ -385,7 +419,7 @@ class H5Sequence(Loader):
         """
         row_order = self._core.row_order.ordered(arguments.flag("drop_remainder", drop_remainder))
         is_training = arguments.flag("training", training)
-        return view_of(self, _validated(row_order, self._sources), is_training=is_training)
+        return self._view(row_order, is_training=is_training)
 
     def subset(self: Self, indices: slice | ArrayLike) -> Self:
         """A view of the rows at a slice, index list or mask of positions in this view."""
@@ -552,35 +586,29 @@ class H5Sequence(Loader):
     def _sources(self) -> Sources:
         return self._core.sources
 
-    def _get_setting(self, name: str) -> Any:
-        if name in vars(self):
+    def _preset(self, name: str, default: Any) -> Any:
+        """What a subclass has set before it called `__init__`, on itself or on its class."""
+        preset = vars(self).get(name, getattr(type(self), name))
+        return default if isinstance(preset, property) or callable(preset) else preset
+
+    def _setting(self, name: str) -> Any:
+        if not is_initialised(self) and name in vars(self):
             return vars(self)[name]
         return getattr(self._core.row_order, name)
 
-    def _set_setting(self, name: str, given: Any, check: Callable[[str, Any], Any]) -> None:
-        """Set `seed` or `shuffle`, unless a subclass uses that name for something of its own."""
-        if given is None or not is_initialised(self):
-            self.__dict__[name] = given
-            return
-        value = check(name, given)
-        self.__dict__.pop(name, None)
-        row_order = self._core.row_order
-        if value != getattr(row_order, name):
-            stays_ordered = row_order.is_ordered and name == "seed"
-            set_row_order(self, row_order.replace(**{name: value}, is_ordered=stays_ordered))
+    def _change_setting(self, name: str, value: Any) -> None:
+        if value != self._setting(name):
+            row_order = self._core.row_order
+            is_ordered = row_order.is_ordered and name != "shuffle"
+            row_order = row_order.replace(**{name: value}, is_ordered=is_ordered)
+            validate_order(row_order, self._sources)
+            set_row_order(self, row_order)
 
-    def _view_for_caller(self: Self) -> Self:
-        """The view to serve if Keras reads this loader directly, and not through a `KerasDataset`.
-
-        That happens in a layer's `adapt`, and if the user wraps the loader in another dataset.
-        """
-        lifecycle.require_sound_adapt(self)
-        if self._core.row_order.is_ordered:
-            return self
-        if lifecycle.keras_function_reading(self) == "adapt":
+    def _view_for_adapt(self: Self) -> Self:
+        """The ordered view if a layer's `adapt` is reading this loader, and else the loader."""
+        calls.require_sound_adapt(self)
+        if calls.is_read_by_adapt(self) and not self._core.row_order.is_ordered:
             return self.ordered()
-        if self._core.row_order.is_random:
-            lifecycle.warn_if_wrapped()
         return self
 
     def _checked_index(self, index: int) -> int:
@@ -591,12 +619,12 @@ class H5Sequence(Loader):
             raise IndexError(f"Batch {index} is out of range for a loader of {count:,} batches.")
         return index % count
 
-    def _view(self: Self, row_order: RowOrder) -> Self:
-        return view_of(self, _validated(row_order, self._sources))
+    def _view(self: Self, row_order: RowOrder, **changes: Any) -> Self:
+        validate_order(row_order, self._sources)
+        return view_of(self, row_order, **changes)
 
     def _view_of_rows(self: Self, members: Members, held_out: Members | None = None) -> Self:
-        row_order = _validated(self._core.row_order.replace(members=members), self._sources)
-        return view_of(self, row_order, held_out=held_out)
+        return self._view(self._core.row_order.replace(members=members), held_out=held_out)
 
     def _pair_of_views(
         self: Self, train: Members, validation: Members, rules: Rules
@@ -617,33 +645,6 @@ class H5Sequence(Loader):
                 f"`{method}` cannot follow `resample` or `shard`, nor `mix`, whose rows change "
                 f"with each epoch. Call `{method}` first."
             )
-
-
-def _validated(row_order: RowOrder, sources: Sources) -> RowOrder:
-    """`row_order`, if it has batches and one of them fits in memory. Otherwise it raises."""
-    if not row_order.has_batches:
-        raise ValueError(
-            f"A loader needs at least one batch, but this one has {row_order.num_samples or 'no'} "
-            f"rows of {sources.label('x')}, at batch_size={row_order.batch_size} with "
-            f"drop_remainder={row_order.drop_remainder}. Pick more rows, or keep the short batch."
-        )
-    if row_order.mix and row_order.batch_size % row_order.mix.together:
-        raise ValueError(
-            f"Under mix(together={row_order.mix.together}), `batch_size` must be a multiple of "
-            f"that, but is {row_order.batch_size}."
-        )
-    largest = row_order.batch_size
-    if not row_order.chain_steps:
-        largest = min(largest, row_order.num_samples)
-    for _, source in sources.named:
-        if isinstance(source, Padded):
-            require_room(source, largest)
-    machine.require_memory(
-        largest * sources.row_bytes,
-        f"A batch of {largest:,} rows of {sources.label('x')}",
-        "Lower `batch_size`, or read part of each sample with `select` or patches().",
-    )
-    return row_order
 
 
 def describe(loader: Loader) -> str:

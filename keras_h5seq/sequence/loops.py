@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+import functools
+import itertools
+from collections.abc import Callable, Generator, Iterator
 
-from keras_h5seq import notify
-from keras_h5seq.order.row_order import RowOrder
-from keras_h5seq.order.span import Position, Share, Span
+from keras_h5seq.order.span import Bookmark, Position, Span
+from keras_h5seq.sequence import next_epoch, wrappers
 from keras_h5seq.sequence.batches import Batch
 from keras_h5seq.sequence.core import (
     Loader,
+    Origin,
     change,
     core_of,
     note_progress,
     note_stopwatch,
     workers_of,
 )
-from keras_h5seq.sequence.epoch import EpochBatches, Loop, Run, finish_epoch, prepare
-from keras_h5seq.sequence.resuming.state import fit_to_share
-
-# So many passes over one shuffle suggest that the user has forgotten to move on to the next epoch.
-_SUSPECT_PASSES = 3
+from keras_h5seq.sequence.epoch import EpochBatches, Loop, Run, prepare
+from keras_h5seq.sequence.resuming.state import warn_if_restarting
 
 
 class _BatchCounter:
@@ -29,46 +28,42 @@ class _BatchCounter:
 
     def __init__(self, loader: Loader) -> None:
         count = len(loader)
-        fit_to_share(loader, Share(), count, is_permuted=False)
         core = core_of(loader)
+        warn_if_restarting(core.progress, core.row_order)
         start = core.progress.start
         self.span = Span(core.row_order, start, length=count - start.batches, per_epoch=count)
         self.handed = 0
 
-    def __call__(self) -> tuple[RowOrder, Position]:
+    def __call__(self) -> Bookmark:
         batches = self.span.start.batches + self.handed
-        return self.span.row_order, Position(self.span.start.epoch, batches, steps=batches)
+        return Bookmark(self.span.row_order, Position(self.span.start.epoch, batches, batches))
 
 
 def one_pass(loader: Loader) -> Iterator[Batch]:
-    """The batches of the rest of the present epoch. The loader stays in that epoch."""
+    """The batches of the rest of the present epoch, or of the next if a loop has had this one."""
+    wrappers.require_right_scoring(loader)
+    has_passed = False
+    next_epoch.begin_pass(loader, lambda: has_passed)
     counter = _BatchCounter(loader)
     note_progress(loader, counter=counter)
-
-    def note_pass() -> None:
-        core = core_of(loader)
-        if core.epoch != counter.span.start.epoch:
-            return
-        passes = core.progress.passes
-        if counter.span.start.batches == 0:
-            passes += 1
-        note_progress(loader, passes=passes, is_resumed=False)
-        if (
-            core.row_order.recut
-            and core.row_order.recut.epoch == core.epoch
-            and not core.row_order.chain_steps
-        ):
-            change(loader, row_order=core.row_order.without_recut())  # the next pass is a whole one
-        if passes == _SUSPECT_PASSES and core.row_order.is_random:
-            notify.warn(
-                "This is the third pass over a shuffled loader in one epoch, and nothing has "
-                "reshuffled it, so each pass had the same batches. Loop over loader.epochs(count), "
-                "or call loader.on_epoch_end() after each pass; for scoring, use loader.ordered()."
-            )
-
+    end_resuming = functools.partial(_end_resuming, loader, counter.span.start.epoch)
     if not counter.span.length:
-        note_pass()
-    yield from _batches(loader, counter, note_pass)
+        end_resuming()
+    with contextlib.closing(_batches(loader, counter, end_resuming)) as batches:
+        yield from itertools.islice(batches, 1)
+        has_passed = True
+        yield from batches
+
+
+def _end_resuming(loader: Loader, epoch: int) -> None:
+    """Once the rest of a resumed epoch has been served, have the loader hold all of it again."""
+    core = core_of(loader)
+    row_order = core.row_order
+    if core.epoch != epoch or core.progress.origin is not Origin.STATE:
+        return
+    note_progress(loader, origin=Origin.LOOP, bookmark=None)
+    if row_order.recut and not row_order.chain_steps:
+        change(loader, row_order=row_order.without_recut())
 
 
 def epochs(loader: Loader, count: int) -> Iterator[Iterator[Batch]]:
@@ -81,7 +76,7 @@ def epochs(loader: Loader, count: int) -> Iterator[Iterator[Batch]]:
             note_progress(loader, counter=counter)
             # Closed by whichever comes first: the end of the batches, or a call for the next epoch.
             ending = contextlib.ExitStack()
-            ending.callback(finish_epoch, loader)
+            ending.callback(next_epoch.finish_epoch, loader)
             yield _then(_batches(loader, counter, lambda: None, run), ending.close)
             ending.close()
 
@@ -93,11 +88,11 @@ def _then(batches: Iterator[Batch], finish: Callable[[], None]) -> Iterator[Batc
 
 def _batches(
     loader: Loader, counter: _BatchCounter, at_last: Callable[[], None], run: Run | None = None
-) -> Iterator[Batch]:
+) -> Generator[Batch, None, None]:
     """The batches of the counter's span. `at_last` is called just before the last is handed out."""
-    setting = workers_of(loader)
+    workers = workers_of(loader)
     is_whole = run is not None
-    if not is_whole and (setting.count == "auto" or setting.has_processes):
+    if not is_whole and (workers.count == "auto" or workers.has_processes):
         is_whole = True  # worker processes get the loader as it is now
         prepare(loader)
     with contextlib.closing(Loop(EpochBatches(loader, counter.span), is_whole, run)) as loop:

@@ -6,7 +6,7 @@ import numpy as np
 
 from keras_h5seq.order.row_order import RowOrder
 from keras_h5seq.order.span import Position
-from keras_h5seq.sequence.core import Core, Loader, Progress, change, core_of
+from keras_h5seq.sequence.core import Core, Loader, Origin, Progress, change, core_of
 
 # JSON readers keep integers exact only up to here, and a loader's state holds its seed.
 _SEED_LIMIT = 2**53
@@ -31,12 +31,15 @@ def order_for_splits(core: Core) -> RowOrder:
     return core.row_order.replace(seed=core.first_drawn_seed)
 
 
-def begin_fit(loader: Loader, initial_epoch: int) -> None:
+def begin_fit(loader: Loader) -> None:
     """Under `seed=None`, make a `fit` a fresh run, unless it resumes from a state."""
     core = core_of(loader)
-    if core.draws_seeds and not core.progress.is_resumed:
-        row_order = with_fresh_seed(core, core.row_order)
-        change(loader, row_order=row_order, progress=Progress(Position(initial_epoch)))
+    origin = core.progress.origin
+    if core.draws_seeds and origin is not Origin.STATE:
+        progress = Progress(Position(0))
+        if origin is Origin.USER:
+            progress = Progress(Position(core.epoch), origin)
+        change(loader, row_order=with_fresh_seed(core, core.row_order), progress=progress)
 
 
 def require_fixed_seed(core: Core, purpose: str) -> None:

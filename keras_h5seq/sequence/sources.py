@@ -6,7 +6,7 @@ import copy
 import functools
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,7 +39,7 @@ def read_order_of(row_order: RowOrder, span: Span | None = None) -> ReadOrder:
     is_predictable = True
     if span:
         # A subclass's own `__len__` may promise more batches than the row order has.
-        is_predictable = span.per_epoch <= per_epoch and not span.is_permuted
+        is_predictable = span.per_epoch <= per_epoch
         per_epoch = max(1, min(per_epoch, span.per_epoch))
     shards = math.prod(count for _, count in row_order.shards)
     per_pass = len(row_order)
@@ -105,6 +105,7 @@ class Sources:
             self.runs_user_code,
         )
         self._indexed = IndexedViews()
+        self._indexed_count = 0
         self.join_arrays()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -119,6 +120,7 @@ class Sources:
     ) -> tuple[Any, Rows]:
         """All parts of a batch, and its row numbers. Plain `loader[i]` has no `prefetch`."""
         if prefetch is None:
+            self._indexed_count += 1
             context = self._indexing_loop(row_order).context_for(epoch, index)
         elif (number := prefetch.order.number_of(epoch, index)) is None:
             context = BatchContext(is_in_loop=True)
@@ -132,6 +134,11 @@ class Sources:
         if row_order.bucketing is not None:
             sources = self.in_buckets(row_order)[row_order.bucket_of(rows[0])]
         return sources.as_parts(_read_all(sources.lazies, rows, context), rows), rows
+
+    def watch_indexing(self) -> Callable[[], bool]:
+        """A function that tells whether `loader[i]` has since been called more than once."""
+        count = self._indexed_count
+        return lambda: self._indexed_count > count + 1
 
     def as_parts(self, lazy_values: Sequence[Array], rows: Rows) -> Any:
         """A batch, from its values in each lazy array and its rows in those that are in memory."""

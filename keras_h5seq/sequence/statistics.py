@@ -14,7 +14,7 @@ from keras_h5seq.array.lazy import Lazy, Padding
 from keras_h5seq.order.row_order import RowOrder
 from keras_h5seq.rows import BLOCK_BYTES, Array, Rows
 from keras_h5seq.sequence import batches, nests
-from keras_h5seq.sequence.core import Loader, core_of, has_hooks, unsharded, warn_of_shortfall
+from keras_h5seq.sequence.core import Loader, core_of, has_hooks, require_all_rows, unsharded
 from keras_h5seq.sequence.parts import LoaderSource
 from keras_h5seq.sequence.running_stats import Axis, RunningStats, Stats
 from keras_h5seq.sequence.sources import Sources
@@ -30,7 +30,7 @@ def targets_of(loader: Loader) -> Any:
     """All of `y`, as the model gets it, in the order of `ordered()`."""
     view = loader.ordered()
     if has_hooks(loader):
-        warn_of_shortfall(view)
+        require_all_rows(view)
         pieces = (_targets_in(view[index]) for index in range(len(view)))
         if core_of(loader).sources.has_ragged:  # `preprocess` may give any number of rows
             return keras.tree.map_structure(_joined, *pieces)
@@ -117,7 +117,7 @@ def _changes_inputs(view: Loader) -> bool:
 
 def _of_batches(view: Loader, axis: Axis) -> StatsOfInputs:
     """The statistics of `x` as `preprocess` returns it."""
-    warn_of_shortfall(view)
+    require_all_rows(view)
     stats: dict[str, RunningStats] = {}
     # Where a batch keeps the shape of a padded source, the padding is left out.
     real_shapes = {

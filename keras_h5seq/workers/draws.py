@@ -22,7 +22,8 @@ from keras_h5seq import notify
 from keras_h5seq.workers.job import NeedsThreads
 
 _BACKENDS = ("jax", "jaxlib", "tensorflow", "torch")
-_GENERATORS = (np.random.BitGenerator, random.Random)
+# `spawn` leaves the state of a NumPy generator as it is, and counts in its `SeedSequence`.
+_GENERATORS = (np.random.BitGenerator, np.random.SeedSequence, random.Random)
 _ADVICE = "Draw from the `rng` argument of `preprocess` to keep the processes."
 
 
@@ -183,6 +184,8 @@ def first_refusal(error: BaseException) -> BaseException:
 def _state_of(generator: Any) -> bytes:
     if isinstance(generator, random.Random):
         return pickle.dumps(generator.getstate())
+    if isinstance(generator, np.random.SeedSequence):
+        return pickle.dumps(generator.n_children_spawned)
     if isinstance(generator, np.random.BitGenerator):
         return pickle.dumps(generator.state)
     return bytes(generator.get_state().numpy())
@@ -191,6 +194,6 @@ def _state_of(generator: Any) -> bytes:
 def _name_of(generator: Any) -> str:
     if isinstance(generator, random.Random):
         return "random.Random"
-    if isinstance(generator, np.random.BitGenerator):
+    if isinstance(generator, np.random.BitGenerator | np.random.SeedSequence):
         return "NumPy generator"
     return "torch.Generator"

@@ -157,7 +157,8 @@ class Pool:
     def _start_workers(self, count: int) -> None:
         while len(self._workers) < count:
             live_jobs = [pooled for pooled in self._pooled_jobs if pooled.job is not None]
-            self._workers.append(Worker(self._context, live_jobs))
+            with waits.interrupts_put_off():  # until the new process is on the list
+                self._workers.append(Worker(self._context, live_jobs))
 
     def _assign(self) -> None:
         """Tell the workers of the jobs that have ended, and give each task to the least busy."""

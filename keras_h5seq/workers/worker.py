@@ -78,9 +78,13 @@ class Worker:
             self.process = context.Process(
                 target=child.serve, args=arguments, name="keras_h5seq worker", daemon=True
             )
-            self.process.start()
-        ends = (self.connection, self._descriptors)
-        self.stop = weakref.finalize(self, _stop, self.process, ends, os.getpid())
+            ends = (self.connection, self._descriptors)
+            self.stop = weakref.finalize(self, _stop, self.process, ends, os.getpid())
+            try:
+                self.process.start()
+            except BaseException:
+                self.stop()
+                raise
 
     def give(self, task: Task, pieces_in_use: set[Hashable]) -> None:
         """Ask for a batch, after sending its job and its slot if the worker lacks them."""
@@ -129,7 +133,8 @@ class Worker:
 
 def _stop(process: Any, ends: tuple[Any, ...], parent: int) -> None:
     if os.getpid() == parent:  # a fork inherits the finalizer
-        process.kill()
-        process.join()
+        if process.pid is not None:
+            process.kill()
+            process.join()
         for end in filter(None, ends):
             end.close()

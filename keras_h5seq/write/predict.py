@@ -14,10 +14,12 @@ from keras_h5seq import arguments, notify
 from keras_h5seq.array.h5array import H5Array
 from keras_h5seq.rows import Array
 from keras_h5seq.sequence import nests
-from keras_h5seq.sequence.core import core_of, shortfall_of
-from keras_h5seq.sequence.epoch import finish_scoring, prepare
+from keras_h5seq.sequence.core import core_of, require_all_rows
+from keras_h5seq.sequence.epoch import prepare
 from keras_h5seq.sequence.h5sequence import H5Sequence
 from keras_h5seq.sequence.keras.classes import require_trained_classes
+from keras_h5seq.sequence.keras.processes import require_one_process_to_predict
+from keras_h5seq.sequence.next_epoch import finish_scoring
 from keras_h5seq.write import output
 
 
@@ -46,8 +48,8 @@ def predict_to_h5(
     filters = output.filter_options(compression)
     overwrite = arguments.flag("overwrite", overwrite)
     view = loader if core_of(loader).row_order.is_ordered else loader.ordered()
-    if shortfall := shortfall_of(view):
-        raise ValueError(shortfall)
+    require_all_rows(view)
+    require_one_process_to_predict()
     require_trained_classes(model, core_of(view).sources, "predict")
     row_order = core_of(view).row_order
     target = os.path.expanduser(path)

@@ -1,7 +1,6 @@
 """Small batches are read several at a time, and are the same as when read one by one."""
 
 import os
-from unittest import mock
 
 import h5py
 import numpy as np
@@ -9,9 +8,7 @@ import pytest
 from helpers import assert_same, changes_open_files, forks, numbered, write
 
 from benchmarks.server import Server
-from keras_h5seq import H5Array, H5Sequence, system
-from keras_h5seq.io.local import LocalFile
-from keras_h5seq.prefetch.groups import BatchGroups
+from keras_h5seq import H5Array, H5Sequence, counters, system
 from keras_h5seq.prefetch.preload import Preload
 from keras_h5seq.workers import auto
 from keras_h5seq.workers.job import Workers
@@ -28,23 +25,19 @@ def folder(tmp_path):
 
 
 @pytest.mark.parametrize("workers", [1, 3])
-def test_many_batches_share_one_check_of_each_file(folder, monkeypatch, workers):
+def test_64_batches_are_read_at_once(folder, monkeypatch, counts, workers):
     monkeypatch.setattr(system, "disk_reads", lambda: 0)  # a cold disk would put groups off
-    checks = []
-    is_unchanged = LocalFile.is_unchanged
-
-    def counted(file):
-        checks.append(file)
-        return is_unchanged(file)
-
+    reads = []
     with H5Sequence(folder, "x", "y", batch_size=16, workers=workers) as loader:
-        monkeypatch.setattr(LocalFile, "is_unchanged", counted)
-        for batches in loader.epochs(1):
-            for index, (x, y) in enumerate(batches):
-                assert_same(y, loader.rows(index))
-                assert_same(x, X[y])
-    # Each of the 20 files: for `x` and `y` before the epoch, and for each of two groups.
-    assert len(checks) == 20 * 4
+        epochs = loader.epochs(2)
+        list(next(epochs))  # in which the files are preloaded too
+        counts()
+        for index, (x, y) in enumerate(next(epochs)):
+            assert_same(y, loader.rows(index))
+            assert_same(x, X[y])
+            reads.append(counts().bytes_read)
+    row_bytes = X[0].nbytes + Y[0].nbytes
+    assert list(filter(None, reads)) == [64 * 16 * row_bytes, 61 * 16 * row_bytes]
 
 
 @pytest.mark.parametrize("options", [{}, {"drop_remainder": True}, {"steps_per_epoch": 70}])
@@ -113,12 +106,12 @@ def test_the_loop_reads_no_groups_if_auto_has_chosen_processes(tmp_path, monkeyp
         return Workers(2, True, depth), "the test says so"
 
     monkeypatch.setattr(auto, "decide", choose_processes)
-    read_group = mock.Mock(side_effect=AssertionError("a group was read"))
-    monkeypatch.setattr(BatchGroups, "_read_group_from", read_group)
     with H5Sequence(write(tmp_path / "a.h5", x=X), workers=workers) as loader:
-        for index, (x,) in enumerate(loader):
-            assert_same(x, X[loader.rows(index)])
-    read_group.assert_not_called()
+        for batches in loader.epochs(3):  # the first two are timed in this process
+            read_before = counters.own(counters.BYTES_READ)
+            for index, (x,) in enumerate(batches):
+                assert_same(x, X[loader.rows(index)])
+        assert counters.own(counters.BYTES_READ) == read_before
 
 
 def test_a_server_is_not_asked_for_later_groups_while_it_is_being_preloaded(tmp_path, monkeypatch):

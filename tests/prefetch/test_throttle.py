@@ -8,7 +8,6 @@ from keras_h5seq import H5Sequence, system, write_h5
 from keras_h5seq.io.local import LocalFile
 from keras_h5seq.prefetch import preload
 from keras_h5seq.prefetch.preload import Throttle
-from keras_h5seq.readers.contiguous import Contiguous
 
 MIB = 2**20
 
@@ -86,19 +85,6 @@ def rest_of_the_preload(monkeypatch):
     return may_go_on
 
 
-@pytest.fixture
-def rows_in_each_read(monkeypatch):
-    counts = []
-    read = Contiguous.read
-
-    def counting_read(layout, selection):
-        counts.append(len(selection.rows))
-        return read(layout, selection)
-
-    monkeypatch.setattr(Contiguous, "read", counting_read)
-    return counts
-
-
 @pytest.mark.parametrize("workers", [1, 3])
 @pytest.mark.parametrize(
     ("is_cold", "shuffle", "has_groups"),
@@ -108,7 +94,7 @@ def test_only_a_shuffled_loop_on_a_cold_disk_goes_without_groups(
     tmp_path,
     monkeypatch,
     rest_of_the_preload,
-    rows_in_each_read,
+    counts,
     workers,
     is_cold,
     shuffle,
@@ -120,10 +106,15 @@ def test_only_a_shuffled_loop_on_a_cold_disk_goes_without_groups(
     with H5Sequence(path, "x", batch_size=64, shuffle=shuffle, workers=workers) as loader:
         expected = [x[loader.rows(index)] for index in range(625)]
         batches = next(loader.epochs(1))
+        counts()
         taken = list(itertools.islice(batches, 10))
-        largest_early_read = max(rows_in_each_read)
+        early_bytes = counts().bytes_read
         rest_of_the_preload.set()
         taken += batches
-    assert (largest_early_read > 64) == has_groups
-    assert max(rows_in_each_read) > 64
+        counts()
+        next(next(loader.epochs(1)))
+        warm_bytes = counts().bytes_read
+    group_bytes = 64 * expected[0].nbytes
+    assert (early_bytes >= group_bytes) == has_groups
+    assert warm_bytes >= group_bytes
     np.testing.assert_array_equal(np.squeeze(taken), expected)

@@ -1,6 +1,5 @@
 """The shuffle window gives the batches of reading in place, for a few passes over the bytes."""
 
-import collections
 import itertools
 import logging
 import os
@@ -13,9 +12,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from keras_h5seq import H5Array, H5Sequence, concatenate, machine
-from keras_h5seq.io import page_cache
 from keras_h5seq.prefetch import window
-from keras_h5seq.prefetch.stretch import Block
 
 X = numbered(16_000, 64, dtype=">f4")
 Y = np.arange(len(X))
@@ -71,28 +68,22 @@ def test_plain_rows_take_a_few_passes(tmp_path, caplog, counts, workers, files):
 
 
 @pytest.mark.parametrize("files", [1, 4])
-def test_labels_that_fit_are_loaded_again_as_the_passes_go_by(tmp_path, monkeypatch, files):
+def test_labels_that_fit_are_loaded_again_as_the_passes_go_by(tmp_path, counts, files):
+    labels = Y.astype("u2")
     for k, rows in enumerate(np.split(Y, files)):
         write(tmp_path / f"x{k}.h5", x=X[rows])
-        write(tmp_path / f"y{k}.h5", y=rows.astype("u2"))
-    label_bytes = collections.Counter()
-    load = page_cache.load
+        write(tmp_path / f"y{k}.h5", y=labels[rows])
 
-    def counting_load(file, offsets, sizes, mapped):
-        name = os.path.basename(file.path)
-        if name.startswith("y"):
-            label_bytes[name] += np.sum(sizes)
-        load(file, offsets, sizes, mapped)
+    def bytes_read(targets):
+        with H5Sequence(x=H5Array(tmp_path / "x*.h5", "x"), y=targets) as loader:
+            counts()
+            for x, y in next(loader.epochs(1)):
+                assert_same(x, X[y])
+        return counts().bytes_read
 
-    monkeypatch.setattr(page_cache, "load", counting_load)
-    inputs = H5Array(tmp_path / "x*.h5", "x")
-    labels = H5Array(tmp_path / "y*.h5", "y")
-    with H5Sequence(x=inputs, y=labels) as loader:
-        for x, y in next(loader.epochs(1)):
-            assert_same(x, X[y])
-    assert len(label_bytes) == files
-    # Once by the preload, and once in each of at least three passes.
-    assert min(label_bytes.values()) >= 4 * Y.astype("u2").nbytes // files
+    label_bytes = bytes_read(H5Array(tmp_path / "y*.h5", "y")) - bytes_read(labels)
+    # Once for the batches, once by the preload, and once in each of at least three passes.
+    assert label_bytes >= 5 * labels.nbytes
 
 
 @pytest.mark.parametrize("workers", WORKERS)
@@ -152,16 +143,14 @@ def test_the_first_batches_wait_for_no_pass_after_set_state_either(path, caplog,
     assert uses_the_window(caplog)
 
 
-def test_the_first_batches_are_spread_over_the_first_pass(path, caplog, monkeypatch):
+def test_the_first_batches_are_spread_over_the_first_pass(path, caplog, monkeypatch, counts):
     """A loop that raced through its first group of 40 batches would then wait for a whole pass."""
-    blocks_read = []
-    read = Block.read
-    monkeypatch.setattr(Block, "read", lambda *arguments: blocks_read.append(read(*arguments)))
     monkeypatch.setattr(window, "BLOCK_BYTES", X.nbytes // 100)
-    progress = [len(blocks_read) for _ in itertools.islice(H5Sequence(path, "x", batch_size=2), 40)]
+    batches = itertools.islice(H5Sequence(path, "x", batch_size=2), 40)
+    progress = np.cumsum([counts().bytes_read for _ in batches]) / X.nbytes
     assert uses_the_window(caplog)
-    assert progress[20] >= 25
-    assert progress[35] >= 75
+    assert progress[20] >= 0.25
+    assert progress[35] >= 0.75
 
 
 def test_indexing_in_turn_is_a_loop_too(path, caplog):

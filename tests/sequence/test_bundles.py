@@ -73,12 +73,12 @@ def test_batches_that_are_slow_to_read_go_singly(monkeypatch):
 @on_tensorflow
 @pytest.mark.parametrize("steps_per_execution", [1, 5])
 def test_fit_in_bundles_gives_the_weights_of_arrays(path, bundle_sizes, steps_per_execution):
-    options = {"class_weight": {0: 0.5, 1: 2.0, 2: 1.0}, "shuffle": False, "verbose": 0}
+    options = {"class_weight": {0: 0.5, 1: 2.0, 2: 1.0}, "verbose": 0}
     loader = H5Sequence(path, "x", "y", batch_size=4)
     on_arrays = classifier(steps_per_execution=steps_per_execution)
     for loader.epoch in range(2):
         rows = np.concatenate([loader.rows(index) for index in range(len(loader))])
-        on_arrays.fit(X[rows], Y[rows], batch_size=4, **options)
+        on_arrays.fit(X[rows], Y[rows], batch_size=4, shuffle=False, **options)
 
     loader.epoch = 0
     on_loader = classifier(steps_per_execution=steps_per_execution)

@@ -65,6 +65,19 @@ JAX = """
         model.record(H5Sequence("data.h5", "x", "y", seed=None))
     except ValueError as error:
         runs["unseeded"] = str(error)
+
+    loader = H5Sequence("data.h5", "x", "y", batch_size=8)
+    try:
+        model.predict(loader, verbose=0)
+    except ValueError as error:
+        runs["advice"] = str(error)
+    weights = model.get_weights()
+    keras.distribution.set_distribution(None)
+    local = Recorder(53)
+    local(np.zeros((1, 1), "f4"))
+    local.set_weights(weights)
+    runs["predicted"] = local.predict(loader, verbose=0).ravel().tolist()
+    runs["predicted in a shard"] = len(local.predict(loader.shard(0, 2), verbose=0))
     print(json.dumps(runs))
 """
 
@@ -84,6 +97,9 @@ def test_data_parallel_over_two_jax_processes(tmp_path):
         assert run["loss"] == pytest.approx(np.mean(residuals**2), rel=1e-4)
     assert first["plain"] == first["threads"]
     assert "Pass the same integer as `seed`" in first["unseeded"]
+    assert "set_distribution(None)" in first["advice"]
+    assert first["predicted"] == pytest.approx(np.arange(ROWS) + first["steps"]["weights"][1][0])
+    assert first["predicted in a shard"] == 26
     assert np.array_equal(np.sum(first["steps"]["visits"], 0), np.sum(first["plain"]["visits"], 0))
 
 
@@ -148,6 +164,70 @@ def test_shards_under_two_torch_processes(tmp_path):
     for ours, theirs in zip(first[0], second[0], strict=True):
         assert (len(ours), len(theirs), len({*ours, *theirs})) == (26, 26, 52)
     assert set(first[0][0]) != set(first[0][1])
+
+
+TORCH_WITHOUT_SHARDS = """
+    import gc, json, os, sys
+    import keras, torch
+    from keras_h5seq import H5Sequence
+
+    rank = int(sys.argv[1])
+    address = f"file://{os.getcwd()}/rendezvous"
+    torch.distributed.init_process_group("gloo", address, rank=rank, world_size=2)
+
+    class Noting(keras.Sequential):
+        def train_step(self, data):
+            rows.extend(data[0][:, 0].tolist())
+            return super().train_step(data)
+
+    def interrupt(batch, logs):
+        if len(rows) == 42:
+            raise InterruptedError
+
+    def data(**options):
+        return H5Sequence("data.h5", "x", "y", batch_size=8, **options)
+
+    def train(loader, *callbacks):
+        model = Noting([keras.Input((1,)), keras.layers.Dense(1)])
+        model.compile(keras.optimizers.SGD(1e-4), "mse")
+        model.fit(loader, epochs=2, callbacks=list(callbacks), verbose=0)
+
+    keras.utils.set_random_seed(rank)
+    loaders = {
+        "same": data(),
+        "unseeded": data(seed=None),
+        "halves": data().subset(slice(rank, 52, 2)),
+        "own seeds": data(seed=rank),
+    }
+    runs = {}
+    for name, loader in loaders.items():
+        rows = runs[name] = []
+        train(loader)
+
+    rows = runs["resumed"] = []
+    stop = keras.callbacks.LambdaCallback(on_train_batch_end=interrupt)
+    for callbacks in ([stop], []):
+        loader = data()
+        try:
+            train(loader, loader.backup(f"backup{rank}", save_freq=1), *callbacks)
+        except InterruptedError:
+            pass
+    print(json.dumps(runs))
+    gc.collect()
+    torch.distributed.destroy_process_group()
+"""
+
+
+@pytest.mark.skipif(BACKEND != "torch", reason="DistributedDataParallel is torch's")
+@pytest.mark.skipif(KERAS < (3, 16), reason="older ones do not join the models of the ranks")
+def test_ranks_divide_the_rows_only_if_they_hold_the_same(tmp_path):
+    first, second = two_processes(tmp_path, TORCH_WITHOUT_SHARDS, LOOPBACK)
+    for name in ("same", "unseeded", "halves"):
+        epochs = np.hstack([np.reshape(run[name], (2, 26)) for run in (first, second)])
+        assert [len(set(rows)) for rows in epochs] == [52, 52]
+    for run in (first, second):
+        assert sorted(run["own seeds"]) == np.repeat(np.arange(ROWS), 2).tolist()
+        assert run["resumed"] == run["same"]
 
 
 MIRRORED = """

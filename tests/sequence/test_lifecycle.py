@@ -1,21 +1,13 @@
 """What the model really receives, whatever Keras does with hooks, queues and workers."""
 
-import inspect
 import multiprocessing
 import os
-import random
 
 import h5py
 import keras
 import numpy as np
 import pytest
 from helpers import THROUGH_H5PY, run_python, write
-from keras.src.trainers.data_adapters.py_dataset_adapter import (
-    OrderedEnqueuer,
-    PyDatasetAdapter,
-    PyDatasetEnqueuer,
-)
-from keras.src.trainers.epoch_iterator import EpochIterator
 from models import KERAS, Recorder, classifier, every_worker
 
 from keras_h5seq import H5Sequence
@@ -67,11 +59,7 @@ def test_fit_steps_per_epoch_gives_every_row_its_turn(path, workers):
     model, loader = Recorder(ROWS), H5Sequence(path, "x", "y", batch_size=4, **workers)
     visits = []
     for epochs in (3, 2):  # 5 epochs of 6 steps are two passes of 15
-        with pytest.warns(UserWarning, match=r"H5Sequence\(..., steps_per_epoch=6\)") as said:
-            model.record(loader, steps_per_epoch=6, epochs=epochs)
-        assert [w.filename for w in said if "H5Sequence" in str(w.message)] == [
-            Recorder.record.__code__.co_filename
-        ]
+        model.record(loader, steps_per_epoch=6, epochs=epochs)
         visits += model.epochs
     assert loader.epoch == 2
     for epoch, seen in enumerate(visits):
@@ -93,15 +81,6 @@ def test_the_loaders_own_steps_per_epoch(path):
     model = Recorder(ROWS)
     model.record(H5Sequence(path, "x", "y", batch_size=1, steps_per_epoch=29, workers=2), epochs=4)
     assert np.array_equal(np.reshape(model.epochs, (2, 2, ROWS)).sum(axis=1), np.ones((2, ROWS)))
-
-
-@pytest.mark.parametrize("workers", [1, 2])
-def test_fit_shuffle_on_an_unshuffled_loader_warns_and_reorders_batches(path, workers):
-    model = Recorder(ROWS)
-    with pytest.warns(UserWarning, match=r"Pass shuffle=False to fit\(\)"):
-        model.record(H5Sequence(path, "x", "y", batch_size=4, shuffle=False, workers=workers))
-    assert (model.epochs[0] == 1).all()
-    assert not np.array_equal(model.steps[0], np.arange(ROWS) // 4)
 
 
 @every_worker
@@ -208,73 +187,27 @@ def test_a_forgotten_super_call_does_not_stop_the_shuffle(path):
             pass
 
     model = Recorder(ROWS)
-    with pytest.warns(UserWarning, match=r"Forgetful.on_epoch_end must call super\(\)"):
-        model.record(Forgetful(path, "x", "y", batch_size=4), epochs=2)
+    model.record(Forgetful(path, "x", "y", batch_size=4), epochs=2)
     assert not np.array_equal(*model.steps)
 
 
-def rename_in_keras(monkeypatch, old, new):
-    """Rewrite the methods of Keras's adapter and iterators as a later release might."""
-    kinds = [PyDatasetAdapter, OrderedEnqueuer, PyDatasetEnqueuer, EpochIterator]
-    changed = 0
+def test_a_subclass_counts_on_the_loader_itself_and_is_not_finalised_early(path):
+    class Counting(H5Sequence):
+        batches = 0
+        is_closed = False
 
-    def renamed(code):
-        names = tuple(new if name == old else name for name in code.co_names)
-        constants = tuple(renamed(c) if inspect.iscode(c) else c for c in code.co_consts)
-        return code.replace(co_names=names, co_consts=constants)
+        def __getitem__(self, index):
+            assert not self.is_closed
+            self.batches += 1
+            return super().__getitem__(index)
 
-    for kind in kinds + EpochIterator.__subclasses__():
-        for member in vars(kind).values():
-            function = inspect.unwrap(getattr(member, "fget", member))
-            if inspect.isfunction(function) and old in function.__code__.co_names:
-                monkeypatch.setattr(function, "__code__", renamed(function.__code__))
-                changed += 1
-    assert changed
+        def __del__(self):
+            self.is_closed = True
 
-
-@pytest.mark.parametrize("name", ["py_dataset", "_num_batches", "_steps_seen", "shuffle"])
-def test_a_changed_keras_gets_a_plain_pydataset_and_a_warning(path, monkeypatch, name):
-    rename_in_keras(monkeypatch, name, "renamed")
-    monkeypatch.setattr(random, "renamed", random.shuffle, raising=False)
-    monkeypatch.setattr(random.Random, "renamed", random.Random.shuffle, raising=False)
-    model, loader = Recorder(ROWS), H5Sequence(path, "x", "y", batch_size=4, workers="auto")
-    with pytest.warns(UserWarning, match=r"Pass loader.ordered\(\) to predict"):
-        model.record(loader, epochs=2)
-    assert np.array_equal(model.epochs, np.ones((2, ROWS)))
-    assert not np.array_equal(*model.steps)
-    with pytest.warns(UserWarning, match="does not recognise"):
-        np.testing.assert_array_equal(model.predict(loader.ordered(), verbose=0), X)
-
-
-def test_nothing_depends_on_the_pool_of_keras(path, monkeypatch):
-    rename_in_keras(monkeypatch, "ready_queue", "renamed")
-    monkeypatch.setattr(OrderedEnqueuer, "__init__", None)
-    model, loader = Recorder(ROWS), H5Sequence(path, "x", -X, batch_size=4, workers=2)
-    assert model.evaluate(loader, verbose=0) == pytest.approx(np.mean(4 * X**2))
-    assert (loader.workers, loader.use_multiprocessing) == (2, False)
-
-
-class Wrapper(keras.utils.PyDataset):
-    def __init__(self, loader, **options):
-        super().__init__(**options)
-        self.loader = loader
-
-    def __len__(self):
-        return len(self.loader)
-
-    def __getitem__(self, index):
-        return self.loader[index]
-
-
-@pytest.mark.parametrize("workers", [1, 2])
-def test_predicting_through_a_wrapper_of_a_shuffled_loader_warns(path, workers):
-    model, loader = Recorder(ROWS), H5Sequence(path, "x", "y", batch_size=4)
-    model.record(Wrapper(loader))
-    with pytest.warns(UserWarning, match=r"predict\(\) is reading a shuffled.*ordered\(\)"):
-        model.predict(Wrapper(loader, workers=workers), verbose=0)
-    peek = keras.callbacks.LambdaCallback(on_predict_begin=lambda _: (len(loader), loader[0]))
-    predicted = model.predict(Wrapper(loader.ordered()), verbose=0, callbacks=[peek])
-    np.testing.assert_array_equal(predicted, X)
+    loader = Counting(path, "x", "y", batch_size=4)
+    Recorder(ROWS).record(loader, epochs=2)
+    assert loader.batches >= 2 * 15
+    assert not loader.is_closed
 
 
 @pytest.mark.skipif(KERAS < (3, 14), reason="adapt takes a whole PyDataset from Keras 3.14")
@@ -329,12 +262,9 @@ def test_a_new_batch_size_holds_from_the_next_epoch(path, workers):
     assert [steps.max() + 1 for steps in model.steps] == [8, 15, 2]
 
 
-def test_the_arguments_that_keras_refuses_or_keeps_to_itself(path):
-    model, loader = Recorder(ROWS), H5Sequence(path, "x", "y", batch_size=4)
+def test_keras_refuses_to_split_a_loader(path):
     with pytest.raises(ValueError, match="validation_split"):
-        model.record(loader, validation_split=0.1)
-    model.record(loader, batch_size=50, initial_epoch=5, epochs=6)
-    assert np.array_equal(model.steps, [steps_of(loader, 0)])
+        Recorder(ROWS).record(H5Sequence(path, "x", "y"), validation_split=0.1)
 
 
 START_METHOD = """

@@ -51,16 +51,6 @@ def test_epochs_reshuffles_and_fires_the_hooks(workers):
     assert [lists(each) for each in epochs] == [rows_in(loader, 0), rows_in(loader, 1)]
 
 
-def test_a_third_plain_pass_warns_once():
-    loader = H5Sequence(x=IDS, batch_size=8)
-    for each in (loader, loader, *[loader.ordered()] * 3):
-        next(iter(each))
-        list(each)
-    with pytest.warns(UserWarning, match=r"nothing has reshuffled it.*epochs\(count\)"):
-        list(loader)
-    assert lists(loader) == rows_in(loader, 0)
-
-
 @every_worker
 @pytest.mark.parametrize("taken", [0, 3, 7])
 def test_a_state_counts_what_was_handed_out(workers, taken):
@@ -76,7 +66,7 @@ def test_a_state_counts_what_was_handed_out(workers, taken):
     rest, following = (lists(each) for each in resumed.epochs(2))
     assert [before + rest, following] == [rows_in(loader, 2), rows_in(loader, 3)]
     resumed.set_state(state)
-    assert (lists(resumed), lists(resumed)) == (rest, before + rest)
+    assert (lists(resumed), lists(resumed)) == (rest, rows_in(loader, 3))
 
 
 VERSION_1 = {
@@ -269,7 +259,6 @@ def with_dropout():
 
 
 @pytest.mark.keras
-@pytest.mark.filterwarnings(r"ignore:fit\(")
 @pytest.mark.parametrize(
     ("view", "options", "fit", "save_freq"),
     [

@@ -1,4 +1,4 @@
-"""`seed=None` repeats and varies as arrays do, and a fixed seed says when draws repeat."""
+"""`seed=None` repeats and varies as arrays do."""
 
 import json
 
@@ -130,32 +130,6 @@ def test_rounds_of_resampling_reach_every_row():
     keras.utils.set_random_seed(0)
     train = H5Sequence(x=NUMBERS, y=NUMBERS, batch_size=30, seed=None)
     assert rows_seen_in_rounds(lambda _: train.resample(np.ones(ROWS))) == ROWS
-
-
-@pytest.mark.keras
-@pytest.mark.parametrize("method", ["resample", "mix"])
-def test_a_fixed_seed_warns_once_of_repeated_draws(method):
-    train = H5Sequence(x=NUMBERS, y=NUMBERS, batch_size=30)
-    given = 1 + (np.arange(ROWS) < 5)
-    with pytest.warns(UserWarning, match=f"another {method}.*seed=None.*view.epoch") as said:
-        assert rows_seen_in_rounds(lambda _: getattr(train, method)(given)) < ROWS
-    assert sum("draws of epoch" in str(warning.message) for warning in said) == 1
-
-
-@pytest.mark.keras
-def test_fresh_draws_and_other_models_are_not_warned_of():
-    def view_for_round(number):
-        view = train.resample(np.ones(ROWS))
-        view.epoch = number
-        return view
-
-    train = H5Sequence(x=NUMBERS, y=NUMBERS, batch_size=30)
-    assert rows_seen_in_rounds(view_for_round) == ROWS
-    view = view_for_round(0)
-    model = Recorder(ROWS)
-    model.record(view)
-    view.epoch = 0
-    model.record(view)
 
 
 @pytest.mark.keras

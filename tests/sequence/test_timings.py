@@ -140,10 +140,3 @@ def test_the_verdict(waiting, reading, count, is_processes, words):
 
 def test_a_little_preprocessing_on_threads_is_not_blamed():
     assert "did not hold" in str(Timings(10, 0.5, 9, 2, Workers(2, False, 10), True))
-
-
-def test_a_subclass_may_keep_timings_of_its_own():
-    loader = H5Sequence(x=X)
-    loader.timings = []
-    list(loader)
-    assert loader.timings == []

@@ -12,9 +12,10 @@ import warnings
 import h5py
 import keras
 import numpy as np
+import psutil
 import pytest
 from helpers import needs_fork, run_python, write
-from models import WORKERS, assert_same_weights, classifier, every_worker
+from models import WORKERS, Recorder, assert_same_weights, classifier, every_worker
 
 from keras_h5seq import H5Sequence
 from keras_h5seq.workers import pool
@@ -289,3 +290,38 @@ def test_dropping_a_loader_ends_its_workers_and_removes_its_files(
         assert not list(temp_folder.glob("keras_h5seq*"))
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("kept", [np.random.default_rng(0), np.random.SeedSequence(0)])
+def test_spawning_from_a_kept_generator_repeats_no_draw(kept):
+    class Spawning(H5Sequence):
+        def preprocess(self, batch, rng, training):
+            (child,) = self.generator.spawn(1)
+            return np.random.default_rng(child).integers(1000, size=(8, 1)).astype("f4"), batch[1]
+
+    model = Recorder(1000)
+    with Spawning(x=X[:64], y=Y[:64], **PROCESSES) as loader:
+        loader.generator = kept
+        with pytest.warns(UserWarning, match="NumPy generator.* would repeat the same draws"):
+            model.record(loader, epochs=2)
+    # 128 draws from 1,000 give about 120 distinct values, and five distinct batches at most 40.
+    assert np.count_nonzero(np.sum(model.epochs, axis=0)) > 100
+
+
+@pytest.mark.forks
+def test_ctrl_c_just_as_a_worker_starts_leaves_no_process(path, monkeypatch):
+    fork = os.fork
+    started = []
+
+    def interrupted_fork():
+        if pid := fork():
+            started.append(pid)
+            signal.raise_signal(signal.SIGINT)
+        return pid
+
+    monkeypatch.setattr(os, "fork", interrupted_fork)
+    with pytest.raises(KeyboardInterrupt) as kept_as_by_a_notebook:
+        trained(H5Sequence(path, "x", "y", **PROCESSES))
+    assert len(started) == 1
+    assert not psutil.pid_exists(started[0])
+    assert kept_as_by_a_notebook.tb

@@ -1,7 +1,8 @@
 """A `BackupAndRestore` that also knows the loader's place.
 
-A backup is one file: Keras's weights file, with a JSON record in an attribute. It replaces the one
-before by a rename, so a kill at any moment leaves weights and position that belong together.
+A backup is one file: Keras's weights file, with a JSON record in an attribute, and the arrays
+of callbacks and metrics in a group. It replaces the one before by a rename, so a kill at any moment
+leaves weights and position that belong together.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import contextlib
 import json
 import os
 import shutil
+import threading
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,12 +21,15 @@ import numpy as np
 
 from keras_h5seq.io import scratch
 from keras_h5seq.io.h5py_files import HDF5_ERRORS
+from keras_h5seq.rows import Array
 from keras_h5seq.sequence.core import Loader, core_of
-from keras_h5seq.sequence.keras import call as lifecycle
+from keras_h5seq.sequence.keras import call as calls
+from keras_h5seq.sequence.keras import monitors
 from keras_h5seq.sequence.keras.dataset import FitCounter
 
 VERSION = 1
 _ATTRIBUTE = "keras_h5seq_backup"
+_GROUP = "keras_h5seq_arrays"
 _LATEST = "latest.weights.h5"
 _PREVIOUS = "previous.weights.h5"
 _PARTIAL = ".part-"
@@ -52,6 +57,25 @@ class Backup(keras.callbacks.BackupAndRestore):
         self._loader_epoch = 0
         self._unsaved_steps = 0
         self._last_step = -1
+        self._thread = 0
+        self._monitors: dict[str, Any] = {}
+        # What the metrics had summed up in the epoch that is being resumed.
+        self._metric_totals: list[Array] = []
+
+    def set_model(self, model: keras.Model) -> None:
+        super().set_model(model)
+        callbacks = calls.callback_list_of(self)
+        if callbacks is None:
+            return
+        calls.keep_in_step(callbacks)
+        # The monitors reset themselves as training begins, and act as an epoch ends. So this
+        # callback moves behind them, to restore and to save what comes of that.
+        members = list(callbacks.callbacks)
+        self._monitors = monitors.monitors_among(members)
+        last = max(map(members.index, [self, *self._monitors.values()]))
+        members.remove(self)
+        members.insert(last, self)
+        callbacks.callbacks = members
 
     def on_train_begin(self, logs: dict[str, float] | None = None) -> None:
         if not self.model.built:
@@ -60,6 +84,8 @@ class Backup(keras.callbacks.BackupAndRestore):
                 "call it on a batch."
             )
         self._unsaved_steps = 0
+        self._thread = threading.get_ident()
+        self._metric_totals = []
         self._require_names_are_free()
         latest = self._folder / _LATEST
         previous = self._folder / _PREVIOUS
@@ -76,28 +102,45 @@ class Backup(keras.callbacks.BackupAndRestore):
         self._loader_epoch = self._loader.epoch
         self._last_step = -1
         # Keras would start every later `fit` of this model at the restored epoch too.
-        lifecycle.begin_fit_at(self.model, None)
+        calls.begin_fit_at(self.model, None)
 
     def on_train_batch_end(self, batch: int, logs: dict[str, float] | None = None) -> None:
+        if threading.get_ident() != self._thread:  # the model would be at another step by now
+            raise ValueError("backup() must be passed to fit() in a list: callbacks=[backup].")
         if self._last_step < 0 and not self._is_read_by_fit():
             raise ValueError(
                 "backup() must be called on the very loader that fit() is given, not on one that "
                 "it was split from or that another dataset wraps."
             )
+        self._add_metric_totals()
         self._unsaved_steps += batch - self._last_step  # several, with `steps_per_execution`
         self._last_step = batch
-        if self.save_freq != "epoch" and self._unsaved_steps >= self.save_freq:
+        if self.save_freq == "epoch" or self._unsaved_steps < self.save_freq:
+            return
+        # A run that resumed from an epoch's last step would skip its validation and its monitors.
+        if not self._monitors or self._loader.get_state()["steps"]:
             self._save()
 
     def on_epoch_end(self, epoch: int, logs: dict[str, float] | None = None) -> None:
         # A save at the epoch's last step is repeated, to take in what callbacks have done since.
-        if self.save_freq == "epoch" or self._unsaved_steps == 0:
+        if self.save_freq == "epoch" or self._unsaved_steps == 0 or self._monitors:
             self._save()
 
     def on_train_end(self, logs: dict[str, float] | None = None) -> None:
-        lifecycle.begin_fit_at(self.model, None)
+        calls.begin_fit_at(self.model, None)
         if self.delete_checkpoint:
             self._delete()
+
+    def _add_metric_totals(self) -> None:
+        """Add a resumed epoch's earlier steps to the metrics, which its first step has built."""
+        totals = self._metric_totals
+        if not totals:
+            return
+        self._metric_totals = []
+        variables = self.model.metrics_variables
+        if [variable.shape for variable in variables] == [total.shape for total in totals]:
+            for variable, total in zip(variables, totals, strict=True):
+                variable.assign(variable.numpy() + total)
 
     def _delete(self) -> None:
         """Remove the backup's own files, and their folder if that leaves it empty."""
@@ -143,7 +186,13 @@ class Backup(keras.callbacks.BackupAndRestore):
             "fit_epoch": fit_epoch,
             "loader": state,
             "seeds": [variable.numpy().tolist() for variable in _seeds(self.model)],
+            "monitors": {name: monitors.state_of(each) for name, each in self._monitors.items()},
         }
+        arrays = {
+            name: getattr(each, "best_weights", None) for name, each in self._monitors.items()
+        }
+        if state["steps"]:
+            arrays["metrics"] = [variable.numpy() for variable in self.model.metrics_variables]
         self._require_names_are_free()
         self._folder.mkdir(parents=True, exist_ok=True)
         scratch.remove_abandoned(str(self._folder), _PARTIAL)
@@ -153,6 +202,7 @@ class Backup(keras.callbacks.BackupAndRestore):
             self.model.save_weights(draft)
             with h5py.File(draft, "r+", locking=False) as file:
                 file.attrs[_ATTRIBUTE] = json.dumps(record)
+                _write_arrays(file, arrays)
             with open(draft, "rb+") as stream:
                 os.fsync(stream.fileno())
             if self.double_checkpoint and _kind_of(latest) == "backup":
@@ -179,7 +229,35 @@ class Backup(keras.callbacks.BackupAndRestore):
         model.load_weights(str(path))
         for variable, value in zip(_seeds(model), record.get("seeds", ()), strict=False):
             variable.assign(np.array(value, variable.dtype))
-        lifecycle.begin_fit_at(model, record["fit_epoch"])
+        arrays = _arrays_in(path)
+        self._metric_totals = arrays.get("metrics", [])
+        for name, state in record.get("monitors", {}).items():
+            if name in self._monitors:
+                monitors.restore(self._monitors[name], state, arrays.get(name, []))
+        if any(map(monitors.has_stopped_training, self._monitors.values())):
+            calls.begin_fit_at(model, self.params["epochs"])
+        else:
+            calls.begin_fit_at(model, record["fit_epoch"])
+
+
+def _write_arrays(file: h5py.File, arrays: dict[str, list[Array] | None]) -> None:
+    """Store lists of arrays by name. They go as bytes, since HDF5 has no type for bfloat16."""
+    for number, (name, members) in enumerate(arrays.items()):
+        group = file.create_group(f"{_GROUP}/{number}", track_order=True)
+        group.attrs["name"] = name
+        for index, values in enumerate(members or ()):
+            group[str(index)] = np.frombuffer(values.tobytes(), np.uint8)
+            group[str(index)].attrs["type"] = json.dumps([values.dtype.name, values.shape])
+
+
+def _arrays_in(path: Path) -> dict[str, list[Array]]:
+    def read(dataset: h5py.Dataset) -> Array:
+        dtype, shape = json.loads(dataset.attrs["type"])
+        return np.frombuffer(dataset[:], dtype).reshape(shape)
+
+    with h5py.File(path, "r", locking=False) as file:
+        groups = file.get(_GROUP, {}).values()
+        return {group.attrs["name"]: list(map(read, group.values())) for group in groups}
 
 
 def _kind_of(path: Path) -> Literal["backup", "other", "damaged", "missing"]:

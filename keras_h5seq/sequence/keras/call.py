@@ -8,19 +8,15 @@ begins by reading `dataset.workers`. At that moment `current_call` looks up the 
 loader puts a `KerasDataset` in its own place, in that adapter only. So calls that overlap, such as
 `predict` from a callback, share no state.
 
-Every name used here is checked first. If one is missing, nothing is swapped: the loader is a plain
-PyDataset, and warns.
+A call is known by its public name and arguments. Every private name that is used here is checked
+first, and a Keras that lacks one is refused.
 """
 
 from __future__ import annotations
 
 import contextlib
-import gc
-import inspect
 import itertools
 import math
-import operator
-import sys
 import threading
 import traceback
 import weakref
@@ -32,49 +28,66 @@ import keras
 
 from keras_h5seq import notify
 from keras_h5seq.order.span import Share
+from keras_h5seq.sequence import frames
 from keras_h5seq.sequence.core import Loader
-from keras_h5seq.workers import child
 
 _VERSION = tuple(map(int, keras.__version__.split(".")[:2]))
+_TESTED_VERSIONS = "3.8, 3.12, 3.15 and 3.16"
 _CALLS = ("fit", "evaluate", "predict")
-# What the adapter's and the epoch iterator's own code must be seen to use.
+# What the code of the adapter, of the epoch iterator and of `fit` must be seen to use.
 _ADAPTER_NAMES = {
     *("py_dataset", "shuffle", "num_batches", "on_epoch_begin", "on_epoch_end"),
     *("get_tf_dataset", "get_numpy_iterator"),
 }
+_SHARD_NAMES = {"_data_shard_id", "_num_data_shards"}
 _ITERATOR_NAMES = {
     *("steps_per_epoch", "steps_per_execution", "_num_batches", "_steps_seen"),
-    *("on_epoch_begin", "on_epoch_end", "catch_stop_iteration", "_enumerate_iterator"),
+    *("on_epoch_begin", "on_epoch_end", "catch_stop_iteration", "_enumerate_iterator", "reset"),
 }
+_FIT_NAMES = {"reset", "_initial_epoch", "stop_training", "on_train_batch_end"}
 
 
 class Call:
-    """One call of Keras. `kind` is "fit", "evaluate" or "predict".
+    """One call of Keras. `kind` is "fit", "evaluate" or "predict"; validation is "evaluate".
 
     Attributes:
         epochs: The most epochs that a `fit` will train for; infinite if that cannot be seen.
+        shuffles: The `shuffle` of a `fit`.
+        scoring_batch_size: The batch size of `evaluate`, of `predict` or of a `fit`'s validation.
+        scoring_steps: Likewise, its steps.
     """
 
     def __init__(self, kind: str, frame: FrameType, adapter: Any, iterator: Any) -> None:
         # Weak, so that the dataset goes, and stops reading ahead, as soon as the call is over.
         self._adapter = weakref.ref(adapter)
         self._iterator = weakref.ref(iterator)
-        self._model = weakref.ref(_owner(frame))
+        self._model = weakref.ref(frames.owner_of(frame))
         # Not the frame itself, which would keep all that the call has made alive.
         self._frame = (id(frame), frame.f_code)
         self._thread = threading.get_ident()
-        self.initial_epoch = int(frame.f_locals.get("initial_epoch") or 0)
-        self.epochs = _epochs_in(frame)
-        validation = frame.f_locals.get("validation_data")
+        given = frame.f_locals
+        self.kind = kind
+        self._initial_epoch = int(given.get("initial_epoch") or 0)
+        self.epochs = math.inf
+        if isinstance(given.get("epochs"), int):
+            self.epochs = given["epochs"] - self._initial_epoch
+        self.batch_size: int | None = given["batch_size"]
+        self.shuffles = bool(given.get("shuffle"))
+        self.scoring_batch_size: int | None = given.get("validation_batch_size") or self.batch_size
+        self.scoring_steps: int | None = given.get("validation_steps") or given.get("steps")
+        validation = given.get("validation_data")
         self.validation_loader: Callable[[], Loader | None] = lambda: None
         if kind == "fit" and isinstance(validation, Loader):
             self.validation_loader = weakref.ref(validation)
-        self.kind = kind
-        self.wants_shuffle = adapter.shuffle is True
         self.steps_per_epoch: int | None = iterator.steps_per_epoch
         self.steps_per_execution: int = iterator.steps_per_execution
         self.share = _share_of(adapter)
         self._steps = 0
+
+    @property
+    def initial_epoch(self) -> int:
+        """Keras's number for the first epoch of `fit`. `BackupAndRestore` sets it on the model."""
+        return int(self.model._initial_epoch or self._initial_epoch)
 
     @property
     def model(self) -> keras.Model:
@@ -134,11 +147,9 @@ class Call:
         weakref.finalize(self._iterator(), action)
 
     def has_ended(self) -> bool:
-        """Whether the call has returned or raised. Any thread may ask."""
-        frame = innermost_frame(self._thread)
-        while frame and (id(frame), frame.f_code) != self._frame:
-            frame = frame.f_back
-        return frame is None
+        """Whether the call has returned or raised. Only another thread may ask."""
+        stack = frames.outwards(frames.other_threads().get(self._thread))
+        return all((id(frame), frame.f_code) != self._frame for frame in stack)
 
     def set_epoch_length(self, steps: int, *, is_final: bool = False) -> None:
         """Set the coming epoch's steps. `is_final` overrides `fit(steps_per_epoch=)`."""
@@ -151,12 +162,12 @@ class Call:
 
     def steps_taken(self, error: BaseException | None = None) -> int:
         """The steps of this epoch so far. The latest counts only if it is known to have ended."""
-        frames = _stack()
+        stack = frames.stack()
         if error:
-            frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+            stack = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
         self._remember_steps()
         has_stopped = getattr(self.model, "stop_training", False)
-        if has_stopped or _is_under("on_train_batch_end", frames):
+        if has_stopped or _is_under("on_train_batch_end", stack):
             return self._steps
         return max(0, self._steps - self.steps_per_execution)
 
@@ -167,37 +178,46 @@ class Call:
 
 
 def current_call(loader: Loader) -> Call | None:
-    """The call of Keras that is adopting `loader` right now, if it looks as expected."""
-    frames = _keras_frames_behind(loader)
-    if not frames or frames[0].f_code.co_name != "__init__":
+    """The call of Keras that is adopting `loader` right now, if one is."""
+    stack = _keras_frames_behind(loader)
+    frame = next(filter(is_call, stack), None)
+    if frame is None:
         return None
-    adapter = _owner(frames[0])
+    owners = [frames.owner_of(inner) for inner in stack if inner.f_code.co_name == "__init__"]
+    adapter = frames.owner_of(stack[0])
+    iterator = next((owner for owner in owners if hasattr(owner, "steps_per_execution")), None)
     holders = [name for name, held in getattr(adapter, "__dict__", {}).items() if held is loader]
-    if holders != ["py_dataset"] or not _uses(adapter, _ADAPTER_NAMES):
-        return None
-    iterator = None
-    for frame in frames[1:]:
-        code = frame.f_code
-        owner = _owner(frame)
-        if code.co_name == "__init__" and hasattr(owner, "steps_per_execution"):
-            iterator = owner
-        elif code.co_name in _CALLS:
-            if "epoch_iterator" not in code.co_varnames or not _uses(iterator, _ITERATOR_NAMES):
-                return None
-            if code.co_name == "fit" and "reset" not in code.co_names:
-                return None
-            # `fit` makes a second iterator, for validation, once it has the first.
-            kind = "evaluate" if "epoch_iterator" in frame.f_locals else code.co_name
-            return Call(kind, frame, adapter, iterator)
-    return None
+    adapter_names = _ADAPTER_NAMES
+    if _VERSION >= (3, 16) and keras.distribution.distribution():
+        adapter_names = adapter_names | _SHARD_NAMES
+    kind = frame.f_code.co_name
+    if not (
+        holders == ["py_dataset"]
+        and _uses(adapter, adapter_names)
+        and _uses(iterator, _ITERATOR_NAMES)
+        and (kind != "fit" or set(frame.f_code.co_names) >= _FIT_NAMES)
+    ):
+        raise unrecognised("reads datasets")
+    # `fit` makes a second iterator, for validation, once it has the first.
+    has_iterator = any(isinstance(local, type(iterator)) for local in frame.f_locals.values())
+    if kind == "fit" and (frame.f_locals["x"] is not loader or has_iterator):
+        kind = "evaluate"
+    return Call(kind, frame, adapter, iterator)
 
 
-def keras_function_reading(loader: Loader) -> str | None:
-    """The name of the function of Keras that has called the loader directly, if one has."""
-    frames = _keras_frames_behind(loader)
-    if not frames:
-        return None
-    return frames[0].f_code.co_name
+def is_read_by_keras(loader: Loader) -> bool:
+    """Whether a function of Keras has called the loader directly."""
+    return bool(_keras_frames_behind(loader))
+
+
+def is_read_by_adapt(loader: Loader) -> bool:
+    return any(frame.f_code.co_name == "adapt" for frame in _keras_frames_behind(loader)[:1])
+
+
+def require_adoption(loader: Loader) -> None:
+    """Raise if a call of Keras trains or scores on the loader itself, and no `KerasDataset`."""
+    if any(map(is_call, _keras_frames_behind(loader))):
+        raise unrecognised("reads datasets")
 
 
 def require_sound_adapt(loader: Loader) -> None:
@@ -208,7 +228,7 @@ def require_sound_adapt(loader: Loader) -> None:
     if _VERSION >= (3, 16):
         return
     for frame in _keras_frames_behind(loader):
-        layer = _owner(frame)
+        layer = frames.owner_of(frame)
         is_sound = _VERSION >= (3, 14) and isinstance(layer, keras.layers.Normalization)
         if frame.f_code.co_name == "adapt" and not is_sound:
             raise RuntimeError(
@@ -220,64 +240,54 @@ def require_sound_adapt(loader: Loader) -> None:
 
 def is_resetting() -> bool:
     """Whether Keras is giving up a pass, as it does after taking a batch to build the model."""
-    return _is_under("reset", _stack())
+    return _is_under("reset", frames.stack())
 
 
-def warn_unrecognised() -> None:
-    notify.warn(
-        f"keras_h5seq does not recognise how Keras {keras.__version__} reads datasets, so this "
-        "loader acts as a plain PyDataset without workers, and cannot tell training from "
-        "evaluation. Pass loader.ordered() to predict(), evaluate() and validation_data."
+def unrecognised(what: str) -> RuntimeError:
+    return RuntimeError(
+        f"keras_h5seq does not recognise how Keras {keras.__version__} {what}, and would risk "
+        f"wrong results. It is tested on Keras {_TESTED_VERSIONS}. Install one of those, or "
+        "upgrade keras_h5seq."
     )
-
-
-def warn_if_wrapped() -> None:
-    """Warn if Keras is scoring a shuffled loader through a dataset of the user's own."""
-    # A forked worker's stack goes on into the call that started it, which may have ended long ago.
-    own_frames = itertools.takewhile(lambda frame: _module_of(frame) != child.__name__, _stack())
-    frames = list(own_frames)[1:]  # a frame that held itself would keep the loader alive
-    calls = [frame for frame in frames if _is_keras(frame) and frame.f_code.co_name in _CALLS]
-    if not calls or calls[0].f_code.co_name == "fit":
-        return
-    call = calls[0]
-    # The modules between the loader and that call, innermost first.
-    modules = [
-        _module_of(frame)
-        for frame in frames[: frames.index(call)]
-        if not isinstance(_owner(frame), Loader)
-        and not _module_of(frame).startswith("keras_h5seq.")
-    ]
-    reader = next((module for module in modules if module.startswith("keras.src.")), "")
-    if ".data_adapters" in reader and modules[0] != reader:
-        notify.warn(
-            f"{call.f_code.co_name}() is reading a shuffled loader through a dataset that wraps "
-            "it, so it gets shuffled, augmented rows. Wrap loader.ordered() for this."
-        )
 
 
 def begin_fit_at(model: keras.Model, epoch: int | None) -> None:
     """From `on_train_begin`, override `fit(initial_epoch=)`, as `BackupAndRestore` does."""
     if not hasattr(model, "_initial_epoch"):
-        raise RuntimeError(
-            f"keras_h5seq does not recognise how Keras {keras.__version__} resumes training. Save "
-            "loader.get_state() yourself, and pass `initial_epoch` to fit()."
-        )
+        raise unrecognised("resumes training")
     model._initial_epoch = epoch
 
 
-def _epochs_in(frame: FrameType) -> float:
-    arguments = frame.f_locals
-    epochs = arguments.get("epochs")
-    initial_epoch = arguments.get("initial_epoch")
-    if isinstance(epochs, int) and isinstance(initial_epoch, int):
-        return epochs - initial_epoch
-    return math.inf
+def callback_list_of(callback: keras.callbacks.Callback) -> keras.callbacks.CallbackList | None:
+    """The list that is calling a method of `callback` right now."""
+    for frame in filter(is_keras, frames.stack()):
+        owner = frames.owner_of(frame)
+        if isinstance(owner, keras.callbacks.CallbackList) and callback in owner.callbacks:
+            return owner
+    return None
+
+
+def keep_in_step(callbacks: keras.callbacks.CallbackList) -> None:
+    """Have Keras wait for the callbacks after each step. It does not for one given with no list."""
+    callbacks._async_train = False
+
+
+def is_keras(frame: FrameType) -> bool:
+    return notify.package_of(frame) == "keras"
+
+
+def is_call(frame: FrameType) -> bool:
+    """Whether this is Keras's own `fit`, `evaluate` or `predict` of a model."""
+    if frame.f_code.co_name not in _CALLS or not is_keras(frame):
+        return False
+    return isinstance(frames.owner_of(frame), keras.Model)
 
 
 def _share_of(adapter: Any) -> Share:
     distribution = keras.distribution.distribution()
     if distribution is None:
         return Share()
+    # Before 3.16, Keras has no shard fields, and refuses a dataset that it would have to divide.
     index = getattr(adapter, "_data_shard_id", 0)
     count = getattr(adapter, "_num_data_shards", 1)
     mesh = distribution.device_mesh
@@ -286,38 +296,17 @@ def _share_of(adapter: Any) -> Share:
     return Share(index, count, max(1, replicas // getattr(distribution, "num_data_shards", 1)))
 
 
-def _stack() -> Iterator[FrameType]:
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        yield frame
-
-
-def _module_of(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__", ""))
-
-
-def _is_keras(frame: FrameType) -> bool:
-    return _module_of(frame).startswith("keras.src.")
-
-
-def _owner(frame: FrameType) -> Any:
-    """The object whose method runs in `frame`; None for a plain function."""
-    if frame.f_code.co_varnames[:1] != ("self",):
-        return None  # without a look at the locals, which would keep them alive for longer
-    return frame.f_locals.get("self")
-
-
-def _is_under(function: str, frames: Iterator[FrameType]) -> bool:
-    return any(_is_keras(frame) and frame.f_code.co_name == function for frame in frames)
+def _is_under(function: str, stack: Iterator[FrameType]) -> bool:
+    return any(frame.f_code.co_name == function and is_keras(frame) for frame in stack)
 
 
 def _keras_frames_behind(loader: Loader) -> list[FrameType]:
     """Keras's frames that led to this method of `loader`, with nothing of the user's between."""
 
     def is_inside(frame: FrameType) -> bool:
-        return frame.f_globals is globals() or _owner(frame) is loader
+        return frame.f_globals is globals() or frames.owner_of(frame) is loader
 
-    return list(itertools.takewhile(_is_keras, itertools.dropwhile(is_inside, _stack())))
+    return list(itertools.takewhile(is_keras, itertools.dropwhile(is_inside, frames.stack())))
 
 
 def _uses(item: object, names: set[str]) -> bool:
@@ -330,21 +319,3 @@ def _uses(item: object, names: set[str]) -> bool:
             if code := getattr(function, "__code__", None):
                 found.update(code.co_names)
     return names <= found
-
-
-def innermost_frame(thread: int) -> FrameType | None:
-    """The frame that the thread with this id is running; None if the thread has ended.
-
-    On Python 3.11, garbage that is collected during `sys._current_frames` can freeze the whole
-    process (CPython's gh-106883). So the collector is off for that call.
-    """
-    if not gc.isenabled():
-        return sys._current_frames().get(thread)
-    # `map` makes the three calls with no bytecode between them. So no other thread can run, or
-    # fork, while the collector is off.
-    steps = (gc.disable, sys._current_frames, gc.enable)
-    _, frames, _ = map(operator.methodcaller("__call__"), steps)
-    frame: FrameType | None = frames.get(thread)
-    # `frames` includes this function's own frame. That cycle would keep every thread's call alive.
-    frames.clear()
-    return frame

@@ -12,33 +12,21 @@ import numpy as np
 
 from keras_h5seq import waits
 from keras_h5seq.order.members import member_rows, take
-from keras_h5seq.order.row_order import RowOrder
-from keras_h5seq.order.span import Position, Span
-from keras_h5seq.sequence import seeds
+from keras_h5seq.order.span import Bookmark, Position, Span
+from keras_h5seq.sequence import next_epoch, seeds
 from keras_h5seq.sequence.core import (
     Loader,
-    Progress,
-    change,
+    Origin,
     core_of,
     note_progress,
     note_stopwatch,
-    view_of,
-    warn_of_shortfall,
     workers_of,
 )
-from keras_h5seq.sequence.epoch import (
-    EpochBatches,
-    Loop,
-    Run,
-    finish_epoch,
-    finish_scoring,
-    prepare,
-)
-from keras_h5seq.sequence.keras import classes
+from keras_h5seq.sequence.epoch import EpochBatches, Loop, Run
+from keras_h5seq.sequence.keras import classes, processes, spans
 from keras_h5seq.sequence.keras.bundles import Demand, bundle_size, fed_in_bundles
 from keras_h5seq.sequence.keras.call import Call, is_resetting
-from keras_h5seq.sequence.keras.repeats import warn_if_draws_repeat
-from keras_h5seq.sequence.keras.spans import scoring_span, training_span, warn_about_call
+from keras_h5seq.sequence.resuming import state
 
 
 class FitCounter:
@@ -49,11 +37,11 @@ class FitCounter:
         self._call = call
         self._final_steps: int | None = None
 
-    def __call__(self) -> tuple[RowOrder, Position]:
+    def __call__(self) -> Bookmark:
         steps = self._final_steps
         if steps is None:
             steps = self._call.steps_taken()
-        return self._span.row_order, self._span.after(min(steps, self._span.length))
+        return Bookmark(self._span.row_order, self._span.after(min(steps, self._span.length)))
 
     def stop(self, error: BaseException) -> None:
         self._final_steps = self._call.steps_taken(error)
@@ -78,23 +66,22 @@ class KerasDataset(keras.utils.PyDataset):
         self._counter: FitCounter | None = None
         self._shapes_to_show: list[Any] = []
         self._error: Exception | None = None
+        self._is_first_epoch = True
+        # Whether the batches of training are the loader's own, and not cut by the call's arguments.
+        self._has_own_order = True
+        self._shard: tuple[int, int] | None = None
+        self._run: Run | None = None
         sources = core_of(loader).sources
         classes.require_trained_classes(call.model, sources, call.kind)
-        if (validation := call.validation_loader()) is not None:
-            classes.require_same_classes(sources, core_of(validation).sources)
-        if call.share.count > 1:
+        if call.kind == "predict":
+            processes.require_one_process_to_predict()
+        elif call.share.count > 1:
             seeds.require_fixed_seed(core_of(loader), "keras.distribution on several processes")
         if self._is_training:
-            seeds.begin_fit(loader, call.initial_epoch)
-        self._span = self._next_span()
-        prepare(loader)
-        warn_about_call(call, self._span, core_of(loader).row_order)
-        if not self._is_training:
-            warn_of_shortfall(self._ordered_view())
-        self._run: Run | None = None
-        if self._is_training:
-            self._run = Run(sources, call.epochs, call.has_ended)
-            call.at_end(self._run.close)
+            self._begin_fit()
+        self._span = self._plan_epoch()
+        spans.warn_of_rows_left_out(self._span, core_of(loader).row_order, call.share)
+        sources.prepare(self._span.row_order)
         self._demand = Demand()
         self._waits_since: Callable[[int], float] | None = None
 
@@ -116,9 +103,7 @@ class KerasDataset(keras.utils.PyDataset):
 
     @property
     def _job(self) -> EpochBatches:
-        loader = self._loader
-        if not self._is_training and self._span.row_order is not core_of(loader).row_order:
-            loader = view_of(self._ordered_view(), self._span.row_order)
+        loader = self._loader if self._is_training else _ordered(self._loader)
         return EpochBatches(loader, self._span, is_for_keras=True)
 
     @property
@@ -145,19 +130,18 @@ class KerasDataset(keras.utils.PyDataset):
         loader = self._loader
         call = self._call
         if self._is_training:
-            if self._next_span().length <= 0:  # resumed just after an epoch's last batch
-                finish_epoch(loader)
+            self._span = self._plan_epoch()
+            self._is_first_epoch = False
+            if self._span.length <= 0:  # resumed just after an epoch's last batch
+                self._finish_training_span()
             loader.on_epoch_begin()
-            warn_if_draws_repeat(call.model, loader)
-            classes.note_trained_classes(call.model, core_of(loader).sources)
-        prepare(loader)
-        span = self._span = self._next_span()
+        span = self._span = self._plan_epoch()
+        core_of(loader).sources.prepare(span.row_order)
         self._error = None
         is_final = self._is_training and (call.steps_per_epoch or 0) <= span.per_epoch
         call.set_epoch_length(span.length, is_final=is_final)
         if self._is_training:
-            self._counter = FitCounter(span, call)
-            note_progress(loader, counter=self._counter)
+            self._begin_training_span()
         self._demand.begin_epoch()
         self._loop = Loop(self._job, is_whole=True, run=self._run, waits_since=self._waits_since)
         note_stopwatch(loader, self._loop.stopwatch)
@@ -170,19 +154,59 @@ class KerasDataset(keras.utils.PyDataset):
         if self._is_training:
             self._finish_training_span()
         elif self._has_scored_all_rows():
-            finish_scoring(self._loader)
+            next_epoch.finish_scoring(self._loader)
 
     def _has_scored_all_rows(self) -> bool:
         steps = self._call.steps_per_epoch or self._span.length
         return steps >= self._span.length and not is_resetting()
 
+    def _begin_fit(self) -> None:
+        loader = self._loader
+        call = self._call
+        sources = core_of(loader).sources
+        if (validation := call.validation_loader()) is not None:  # its faults show before training
+            classes.require_same_classes(sources, core_of(validation).sources)
+            spans.scoring_span(_ordered(validation), call)
+        seeds.begin_fit(loader)
+        self._shard = processes.divide_among_ranks(loader, call.model)
+        self._run = Run(sources, call.epochs, call.has_ended)
+        call.at_end(self._run.close)
+
+    def _plan_epoch(self) -> Span:
+        loader = self._loader
+        if not self._is_training:
+            return spans.scoring_span(_ordered(loader), self._call)
+        row_order = spans.training_order(loader, self._call, self._shard)
+        self._has_own_order = row_order is core_of(loader).row_order
+        return spans.plan_training(loader, row_order, self._call, is_first=self._is_first_epoch)
+
+    def _begin_training_span(self) -> None:
+        loader = self._loader
+        span = self._span
+        model = self._call.model
+        core = core_of(loader)
+        self._counter = FitCounter(span, self._call)
+        origin = Origin.STATE if core.progress.origin is Origin.STATE else Origin.LOOP
+        note_progress(loader, origin=origin, counter=self._counter)
+        classes.note_trained_classes(model, core.sources)
+        end = span.epochs_after(span.length)
+        next_epoch.note_epoch_begun(model, core, span.epochs_after(0), end)
+
     def _finish_training_span(self) -> None:
         loader = self._loader
-        end = self._span.after(self._span.length)
-        for _ in range(end.epoch - self._span.start.epoch):
-            finish_epoch(loader)
-        position = Position(loader.epoch, end.batches, steps=0, permuted=end.permuted)
-        change(loader, progress=Progress(position))
+        span = self._span
+        end = span.after(span.length)
+        next_epoch.note_epoch_finished(self._call.model)
+        for _ in range(end.epoch - span.start.epoch):
+            next_epoch.finish_epoch(loader)
+        note_progress(loader, origin=Origin.LOOP)
+        row_order = span.row_order
+        if self._has_own_order:  # which a callback may have changed meanwhile
+            row_order = core_of(loader).row_order
+        elif loader.epoch != span.start.epoch:
+            row_order = state.order_at_top(row_order, loader.epoch)
+        bookmark = Bookmark(row_order, Position(loader.epoch, end.batches))
+        state.move_to(loader, bookmark, is_own_order=self._has_own_order)
 
     def _probe(self, step: int) -> Any:
         """A batch outside of an epoch: to learn the shapes, or to fill a buffer after an error."""
@@ -231,16 +255,12 @@ class KerasDataset(keras.utils.PyDataset):
         if own_error is not None and type(error).__module__.startswith("tensorflow."):
             raise own_error from own_error.__cause__  # TensorFlow keeps only its text
 
-    def _ordered_view(self) -> Loader:
-        loader = self._loader
-        if not core_of(loader).row_order.is_ordered:
-            loader = loader.ordered()
-        return loader
 
-    def _next_span(self) -> Span:
-        if self._is_training:
-            return training_span(self._loader, self._call)
-        return scoring_span(self._ordered_view(), self._call)
+def _ordered(loader: Loader) -> Loader:
+    if core_of(loader).row_order.is_ordered:
+        return loader
+    ordered: Loader = loader.ordered()
+    return ordered
 
 
 def bucket_samples(job: EpochBatches) -> list[Any]:

@@ -1,46 +1,143 @@
-"""Which steps one epoch of `fit`, `evaluate` or `predict` takes, on this process."""
+"""Which rows and steps one epoch of `fit`, `evaluate` or `predict` takes, on this process."""
 
 from __future__ import annotations
 
 import dataclasses
+import math
+from fractions import Fraction
 
-from keras_h5seq import machine, notify
+from keras_h5seq import arguments, machine, notify
 from keras_h5seq.order.members import pick
 from keras_h5seq.order.row_order import RowOrder
-from keras_h5seq.order.span import Position, Share, Span
+from keras_h5seq.order.span import Bookmark, Position, Share, Span
 from keras_h5seq.rows import round_up
-from keras_h5seq.sequence.core import Loader, core_of, view_of
+from keras_h5seq.sequence import next_epoch
+from keras_h5seq.sequence.core import (
+    Loader,
+    Origin,
+    core_of,
+    frozen_view,
+    require_all_rows,
+    validate_order,
+)
 from keras_h5seq.sequence.keras.call import Call
-from keras_h5seq.sequence.resuming.state import fit_to_share
+from keras_h5seq.sequence.resuming import state
 
 # Keras makes a list of an epoch's batch numbers, which takes about this much for each.
 _BYTES_A_STEP = 40
 
 
-def training_span(loader: Loader, call: Call) -> Span:
-    """The steps of the next epoch of `fit`. A resumed epoch is cut to fit the devices first."""
-    row_order = core_of(loader).row_order
-    share = call.share
-    if row_order.shards:  # the user has dealt the rows out already
-        share = Share(devices=share.devices)
-    per_epoch = _steps_in_a_pass(loader, share, call)
-    # Random batches are left in order: the short one comes last, as it does with arrays.
-    is_permuted = call.wants_shuffle and not row_order.is_random
-    fit_to_share(loader, share, per_epoch, is_permuted)
+def training_order(loader: Loader, call: Call, shard: tuple[int, int] | None) -> RowOrder:
+    """The loader's row order, with the arguments of `fit` and this process's `shard` applied."""
     core = core_of(loader)
+    row_order = _with_batch_size(core.row_order, call.batch_size)
+    if not call.shuffles and row_order.is_random:
+        if request := _request_for_random_order(row_order, core.is_shuffle_explicit):
+            raise ValueError(
+                f"fit(shuffle=False) asks for the rows in stored order, but the loader has "
+                f"{request}. Leave out one of the two. A loader that shuffles needs no argument "
+                "from fit()."
+            )
+        row_order = row_order.replace(shuffle=False)
+    if shard:
+        row_order = row_order.replace(shards=(shard,), is_ordered=False)
+    if row_order is not core.row_order:
+        validate_order(row_order, core.sources)
+    return row_order
+
+
+def plan_training(loader: Loader, row_order: RowOrder, call: Call, *, is_first: bool) -> Span:
+    """Move the loader to the start of the next epoch of `fit`, and return that epoch's steps."""
+    core = core_of(loader)
+    share = call.share
+    if row_order.shards:  # the rows have been dealt out already
+        share = Share(devices=share.devices)
+    per_epoch = _steps_in_a_pass(_batch_count(loader, row_order), row_order, share, call)
+    steps = None
     if call.steps_per_epoch and call.steps_per_epoch < per_epoch:
         steps = round_up(call.steps_per_epoch, call.steps_per_execution)
-        start = core.progress.position
+
+    is_resumed = core.progress.origin is Origin.STATE
+    bookmark = state.start_of_fit(core, row_order, share, per_epoch)
+    start = bookmark.position
+    if steps:
         start = dataclasses.replace(start, steps=start.steps % steps)
-        length = steps - start.steps
+    elif not is_resumed:
+        start = Position(start.epoch)
+    if is_first:
+        keras_epochs = call.initial_epoch * Fraction(steps or per_epoch, per_epoch)
+        earliest = next_epoch.earliest_for_fit(call.model, core, keras_epochs)
+        if not steps:
+            earliest = Fraction(math.ceil(earliest))
+        epoch, step = divmod(math.ceil(earliest * per_epoch), per_epoch)
+        start = max(start, Position(epoch, step * share.count))
+    if start.epoch > bookmark.position.epoch:
+        bookmark = Bookmark(state.order_at_top(bookmark.row_order, start.epoch), start)
     else:
-        start = core.progress.start
-        length = per_epoch - start.batches // share.count
-    return Span(core.row_order, start, length, per_epoch, share, is_permuted)
+        bookmark = Bookmark(bookmark.row_order, start)
+    state.move_to(loader, bookmark, is_own_order=row_order is core.row_order)
+
+    length = per_epoch - start.batches // share.count
+    if steps:
+        length = steps - start.steps
+    return Span(bookmark.row_order, start, length, per_epoch, share)
 
 
-def _steps_in_a_pass(loader: Loader, share: Share, call: Call) -> int:
-    row_order = core_of(loader).row_order
+def scoring_span(ordered: Loader, call: Call) -> Span:
+    """One pass of `evaluate` or `predict` over this process's share of an ordered view.
+
+    For a call of `fit`, it is a pass of its validation.
+    """
+    core = core_of(ordered)
+    row_order = _with_batch_size(core.row_order, call.scoring_batch_size)
+    validate_order(row_order, core.sources)
+    if call.share.count > 1 and call.kind != "predict":
+        row_order = _own_share(row_order, call.share)
+    count = _batch_count(ordered, row_order)
+    if (call.scoring_steps or math.inf) > count:
+        require_all_rows(frozen_view(ordered, core.epoch, row_order))
+    return Span(row_order, Position(core.epoch), length=count, per_epoch=count)
+
+
+def warn_of_rows_left_out(span: Span, row_order: RowOrder, share: Share) -> None:
+    """Warn if the processes that score a loader's `row_order` together leave rows out."""
+    if left_out := len(row_order.members) - len(span.row_order.members):
+        notify.warn(
+            f"{len(row_order.members):,} rows do not divide among {share.count * share.devices} "
+            f"devices, so evaluation leaves out the last {left_out}."
+        )
+
+
+def _with_batch_size(row_order: RowOrder, batch_size: int | None) -> RowOrder:
+    if batch_size is None or batch_size == row_order.batch_size:
+        return row_order
+    return row_order.replace(batch_size=arguments.integer("batch_size", batch_size, minimum=1))
+
+
+def _request_for_random_order(row_order: RowOrder, is_shuffle_explicit: bool) -> str | None:
+    if row_order.draw:
+        return "resample()"
+    if row_order.mix:
+        return "mix()"
+    if row_order.block_size > 1:
+        return f"block_size={row_order.block_size}"
+    return "shuffle=True" if is_shuffle_explicit else None
+
+
+def _batch_count(loader: Loader, row_order: RowOrder) -> int:
+    """The loader's length under this row order. A subclass may have a `__len__` of its own."""
+    core = core_of(loader)
+    count: int = frozen_view(loader, core.epoch, row_order).num_batches
+    if count == len(core.row_order) != len(row_order):
+        raise ValueError(
+            f"This call cuts the rows into {len(row_order):,} batches of {row_order.batch_size:,}, "
+            f"but {type(loader).__name__}.__len__ still gives {count:,}. Delete `__len__`, or "
+            "compute it from `self.num_samples` and `self.batch_size`."
+        )
+    return count
+
+
+def _steps_in_a_pass(batch_count: int, row_order: RowOrder, share: Share, call: Call) -> int:
     if row_order.buckets and (
         share.count > 1 or (share.devices > 1 and not row_order.drop_remainder)
     ):
@@ -48,7 +145,6 @@ def _steps_in_a_pass(loader: Loader, share: Share, call: Call) -> int:
             "Under keras.distribution, all devices need batches of one shape. Give a bucketed "
             "loader drop_remainder=True and, with several processes, a shard() each."
         )
-    batch_count: int = loader.num_batches
     short_rows = row_order.num_samples % row_order.batch_size
     has_short_batch = short_rows > 0 and not row_order.chain_steps and not row_order.drop_remainder
     if has_short_batch and not share.can_split(short_rows):
@@ -67,48 +163,16 @@ def _steps_in_a_pass(loader: Loader, share: Share, call: Call) -> int:
     return steps
 
 
-def scoring_span(ordered: Loader, call: Call) -> Span:
-    """One pass of `evaluate` or `predict` over this process's share of an ordered view."""
-    view = ordered
-    if call.share.count > 1:
-        view = view_of(ordered, _own_share(core_of(ordered).row_order, call))
-    count = view.num_batches
-    return Span(core_of(view).row_order, Position(view.epoch), length=count, per_epoch=count)
-
-
-def _own_share(row_order: RowOrder, call: Call) -> RowOrder:
+def _own_share(row_order: RowOrder, share: Share) -> RowOrder:
     rows = len(row_order.members)
-    devices = call.share.count * call.share.devices
-    if rows % devices and (rows < devices or call.kind == "predict"):
+    devices = share.count * share.devices
+    if rows < devices:
         raise ValueError(
-            f"{rows:,} rows do not divide among {devices} devices. Call {call.kind}() on a subset "
-            "that does."
+            f"Evaluation on {devices} devices needs a row for each, but the loader has {rows}. "
+            "Hold out more rows."
         )
     # Equal shares of every step, the short last one too. They replace any shard of the user's,
     # whose `ordered()` would differ in length; metrics are global either way.
     members = pick(row_order.members, range(rows - rows % devices))
-    shards = ((call.share.index, call.share.count),)
+    shards = ((share.index, share.count),)
     return row_order.replace(members=members, shards=shards, is_ordered=False)
-
-
-def warn_about_call(call: Call, span: Span, row_order: RowOrder) -> None:
-    """Warn where `span` serves the rows of the loader's `row_order` in a surprising way."""
-    if left_out := len(row_order.members) - len(span.row_order.members):
-        notify.warn(
-            f"{len(row_order.members):,} rows do not divide among "
-            f"{call.share.count * call.share.devices} devices, so evaluation leaves out the last "
-            f"{left_out}."
-        )
-    if span.is_permuted:
-        notify.warn(
-            "fit(shuffle=True), the default, reorders whole batches of this unshuffled loader, "
-            "and their rows stay together. Pass shuffle=False to fit() for stored order, or "
-            "shuffle=True to the loader to train as arrays do."
-        )
-    steps = call.steps_per_epoch
-    if call.kind == "fit" and steps and steps < span.per_epoch:
-        notify.warn(
-            f"fit(steps_per_epoch={steps}) is less than a pass of {span.per_epoch:,} batches. "
-            "Every row still gets its turn, but `loader.epoch` will count passes. For it to count "
-            f"epochs, use H5Sequence(..., steps_per_epoch={steps}) instead."
-        )

@@ -3,34 +3,40 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Mapping
 from typing import Any
 
 from keras_h5seq import arguments, notify
 from keras_h5seq.order.resuming import continued, recut
 from keras_h5seq.order.row_order import Recut, RowOrder
-from keras_h5seq.order.span import Position, Share
-from keras_h5seq.sequence.core import Core, Loader, Progress, change, core_of
+from keras_h5seq.order.span import Bookmark, Position, Share
+from keras_h5seq.sequence.core import Core, Loader, Origin, Progress, change, core_of, note_progress
 from keras_h5seq.sequence.resuming import fingerprints
 
 VERSION = 2
 _COUNTS = ("epoch", "batches", "steps")
 _ADDED_IN_VERSION_2 = ("served", "left", "permuted", "recut", "rows", "data")
 _AFRESH = "To go on regardless, from the start of that epoch, pass strict=False."
-_WAS_PERMUTED = "fit(shuffle=True) had reordered the batches of this unshuffled loader"
 
 
 def state_of(core: Core) -> dict[str, Any]:
     """What `get_state` returns."""
-    row_order = core.row_order
-    position = core.progress.position
-    if counter := core.progress.counter:
-        row_order, position = counter()
-    state = _state_at(row_order, position)
-    state["rows"] = fingerprints.of_rows(row_order)
-    state["data"] = fingerprints.of_data(core.sources)
-    return state
+    counter = core.progress.counter
+    row_order, position = counter() if counter else _bookmark_of(core)
+    return {
+        "version": VERSION,
+        "epoch": position.epoch,
+        "batches": position.batches,
+        "steps": position.steps,
+        "permuted": 0,
+        "served": row_order.served(position.epoch, position.batches),
+        "left": _rows_left(Bookmark(row_order, position)),
+        "recut": row_order.is_recut_at(position.epoch, position.batches),
+        **_order_settings(row_order),
+        **_batch_settings(row_order),
+        "rows": fingerprints.of_rows(row_order),
+        "data": fingerprints.of_data(core.sources),
+    }
 
 
 def restore(loader: Loader, state: Any, strict: bool) -> None:
@@ -40,94 +46,169 @@ def restore(loader: Loader, state: Any, strict: bool) -> None:
     row_order = core.row_order
     if core.draws_seeds:
         row_order = row_order.replace(seed=arguments.integer("seed", state["seed"], minimum=0))
-    misfit = _misfit(state, dataclasses.replace(core, row_order=row_order))
-    if misfit and strict:
-        raise ValueError(f"{misfit} {_AFRESH}")
-    change(loader, row_order=row_order)
-    if misfit:
-        progress = Progress(Position(state["epoch"]), is_resumed=True)
+    if misfit := _misfit(state, dataclasses.replace(core, row_order=row_order)):
+        if strict:
+            raise ValueError(f"{misfit} {_AFRESH}")
+        progress = Progress(Position(state["epoch"]), Origin.STATE)
         change(loader, row_order=row_order.without_recut(), progress=progress)
+        return
+    saved = _bookmark_in(state, row_order)
+    # A subclass may have a `__len__` of its own.
+    if _has_same_batches(saved.row_order, row_order) and saved.position.batches > len(loader):
+        raise ValueError(
+            f"This state is {saved.position.batches:,} batches into an epoch of {len(loader):,}. "
+            "Pass it as get_state() gave it."
+        )
+    if state["permuted"]:
+        saved = _translate(saved, row_order, is_resumed=False)
+    progress = Progress(saved.position, Origin.STATE, saved)
+    # The arguments of a `fit` may yet give the batches that the state counts.
+    of_fit = core.progress.bookmark
+    is_for_fit = of_fit is not None and _has_same_batches(of_fit.row_order, saved.row_order)
+    if is_for_fit or saved.row_order.shuffle != row_order.shuffle:
+        _place(loader, row_order, progress)
     else:
-        _resume(loader, row_order, state)
+        _place_or_restart(loader, row_order, progress)
 
 
 def set_row_order(loader: Loader, row_order: RowOrder) -> None:
     """Give the loader other batches. A position that `set_state` has set still holds, if it can."""
     core = core_of(loader)
-    position = core.progress.position
-    start = Position(position.epoch)
+    progress = core.progress
     if _order_settings(row_order) == _order_settings(core.row_order):
-        if core.progress.is_resumed:
-            _resume(loader, row_order, _state_at(core.row_order, position))
-            return
-        served = core.row_order.served(start.epoch, 0)
-        row_order = continued(core.row_order, served, row_order, start)
-    elif core.progress.is_resumed and position.batches:
-        _warn_afresh("a new `seed` or `shuffle` gives the rows another order")
-    change(loader, row_order=row_order, progress=Progress(start, counter=core.progress.counter))
+        _place_or_restart(
+            loader, row_order, dataclasses.replace(progress, bookmark=_bookmark_of(core))
+        )
+        if progress.bookmark is None:
+            note_progress(loader, bookmark=None)
+        return
+    if progress.origin is Origin.STATE and progress.position.batches:
+        _warn_afresh("a new `seed` gives the rows another order")
+    origin = Origin.USER if progress.origin is Origin.USER else Origin.NEW
+    progress = Progress(Position(core.epoch), origin, counter=progress.counter)
+    change(loader, row_order=row_order, progress=progress)
 
 
-def set_epoch(loader: Loader, epoch: int) -> None:
+def set_epoch(loader: Loader, epoch: int, origin: Origin) -> None:
     """Put the loader at the top of an epoch."""
     core = core_of(loader)
-    row_order = core.row_order
-    # Only an endless chain goes on, in later epochs, from where it was resumed.
-    if row_order.recut and (epoch <= row_order.recut.epoch or not row_order.chain_steps):
-        row_order = row_order.without_recut()
+    row_order = order_at_top(core.row_order, epoch)
     if core.progress.counter and epoch == core.epoch + 1:
         looped, _ = core.progress.counter()
         was_resized = looped.batch_size != row_order.batch_size
         if was_resized and _order_settings(looped) == _order_settings(row_order):
             # The size was set during the last loop or after it, and that loop kept the old one.
             row_order = continued(looped, looped.served(epoch, 0), row_order, Position(epoch))
-    change(loader, row_order=row_order, progress=Progress(Position(epoch)))
+    change(loader, row_order=row_order, progress=Progress(Position(epoch), origin))
 
 
-def fit_to_share(loader: Loader, share: Share, per_epoch: int, is_permuted: bool) -> None:
-    """Cut the rest of a resumed epoch for the processes and devices that `fit` has."""
-    core = core_of(loader)
-    row_order = core.row_order
-    position = core.progress.position
-    if not (core.progress.is_resumed and position.batches):
-        return
-    has_same_permutation = is_permuted and position.permuted == per_epoch
-    was_cut_for_one_device = share != Share() and row_order.is_recut_at(
-        position.epoch, position.batches
-    )
-    if position.permuted and not has_same_permutation:
-        _warn_afresh(_WAS_PERMUTED)
-        position = Position(position.epoch)
-    elif position.batches % share.count or was_cut_for_one_device:
+def order_at_top(row_order: RowOrder, epoch: int) -> RowOrder:
+    """The row order for a loader that is put at the top of an epoch."""
+    # Only an endless chain goes on, in later epochs, from where it was resumed.
+    if row_order.recut and (epoch <= row_order.recut.epoch or not row_order.chain_steps):
+        return row_order.without_recut()
+    return row_order
+
+
+def start_of_fit(core: Core, row_order: RowOrder, share: Share, per_epoch: int) -> Bookmark:
+    """Where the loader stands in the batches of a `fit`, cut for its processes and devices."""
+    progress = core.progress
+    if progress.origin in (Origin.NEW, Origin.USER) and progress.bookmark is None:
+        return Bookmark(row_order, progress.position)  # no loop has set a chain of passes going
+    warn_if_restarting(progress, row_order)
+    is_resumed = progress.origin is Origin.STATE
+    bookmark = _translate(_bookmark_of(core), row_order, is_resumed)
+    row_order, position = bookmark
+    if not (is_resumed and position.batches):
+        return bookmark
+    is_recut = row_order.is_recut_at(position.epoch, position.batches)
+    was_cut_for_one_device = share != Share() and is_recut
+    if position.batches % share.count or was_cut_for_one_device:
         served = row_order.served(position.epoch, position.batches)
-        rows_left = (len(row_order) - position.batches) * row_order.step_rows
-        row_order, position = recut(row_order, position, served, rows_left, share, per_epoch)
-    change(
-        loader, row_order=row_order, progress=dataclasses.replace(core.progress, position=position)
-    )
+        return recut(row_order, position, served, _rows_left(bookmark), share, per_epoch)
+    return bookmark
 
 
-def _state_at(row_order: RowOrder, position: Position) -> dict[str, Any]:
-    """A state without its fingerprints."""
-    return {
-        "version": VERSION,
-        "epoch": position.epoch,
-        "batches": position.batches,
-        "steps": position.steps,
-        "permuted": position.permuted,
-        "served": row_order.served(position.epoch, position.batches),
-        "left": max(0, len(row_order) - position.batches) * row_order.step_rows,
-        "recut": row_order.is_recut_at(position.epoch, position.batches),
-        **_order_settings(row_order),
-        **_batch_settings(row_order),
-    }
+def move_to(loader: Loader, bookmark: Bookmark, *, is_own_order: bool) -> None:
+    """Put the loader where a `fit` stands, which may count other batches than the loader's own."""
+    core = core_of(loader)
+    origin = Origin.LOOP if core.progress.origin is Origin.PASS else core.progress.origin
+    if is_own_order:
+        change(loader, row_order=bookmark.row_order, progress=Progress(bookmark.position, origin))
+    elif _order_settings(bookmark.row_order) == _order_settings(core.row_order):
+        _place(loader, core.row_order, Progress(bookmark.position, origin, bookmark))
+    else:  # a callback has set another seed
+        change(loader, progress=Progress(Position(bookmark.position.epoch), origin))
+
+
+def warn_if_restarting(progress: Progress, row_order: RowOrder) -> bool:
+    """Warn if a loop over `row_order` cannot go on from a state. Returns whether it did."""
+    saved = progress.bookmark
+    if progress.origin is not Origin.STATE or saved is None:
+        return False
+    obstacle = _obstacle_to_recut(saved.row_order, row_order)
+    if obstacle and saved.position.batches and _rows_left(saved):
+        _warn_afresh(obstacle)
+        return True
+    return False
+
+
+def _place(loader: Loader, row_order: RowOrder, progress: Progress) -> None:
+    """Give the loader this row order and progress, at the place of the progress's bookmark."""
+    assert progress.bookmark is not None
+    row_order, position = _translate(progress.bookmark, row_order, progress.origin is Origin.STATE)
+    change(loader, row_order=row_order, progress=dataclasses.replace(progress, position=position))
+
+
+def _place_or_restart(loader: Loader, row_order: RowOrder, progress: Progress) -> None:
+    _place(loader, row_order, progress)
+    if warn_if_restarting(progress, row_order):
+        note_progress(loader, bookmark=None)
+
+
+def _translate(bookmark: Bookmark, row_order: RowOrder, is_resumed: bool) -> Bookmark:
+    """The place of a bookmark, among the batches of another cut of the same rows.
+
+    Args:
+        is_resumed: Whether the rest of the epoch is wanted, and not all of it.
+    """
+    old, position = bookmark
+    if _has_same_batches(old, row_order):
+        if old.shards != row_order.shards:  # a state does not say which shard it is from
+            return Bookmark(row_order.replace(recut=old.recut), position)
+        return bookmark
+    start = Position(position.epoch)
+    if not is_resumed:
+        return Bookmark(continued(old, old.served(start.epoch, 0), row_order, start), start)
+    served = old.served(position.epoch, position.batches)
+    rows_left = _rows_left(bookmark)
+    if not _obstacle_to_recut(old, row_order):
+        row_order = row_order.without_recut()
+        return recut(row_order, position, served, rows_left, Share(), len(row_order))
+    if position.batches and not rows_left:  # the epoch was over
+        start = Position(position.epoch, len(row_order))
+    return Bookmark(continued(old, served, row_order, start), start)
+
+
+def _bookmark_of(core: Core) -> Bookmark:
+    return core.progress.bookmark or Bookmark(core.row_order, core.progress.position)
+
+
+def _rows_left(bookmark: Bookmark) -> int:
+    """The rows of the epoch's remaining batches, with a short one counted as full."""
+    row_order, position = bookmark
+    return max(0, len(row_order) - position.batches) * row_order.step_rows
+
+
+def _has_same_batches(one: RowOrder, other: RowOrder) -> bool:
+    return _batch_settings(one) == _batch_settings(other) and one.is_ordered == other.is_ordered
 
 
 def _order_settings(row_order: RowOrder) -> dict[str, Any]:
-    """What fixes the order of rows."""
+    """What fixes the order of rows, and no call of Keras can change."""
     return {
         "seed": row_order.seed,
         "num_samples": len(row_order.members),
-        "shuffle": row_order.shuffle,
         "block_size": row_order.block_size,
         "resampled": row_order.draw is not None or row_order.mix is not None,
         "buckets": row_order.bucketing and row_order.bucketing.bucket_count,
@@ -135,8 +216,9 @@ def _order_settings(row_order: RowOrder) -> dict[str, Any]:
 
 
 def _batch_settings(row_order: RowOrder) -> dict[str, Any]:
-    """What fixes how the order of rows is cut into batches."""
+    """What else fixes the rows of each batch."""
     return {
+        "shuffle": row_order.shuffle,
         "batch_size": row_order.batch_size,
         "drop_remainder": row_order.drop_remainder,
         "steps_per_epoch": row_order.steps,
@@ -164,23 +246,9 @@ def _in_present_version(given: Any, row_order: RowOrder) -> dict[str, Any]:
             raise ValueError(f"This state lacks {name!r}. Pass all of what get_state() gave.")
     for name in _COUNTS:
         arguments.integer(name, state[name], minimum=0)
-    if state["version"] == 1:
-        return _from_version_1(state, row_order)
+    if state["version"] == 1:  # which has no fingerprints
+        return {**state, "permuted": 0, "recut": False}
     return state
-
-
-def _from_version_1(state: dict[str, Any], row_order: RowOrder) -> dict[str, Any]:
-    """Add what version 2 has, but for the fingerprints, which cannot be known."""
-    step_rows = state["batch_size"]
-    if not row_order.is_ordered:
-        step_rows *= math.prod(state["shards"])
-    served = state["batches"] * step_rows
-    if steps := state["steps_per_epoch"]:
-        left = steps * step_rows - served
-        served += state["epoch"] * steps * step_rows
-    else:
-        left = max(0, state["num_samples"] - served)
-    return {**state, "served": served, "left": left, "permuted": 0, "recut": False}
 
 
 def _misfit(state: dict[str, Any], core: Core) -> str | None:
@@ -213,62 +281,38 @@ def _misfit(state: dict[str, Any], core: Core) -> str | None:
     return None
 
 
-def _resume(loader: Loader, row_order: RowOrder, state: dict[str, Any]) -> None:
-    """Give the loader this row order, at the position that `state` holds."""
-    position = Position(state["epoch"], state["batches"], state["steps"], state["permuted"])
-    if row_order.recut:
-        row_order = row_order.without_recut()
-    if all(state[name] == value for name, value in _batch_settings(row_order).items()):
-        # A subclass may have a `__len__` of its own.
-        count = len(loader) if row_order is core_of(loader).row_order else len(row_order)
-        if position.batches > count:
-            raise ValueError(
-                f"This state is {position.batches:,} batches into an epoch of {count:,}. Pass it "
-                "as get_state() gave it."
-            )
-        if state["recut"]:
-            row_order = row_order.replace(
-                recut=Recut(position.epoch, position.batches, state["served"])
-            )
-    elif obstacle := _obstacle_to_recut(row_order, state):
-        if position.batches and not state["left"]:  # the epoch was over
-            position = Position(position.epoch, len(row_order))
-        elif position.batches:
-            _warn_afresh(obstacle)
-            position = Position(position.epoch)
-        else:
-            position = Position(position.epoch)
-        saved = _as_saved(row_order, state)
-        served = state["served"]
-        if state["permuted"] and state["left"]:  # any of the epoch's batches may be yet to come
-            served -= state["batches"] * saved.step_rows
-        row_order = continued(saved, served, row_order, position)
-    else:
-        row_order, position = recut(
-            row_order, position, state["served"], state["left"], Share(), len(row_order)
-        )
-    change(loader, row_order=row_order, progress=Progress(position, is_resumed=True))
-
-
-def _as_saved(row_order: RowOrder, state: dict[str, Any]) -> RowOrder:
-    """The row order with the batch settings that `state` was saved under."""
-    return row_order.replace(
-        batch_size=state["batch_size"],
+def _bookmark_in(state: dict[str, Any], row_order: RowOrder) -> Bookmark:
+    """The place that a state holds, in the loader's row order as it was cut then."""
+    position = Position(state["epoch"], state["batches"], state["steps"])
+    saved = row_order.replace(
+        shuffle=state["shuffle"],
+        batch_size=arguments.integer("batch_size", state["batch_size"], minimum=1),
         drop_remainder=state["drop_remainder"],
         steps=state["steps_per_epoch"],
         shards=tuple((0, count) for count in state["shards"]),
     )
+    rows_to_repeat = 0
+    if state["permuted"]:  # release 0.1.0 let `fit` reorder whole batches
+        _warn_afresh("fit(shuffle=True) had reordered the batches of this unshuffled loader")
+        rows_to_repeat = position.batches * saved.step_rows
+        position = Position(position.epoch)
+    if state["recut"]:
+        served = max(0, state["served"] - rows_to_repeat)
+        saved = saved.replace(recut=Recut(position.epoch, position.batches, served))
+    return Bookmark(saved, position)
 
 
-def _obstacle_to_recut(row_order: RowOrder, state: dict[str, Any]) -> str | None:
-    """Why a loader with other batch settings cannot go on from the state. None if it can."""
-    if row_order.bucketing and row_order.draw is None:
+def _obstacle_to_recut(old: RowOrder, new: RowOrder) -> str | None:
+    """Why `new` cannot go on from the middle of an epoch of `old`. None if it can."""
+    if _has_same_batches(old, new):
+        return None
+    if old.shuffle != new.shuffle:
+        return f"its rows came in the order of shuffle={old.shuffle}"
+    if new.bucketing and new.draw is None:
         return "the batches of a bucket() view depend on the batch size and the shards"
-    if row_order.mix and state["batch_size"] != row_order.batch_size:
+    if new.mix and old.batch_size != new.batch_size:
         return "the batches of a mix() view depend on the batch size"
-    if state["permuted"]:
-        return _WAS_PERMUTED
-    if row_order.is_ordered and state["shards"] != _batch_settings(row_order)["shards"]:
+    if new.is_ordered and _batch_settings(old)["shards"] != _batch_settings(new)["shards"]:
         return "each shard of an ordered() view has a fixed part of the rows"
     return None
 
