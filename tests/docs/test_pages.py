@@ -1,5 +1,6 @@
 """The code in the README and the docs runs, and their links lead somewhere."""
 
+import json
 import re
 import shlex
 import unittest
@@ -31,7 +32,7 @@ def test_the_readmes_example_is_whole_passes_check_and_learns():
 def test_the_guide_is_whole():
     names = {}
     exec(blocks((ROOT / "docs/guide.md").read_text("utf-8")), names)
-    assert names["data"].epoch == 7
+    assert names["data"].get_state() == json.loads(names["saved"])
     assert names["train"].timings.total > 0
     assert isinstance(names["standardised"], H5Array)
 
