@@ -88,6 +88,13 @@ def codes_of(name: str, values: Any, count: int) -> NDArray[np.int64]:
     return codes.astype(np.int64)
 
 
+def out_of_tuple(rows: Any) -> Any:
+    """The row numbers in the result of `np.where(mask)`; anything else as it is."""
+    if isinstance(rows, tuple) and len(rows) == 1 and np.ndim(rows[0]) == 1:
+        return rows[0]
+    return rows
+
+
 def row_numbers(index: Any, count: int) -> range | NDArray[np.int64]:
     """The rows that a slice, mask or index list picks from `count`, as NumPy would read it."""
     if isinstance(index, slice):

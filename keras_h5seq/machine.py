@@ -26,6 +26,7 @@ _CGROUP_MEMORY = (
 )
 # Version 1 gives a number above this for a group that has no limit.
 _NO_LIMIT = 2**62
+_SURELY_FREE = 2**24
 _IN_MEMORY = ("tmpfs", "ramfs")
 _LOCAL = (
     *_IN_MEMORY,
@@ -111,6 +112,20 @@ def require_memory(nbytes: int, what: str, remedy: str) -> None:
         raise ValueError(
             f"{what} needs {format_size(nbytes)} of memory, but the limit on this machine is "
             f"{format_size(memory_limit())}. {remedy}"
+        )
+
+
+def is_surely_free(nbytes: int) -> bool:
+    """Whether so few bytes are not worth the look at free memory, which takes 0.3 ms."""
+    return nbytes <= min(_SURELY_FREE, _assumed.get("free_memory", _SURELY_FREE), memory_limit())
+
+
+def require_free_memory(nbytes: int, what: str, remedy: str) -> None:
+    """As `require_memory`, for what must fit beside all that is in memory now."""
+    if not is_surely_free(nbytes) and nbytes > (free := free_memory()):
+        raise ValueError(
+            f"{what} needs {format_size(nbytes)} of memory, but only {format_size(free)} is free. "
+            f"{remedy}"
         )
 
 

@@ -38,7 +38,7 @@ def run_page(page):
 
 def run_section(page, title, replacements=()):
     """Run one section after the page's introduction, with the guide's `build_model`."""
-    guide, _ = sections("guide.md")["Train, validate, predict"].split("\ndata = ")
+    guide, _ = sections("guide.md")["Train, validate, predict"].split("\nwith h5py.File")
     code = sections(page)[""] + sections(page)[title]
     for old, new in replacements:
         code = code.replace(old, new)

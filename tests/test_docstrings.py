@@ -6,8 +6,8 @@ import pytest
 
 import keras_h5seq
 from keras_h5seq import testing
+from keras_h5seq.array.stats import Stats
 from keras_h5seq.diagnosis.report import Report
-from keras_h5seq.sequence.running_stats import Stats
 
 
 def public_members(cls):

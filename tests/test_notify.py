@@ -26,7 +26,7 @@ def test_long_work_shows_progress_only_where_someone_watches(h5_loader, monkeypa
     loader = h5_loader(np.ones((9, 2)), np.ones(9))
     loader.stats()
     loader.targets()
-    titles = ["Writing x", "Scanning files", "Computing statistics", "Reading targets", "100%"]
+    titles = ["Writing x", "Scanning files", "Reading all rows", "Reading targets", "100%"]
     assert [title in stream.getvalue() for title in titles] == [place != "log"] * 5
 
 

@@ -4,39 +4,39 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+import sys
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from keras_h5seq import arguments, machine
+from keras_h5seq import machine, notify
+from keras_h5seq.array import indexing, numpy_functions, numpy_rules, stats
 from keras_h5seq.array.adapters import InMemory, lazy_from
 from keras_h5seq.array.in_memory import in_memory
 from keras_h5seq.array.lazy import Lazy
-from keras_h5seq.array.numpy_functions import called_eagerly, ufunc_called_eagerly
+from keras_h5seq.array.numpy_calls import replace_in
 from keras_h5seq.array.stored import open_stored
 from keras_h5seq.array.views import labels
 from keras_h5seq.array.views.concatenate import Concatenated
-from keras_h5seq.array.views.elementwise import Cast, Elementwise, apply_operator
+from keras_h5seq.array.views.elementwise import Cast, Elementwise
 from keras_h5seq.array.views.encode import encoded
 from keras_h5seq.array.views.images import images
 from keras_h5seq.array.views.indexes import require_index_in_order
 from keras_h5seq.array.views.lookup import NO_DEFAULT, looked_up
-from keras_h5seq.array.views.mapped import Mapped, reshaped
+from keras_h5seq.array.views.mapped import Mapped
 from keras_h5seq.array.views.pad import Padded
 from keras_h5seq.array.views.patches import Patches
 from keras_h5seq.array.views.segments import segments_of
 from keras_h5seq.array.views.stitch import Stitched
 from keras_h5seq.array.views.take import take_rows
-from keras_h5seq.array.views.transpose import Transposed
 from keras_h5seq.array.views.windows import Windows
+from keras_h5seq.formats.fields import no_such_field
 from keras_h5seq.index.paths import Files
 from keras_h5seq.opening.request import CacheOption, make_request
-from keras_h5seq.opening.select import is_basic
 from keras_h5seq.readers.composed import ArraySource
-from keras_h5seq.readers.source import descendants
-from keras_h5seq.rows import BLOCK_BYTES, Array, Rows, as_rows
+from keras_h5seq.rows import BLOCK_BYTES, Array, Rows
 
 Sizes = int | Sequence[int]
 
@@ -45,35 +45,45 @@ _MOST_RAGGED_ROWS_AT_ONCE = 256
 _MOST_CHAINED = 200
 # An array that is used twice at each step, as in `x = x * (1 - x)`, doubles its reads each time.
 _MOST_READS_FOR_A_ROW = 10_000
-# With a NumPy scalar these operators give an ndarray, as released programs expect.
-_EAGER_WITH_NUMPY_SCALARS = (np.power, np.floor_divide, np.remainder)
+# A number in a Python list takes so much, with the list's pointer to it.
+_BYTES_OF_A_LISTED_VALUE = 32
 
 
-def _operator(ufunc: np.ufunc, is_reflected: bool = False) -> Any:
-    """The method behind an operator such as `+`."""
+def _in_place(operation: Callable[[Any, Any], Any]) -> Any:
+    """The method behind an operator such as `+=`."""
 
     def method(self: H5Array, other: Any) -> Any:
-        if isinstance(other, np.generic) and ufunc in _EAGER_WITH_NUMPY_SCALARS:
-            return NotImplemented
-        if isinstance(other, H5Array):
-            if ufunc in (np.equal, np.not_equal):
-                return NotImplemented  # identity, so that arrays can be kept in lists and dicts
-            other = other._lazy
-        lazy = apply_operator(ufunc, self._lazy, other, is_reflected)
-        if lazy is None:
-            return NotImplemented
-        return array_of(lazy)
-
-    method.__doc__ = f"A lazy `np.{ufunc.__name__}`, with a scalar, a list or another `H5Array`."
+        result = operation(self, other)
+        if not isinstance(result, H5Array) or result.shape != self.shape:
+            return result
+        dtype = self._lazy.value_dtype
+        if result._lazy.value_dtype != dtype and np.can_cast(
+            result._lazy.value_dtype, dtype, "same_kind"
+        ):
+            result = result.astype(dtype)
+        self._lazy = result._lazy
+        return self
 
     return method
 
 
-class H5Array:
-    """A lazy, read-only array over one or many HDF5 datasets.
+def _method(function: Callable[..., Any]) -> Any:
+    """The method of an ndarray that does what one of NumPy's functions does."""
 
-    `array[rows]` takes an integer, slice, mask or index list, in any order, and returns a new
-    NumPy array in native byte order. It can be pickled, and used from threads and forks.
+    def method(self: H5Array, *arguments: Any, **options: Any) -> Any:
+        return function(self, *arguments, **options)
+
+    method.__doc__ = f"As `np.{function.__name__}(array, ...)`."
+    return method
+
+
+class H5Array(np.lib.mixins.NDArrayOperatorsMixin):
+    """A NumPy array that stays on disk, in one or many HDF5 datasets. Its files are only read.
+
+    What makes each row from the same row, as `x / 255`, `x[..., None]` and `np.log1p(x)` do, gives
+    another `H5Array`. Reductions such as `x.mean(axis=0)` take one pass. Picking rows, as in
+    `x[:100]`, gives a new NumPy array, and anything else loads the array if it fits in memory.
+    It can be pickled, and used from threads and forks.
 
     Example:
 
@@ -182,47 +192,47 @@ class H5Array:
     def __repr__(self) -> str:
         return f"<H5Array {self.shape} {self.dtype}: {self._lazy.label}>"
 
+    @property
+    def columns(self) -> list[Hashable]:
+        """The labels of a frame's columns, of a list of `fields`, or of the fields of records."""
+        columns = self._lazy.columns
+        if columns is None:
+            raise AttributeError(f"{self!r} is no frame, list of `fields` or records.")
+        return list(columns)
+
     def __getitem__(self, index: Any) -> Any:
-        """Read rows into a new NumPy array. Integers and slices may follow, for other axes."""
-        if isinstance(index, tuple):
-            return self._get_inside(index)
-        if arguments.is_integer(index):
-            return self[[operator.index(index)]][0]
-        if index is ...:
-            index = slice(None)
-        rows = arguments.row_numbers(index, len(self))
-        if isinstance(rows, np.ndarray) and rows.ndim != 1:
-            return self[rows.ravel()].reshape((*rows.shape, *self.shape[1:]))
-        nbytes = len(rows) * self._lazy.row_bytes
-        if nbytes > BLOCK_BYTES:
-            what = f"Reading {len(rows):,} rows of {self._lazy.label}"
-            machine.require_memory(nbytes, what, "Read fewer at a time, or use an H5Sequence.")
-        is_long_slice = isinstance(rows, range) and len(rows) > self._rows_at_once
-        if len(rows) and not is_long_slice:
-            return self._lazy[as_rows(rows)]
-        values = np.empty((len(rows), *self.shape[1:]), self.dtype)
-        for start in range(0, len(rows), self._rows_at_once):
-            piece = slice(start, start + self._rows_at_once)
-            values[piece] = self._lazy[as_rows(rows[piece])]
-        return values
+        """As in NumPy. `array[:, ...]` and columns by name stay on disk, and rows are read."""
+        if _is_label(index) and (columns := self._lazy.columns) is not None:
+            for name in index if isinstance(index, list) else [index]:
+                if name not in columns and name.partition("/")[0] not in columns:
+                    raise no_such_field(name, columns, self._lazy.label)
+            return array_of(self._lazy.with_fields(index))
+        return _wrap(indexing.get_item(self._lazy, index))
+
+    def __setitem__(self, index: Any, values: Any) -> None:
+        raise TypeError(
+            f"{self!r} is read-only. To replace values lazily, use np.where(mask, values, array). "
+            "To change a copy in memory, take np.asarray(array)."
+        )
 
     def __iter__(self) -> Iterator[Any]:
         """Each row in turn. They are read in blocks."""
-        start = 0
-        step = 1 if self._lazy.is_ragged else self._rows_at_once
-        while start < len(self):
-            block = self[start : start + step]
-            yield from block
-            start += step
-            if self._lazy.is_ragged:  # how large such rows are shows only as they come
-                largest = max(1, *(sample.nbytes for sample in block))
-                step = max(1, min(2 * step, BLOCK_BYTES // largest, _MOST_RAGGED_ROWS_AT_ONCE))
+        caller = sys._getframe(1)
+        if caller.f_code.co_name == "adapt" and notify.package_of(caller) == "keras":
+            return self._batches_to_adapt(caller.f_locals["self"])
+        return self._rows()
+
+    def __contains__(self, value: Any) -> bool:
+        return bool(np.any(self == value))
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         """Read all rows, as `np.asarray(array)` does."""
         if copy is False:
             raise ValueError("An H5Array cannot become a NumPy array without a copy.")
-        return np.asarray(self[:], dtype)
+        array = self
+        if dtype is not None and np.dtype(dtype).kind in "biufc" and self.dtype != object:
+            array = self.astype(dtype)  # piece by piece, so that only the result must fit
+        return np.asarray(indexing.load(array._lazy), dtype)
 
     # Labels
 
@@ -255,19 +265,74 @@ class H5Array:
             table = lazy_from(values) or values
         return array_of(looked_up(self._lazy, table, keys, default))
 
-    # Shapes and values, as in NumPy. The sample axis stays first, and keeps its length.
+    # As in NumPy
 
-    def transpose(self, *axes: Any) -> H5Array:
-        """A lazy `ndarray.transpose` that keeps the sample axis first: `transpose(0, 2, 3, 1)`."""
-        return array_of(Transposed(self._lazy, _unpacked(axes)))
+    def transpose(self, *axes: Any) -> Any:
+        """As `ndarray.transpose`. It stays on disk if the rows stay first."""
+        return _wrap(numpy_rules.transpose(self._lazy, _unpacked(axes)))
 
-    def reshape(self, *shape: Any) -> H5Array:
-        """A lazy `ndarray.reshape` that keeps the number of samples: `reshape(-1, 28, 28)`."""
-        return array_of(reshaped(self._lazy, _unpacked(shape)))
+    def reshape(self, *shape: Any, order: str = "C") -> Any:
+        """As `ndarray.reshape`. It stays on disk if the number of rows stays."""
+        return _wrap(numpy_rules.reshape(self._lazy, tuple(_unpacked(shape)), order))
 
-    def astype(self, dtype: DTypeLike) -> H5Array:
-        """A lazy `ndarray.astype`: each batch is cast as it is read."""
+    def astype(self, dtype: DTypeLike, *, copy: bool = True) -> H5Array:
+        """As `ndarray.astype`. Each batch is cast as it is read, whatever `copy` says."""
         return array_of(Elementwise(Cast(np.dtype(dtype)), [self._lazy]))
+
+    def clip(self, min: Any = None, max: Any = None, **options: Any) -> Any:
+        """As `np.clip(array, min, max)`."""
+        return np.clip(self, min, max, **options)
+
+    def copy(self) -> H5Array:
+        """Another `H5Array` with the same values, which an operator such as `/=` leaves alone."""
+        return array_of(self._lazy)
+
+    def tolist(self) -> Any:
+        """All the values, as nested Python lists."""
+        nbytes = self.size * _BYTES_OF_A_LISTED_VALUE
+        machine.require_free_memory(nbytes, f"A list of {self!r}", indexing.LAZY_WAYS)
+        return self[:].tolist()
+
+    @property
+    def T(self) -> Any:
+        """As `array.transpose()`."""
+        return self.transpose()
+
+    @property
+    def real(self) -> Any:
+        """As `np.real(array)`."""
+        return np.real(self)
+
+    @property
+    def imag(self) -> Any:
+        """As `np.imag(array)`."""
+        return np.imag(self)
+
+    all = _method(np.all)
+    any = _method(np.any)
+    argmax = _method(np.argmax)
+    argmin = _method(np.argmin)
+    argsort = _method(np.argsort)
+    conj = _method(np.conjugate)
+    cumprod = _method(np.cumprod)
+    cumsum = _method(np.cumsum)
+    diagonal = _method(np.diagonal)
+    dot = _method(np.dot)
+    flatten = _method(np.ravel)
+    max = _method(np.max)
+    mean = _method(np.mean)
+    min = _method(np.min)
+    nonzero = _method(np.nonzero)
+    prod = _method(np.prod)
+    ravel = _method(np.ravel)
+    repeat = _method(np.repeat)
+    round = _method(np.round)
+    squeeze = _method(np.squeeze)
+    std = _method(np.std)
+    sum = _method(np.sum)
+    swapaxes = _method(np.swapaxes)
+    trace = _method(np.trace)
+    var = _method(np.var)
 
     def map(self, function: Callable[..., Any], *others: ArrayLike | H5Array) -> H5Array:
         """`function(rows, *rows_of_others)`, called on whole batches as they are read.
@@ -278,47 +343,39 @@ class H5Array:
             require_index_in_order("others", other, [self._lazy.catalog])
         return array_of(Mapped(function, [self._lazy, *map(_as_lazy, others)]))
 
-    __add__ = _operator(np.add)
-    __sub__ = _operator(np.subtract)
-    __mul__ = _operator(np.multiply)
-    __truediv__ = _operator(np.divide)
-    __floordiv__ = _operator(np.floor_divide)
-    __mod__ = _operator(np.remainder)
-    __pow__ = _operator(np.power)
-    __radd__ = _operator(np.add, is_reflected=True)
-    __rsub__ = _operator(np.subtract, is_reflected=True)
-    __rmul__ = _operator(np.multiply, is_reflected=True)
-    __rtruediv__ = _operator(np.divide, is_reflected=True)
-    __rfloordiv__ = _operator(np.floor_divide, is_reflected=True)
-    __rmod__ = _operator(np.remainder, is_reflected=True)
-    __rpow__ = _operator(np.power, is_reflected=True)
-    __and__ = __rand__ = _operator(np.bitwise_and)
-    __or__ = __ror__ = _operator(np.bitwise_or)
-    __lt__ = _operator(np.less)
-    __le__ = _operator(np.less_equal)
-    __gt__ = _operator(np.greater)
-    __ge__ = _operator(np.greater_equal)
-    __eq__ = _operator(np.equal)
-    __ne__ = _operator(np.not_equal)
+    # NumPy's arrays give these three operators results that their ufuncs do not.
+
+    def __eq__(self, other: object) -> Any:
+        return _wrap(numpy_functions.call_operator(operator.eq, _unwrap([self, other])))
+
+    def __ne__(self, other: object) -> Any:
+        return _wrap(numpy_functions.call_operator(operator.ne, _unwrap([self, other])))
+
+    def __pow__(self, other: Any) -> Any:
+        return _wrap(numpy_functions.call_operator(operator.pow, _unwrap([self, other])))
+
     __hash__ = object.__hash__
-
-    def __invert__(self) -> H5Array:
-        return array_of(Elementwise(np.invert, [self._lazy]))
-
-    def __neg__(self) -> H5Array:
-        return array_of(Elementwise(np.negative, [self._lazy]))
-
-    def __abs__(self) -> H5Array:
-        return array_of(Elementwise(np.absolute, [self._lazy]))
+    __iadd__ = _in_place(operator.add)
+    __isub__ = _in_place(operator.sub)
+    __imul__ = _in_place(operator.mul)
+    __itruediv__ = _in_place(operator.truediv)
+    __ifloordiv__ = _in_place(operator.floordiv)
+    __imod__ = _in_place(operator.mod)
+    __ipow__ = _in_place(operator.pow)
+    __iand__ = _in_place(operator.and_)
+    __ior__ = _in_place(operator.or_)
+    __ixor__ = _in_place(operator.xor)
+    __ilshift__ = _in_place(operator.lshift)
+    __irshift__ = _in_place(operator.rshift)
+    __imatmul__ = _in_place(operator.matmul)
 
     def __bool__(self) -> bool:
-        is_mask = self._lazy.value_dtype.kind == "b"
-        if is_mask and any(isinstance(view, Elementwise) for view in descendants([self._lazy])):
+        if self.size != 1:
             raise ValueError(
-                f"The truth value of {self!r} is ambiguous. Combine masks with &, | and ~, or ask "
-                "np.any(mask) or np.all(mask)."
+                f"The truth value of {self!r} is ambiguous. Ask array.any() or array.all(), and "
+                "combine masks with &, | and ~."
             )
-        return True
+        return bool(self[:])
 
     def __array_function__(
         self,
@@ -327,10 +384,12 @@ class H5Array:
         arguments: tuple[Any, ...],
         options: dict[str, Any],
     ) -> Any:
-        return called_eagerly(function, arguments, options, H5Array)
+        options = {name: _unwrap(value) for name, value in options.items()}
+        return _wrap(numpy_functions.call_function(function, _unwrap(arguments), options))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        return ufunc_called_eagerly(ufunc, method, inputs, options, H5Array)
+        options = {name: _unwrap(value) for name, value in options.items()}
+        return _wrap(numpy_functions.call_ufunc(ufunc, method, _unwrap(inputs), options))
 
     # Samples of differing shape
 
@@ -373,14 +432,12 @@ class H5Array:
         """
         return array_of(images(self._lazy, size, color_mode, interpolation))
 
-    def take(self, rows: ArrayLike | H5Array, *, within: Any = None, **numpy: Any) -> Any:
+    def take(self, rows: ArrayLike | H5Array, *, within: Any = None) -> H5Array:
         """A lazy `self[rows]`. `rows` may have more axes, for pairs and triplets.
 
         Args:
             within: A file's path or name for each row, from whose start `rows` then count.
         """
-        if numpy:  # such as `axis`, with which callers expect what NumPy would give
-            return np.asarray(self).take(np.asarray(rows), **numpy)
         return array_of(take_rows(self._lazy, rows, within))
 
     # Pieces of samples
@@ -442,25 +499,30 @@ class H5Array:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    @property
-    def _rows_at_once(self) -> int:
-        """The rows in each piece of a long slice, so that their numbers take little memory."""
-        return max(1, 4 * BLOCK_BYTES // max(64, self._lazy.row_bytes))
+    def _rows(self) -> Iterator[Any]:
+        start = 0
+        step = 1 if self._lazy.is_ragged else indexing.rows_at_once(self._lazy)
+        while start < len(self):
+            block = self[start : start + step]
+            yield from block
+            start += step
+            if self._lazy.is_ragged:  # how large such rows are shows only as they come
+                largest = max(1, *(sample.nbytes for sample in block))
+                step = max(1, min(2 * step, BLOCK_BYTES // largest, _MOST_RAGGED_ROWS_AT_ONCE))
 
-    def _get_inside(self, index: tuple[Any, ...]) -> Any:
-        """Index the rows, and then the axes inside them."""
-        if not index or index[0] is ...:
-            return self[:][index]
-        rows = index[0]
-        inside = index[1:]
-        if rows is None or not is_basic(inside):
-            raise IndexError(
-                "After the rows, an H5Array takes only integers and slices. Index the result "
-                "again, or pass `select`."
-            )
-        values = np.asarray(self[rows])
-        axes_of_rows = values.ndim - (self.ndim - 1)
-        return values[(slice(None),) * axes_of_rows + inside]
+    def _batches_to_adapt(self, layer: Any) -> Iterator[Array]:
+        """A Keras layer takes each item of an iterable for a batch, where an array has rows."""
+        kinds = {kind.__name__ for kind in type(layer).__mro__}
+        # With one value a row, `Normalization` takes each row for a feature unless `axis` is None.
+        is_by_feature = "Normalization" in kinds and (self.ndim > 1 or not layer.axis)
+        is_lookup = bool(kinds & {"IndexLookup", "TextVectorization"})
+        # Other layers, such as `Discretization`, find other values in pieces than in one array.
+        if not (is_lookup or is_by_feature):
+            yield self[:]
+            return
+        for block in self._lazy.blocks(stats.PASS_BYTES):
+            values = self[block.start : block.stop]
+            yield values[:, None] if is_lookup and self.ndim == 1 else values
 
 
 def concatenate(arrays: Iterable[ArrayLike | H5Array]) -> H5Array:
@@ -473,6 +535,23 @@ def concatenate(arrays: Iterable[ArrayLike | H5Array]) -> H5Array:
             f"concatenate() needs a list of one or more arrays, but got {arrays!r:.80}."
         )
     return array_of(Concatenated(parts))
+
+
+def _wrap(result: Any) -> Any:
+    if isinstance(result, np.ndarray):  # as for most reads, which must be quick
+        return result
+    return replace_in(result, Lazy, array_of)
+
+
+def _unwrap(value: Any) -> Any:
+    return replace_in(value, H5Array, lazy_of)
+
+
+def _is_label(index: Any) -> bool:
+    """Whether an index names columns. Labels that are numbers would be taken for rows."""
+    if isinstance(index, list):
+        return bool(index) and all(isinstance(name, str) for name in index)
+    return isinstance(index, str)
 
 
 def _as_lazy(array: Any) -> Lazy:
@@ -506,6 +585,7 @@ def array_of(lazy: Lazy) -> H5Array:
             f"Each row of {lazy.label} would take more than {_MOST_READS_FOR_A_ROW:,} reads, since "
             f"an array is read anew wherever it is used. {remedy}"
         )
+    _ = lazy.working_bytes  # found view by view now, since all at once would recurse too deeply
     array = object.__new__(H5Array)
     array._lazy = lazy
     return array

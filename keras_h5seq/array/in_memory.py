@@ -8,11 +8,8 @@ from typing import Any
 import h5py
 import numpy as np
 
-from keras_h5seq import machine, notify
+from keras_h5seq import machine
 from keras_h5seq.rows import Array, in_native_order
-
-# Loading more than this of a lazy array is warned of.
-LARGE = 256 * 10**6
 
 
 def in_memory(source: Any, name: str) -> Array:
@@ -27,12 +24,12 @@ def in_memory(source: Any, name: str) -> Array:
             f"`{name}` must be a dataset name, an H5Array, an h5py.Dataset or an array, but got "
             f"{source!r:.80}. For a dataset in another file, pass H5Array(path, key)."
         )
-    _check_size_before_loading(source, name)
+    require_room_to_load(source, name)
     try:
         array = np.asarray(source)
     except ValueError as error:
         raise ValueError(f"The rows of `{name}` must all have one shape: {error}") from None
-    if array.dtype == object and hasattr(source, "columns"):
+    if array.dtype == object and hasattr(source, "iloc") and source.ndim == 2:
         # pandas falls back on objects for a mix of booleans and numbers.
         columns = [np.asarray(column) for _, column in source.items()]
         if all(column.dtype.kind in "biuf" for column in columns):
@@ -52,8 +49,8 @@ def _is_loaded(source: Any) -> bool:
     return getattr(source, "_in_memory", False) is True  # xarray has no public way to ask
 
 
-def _check_size_before_loading(source: Any, name: str) -> None:
-    """Warn or refuse before loading a large array of xarray, zarr or dask, or a view of h5py's."""
+def require_room_to_load(source: Any, name: str) -> None:
+    """Refuse an array of xarray, zarr or dask, or a view of h5py's, that would not fit."""
     shape = getattr(source, "shape", None)
     dtype = getattr(source, "dtype", None)
     if _is_loaded(source) or shape is None or not isinstance(dtype, np.dtype):
@@ -61,6 +58,4 @@ def _check_size_before_loading(source: Any, name: str) -> None:
     size = math.prod(shape) * dtype.itemsize
     what = f"`{name}`, a {type(source).__name__},"
     remedy = "Pass an H5Array on its files, or store it first with write_h5."
-    machine.require_memory(size, f"Loading {what}", remedy)
-    if size > LARGE:
-        notify.warn(f"{what} is loaded whole, into {machine.format_size(size)} of memory. {remedy}")
+    machine.require_free_memory(size, f"Loading {what}", remedy)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.properties import cached_property
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Source, SourceReads
-from keras_h5seq.rows import Array, Rows
+from keras_h5seq.rows import BLOCK_BYTES, Array, Rows
 
 # Regions of the arrays that a view is made from.
 RegionsBeneath = Iterable[tuple["Lazy", Regions]]
@@ -43,6 +44,9 @@ class Lazy(Source):
         has_own_values: Whether this very array brings values in, from a file or a table, and does
             not just compute them from its inputs. A sample of those identifies a loader's data.
         runs_user_code: Whether this very view calls a function of the user's.
+        depends_on_batch: Whether this very view must get the very batches that the model gets,
+            since its result or its effects may differ for several batches at once.
+        is_from_same_rows: Whether `from_inputs` makes its rows of the same rows of its inputs.
         made_from: The arrays whose values this view's rest on. A split follows them down.
         has_pieces: Whether this very view cuts windows, patches or overlapping segments.
         slides: Whether it cuts them at a stride that is shorter than they are.
@@ -56,6 +60,8 @@ class Lazy(Source):
     picks: Rows | None = None
     has_own_values = False
     runs_user_code = False
+    depends_on_batch = False
+    is_from_same_rows = False
     made_from: Sequence[Lazy] = ()
     has_pieces = False
     slides = False
@@ -74,6 +80,28 @@ class Lazy(Source):
         if self.keeps_row_numbers:
             return max(1, sum(reads))
         return max(reads)
+
+    @cached_property
+    def has_user_code(self) -> bool:
+        """Whether this view or any beneath it calls a function of the user's."""
+        return any(view.runs_user_code for view in self.views_beneath())
+
+    @cached_property
+    def working_bytes(self) -> int:
+        """The most memory that a row takes at one time, on its way up from the stored arrays."""
+        inputs = [source for source in self.inputs if isinstance(source, Lazy)]
+        if self.is_from_same_rows:
+            return max(self.row_bytes, sum(source.working_bytes for source in inputs))
+        growth = [source.working_bytes / max(1, source.row_bytes) for source in inputs]
+        return int(self.row_bytes * max([1, *growth]))
+
+    def views_beneath(self) -> Iterator[Lazy]:
+        """This array and those that it is read from, but for stored and in-memory ones."""
+        inputs = [source for source in self.inputs if isinstance(source, Lazy)]
+        if inputs:
+            yield self
+        for source in inputs:
+            yield from source.views_beneath()
 
     @property
     def _arrays_beneath(self) -> list[Lazy]:
@@ -100,6 +128,18 @@ class Lazy(Source):
 
     def read_rows(self, rows: Rows, context: BatchContext | None = None) -> Array:
         raise NotImplementedError
+
+    def from_inputs(self, batches: list[Array], rows: Rows) -> Array:
+        """These rows of a dense view, given the same whole rows of each of its inputs."""
+        raise NotImplementedError
+
+    def blocks(self, nbytes: int = BLOCK_BYTES) -> Iterator[range]:
+        """As `Source.blocks`, where `nbytes` is for the largest form that the rows take."""
+        working_bytes = max(8, self.working_bytes)
+        if self.is_from_same_rows:  # its input knows where the chunks end
+            widest = max(self.made_from, key=lambda source: source.working_bytes)
+            return widest.blocks(nbytes * max(8, widest.working_bytes) // working_bytes)
+        return super().blocks(nbytes * max(8, self.row_bytes) // working_bytes)
 
     def verify(self, selection: Selection, context: BatchContext | None) -> None:
         """Raise if a file under the selection has changed. It is for rows served from a copy."""
@@ -135,6 +175,15 @@ class Lazy(Source):
         Runs with the same name hold the same stored values, in whichever array they are. Without
         `with_select`, they hold the same stored rows, but perhaps other parts of each.
         """
+        raise NotImplementedError
+
+    @property
+    def columns(self) -> list[Hashable] | None:
+        """The labels that `with_fields` takes, if this is a frame, some fields or records."""
+        return None
+
+    def with_fields(self, fields: Any) -> Lazy:
+        """What the argument `fields` would have given, for one of `columns` or a list of them."""
         raise NotImplementedError
 
     def meaning(self) -> Meaning:

@@ -1,105 +1,89 @@
-"""NumPy's own functions on an `H5Array`: they load it, and give what they give for an ndarray."""
+"""NumPy's functions and ufuncs on lazy arrays: by a rule if one applies, else on loaded arrays."""
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from keras_h5seq import machine, notify
-from keras_h5seq.array import in_memory
-from keras_h5seq.rows import Array
-
-_JOINING = "keras_h5seq.concatenate(arrays)"
-_REORDERING = "array.transpose(...)"
-# For each of NumPy's functions, what does the same without loading.
-_LAZY_WAYS = {
-    **dict.fromkeys(["concatenate", "vstack", "append"], _JOINING),
-    **dict.fromkeys(["transpose", "moveaxis", "swapaxes", "rollaxis"], _REORDERING),
-    **dict.fromkeys(["reshape", "squeeze", "expand_dims"], "array.reshape(...)"),
-    **dict.fromkeys(["mean", "std", "var", "min", "max", "amin", "amax"], "loader.stats()"),
-    "take": "array.take(rows)",
-}
-_WITH_AN_OPERAND = (
-    "an operator with a list or a Python number in place of the NumPy value, as in "
-    "`array - mean.tolist()`, or array.map(function)"
+from keras_h5seq import machine
+from keras_h5seq.array import operands
+from keras_h5seq.array.indexing import LAZY_WAYS
+from keras_h5seq.array.lazy import Lazy
+from keras_h5seq.array.numpy_calls import (
+    Call,
+    call_with,
+    lazy_among,
+    on_loaded,
+    stand_in,
 )
+from keras_h5seq.array.numpy_rules import RULES, named, product, ufunc_by_values
+
+_REDUCTIONS_OF_UFUNCS: dict[Any, Any] = {
+    **{np.add: np.sum, np.minimum: np.min, np.maximum: np.max},
+    **{np.logical_or: np.any, np.logical_and: np.all},
+}
+# These need no values.
+_SHAPE_ALONE = named(
+    "shape ndim size result_type can_cast iscomplexobj isrealobj "
+    "empty_like zeros_like ones_like full_like"
+)
+# These write into their first argument.
+_WRITERS = named("copyto put putmask place put_along_axis fill_diagonal")
 
 
-def called_eagerly(function: Any, arguments: Any, options: dict[str, Any], kind: type) -> Any:
-    """Call `function` with each array of that `kind` wrapped, to hide its lazy methods."""
-    way = _LAZY_WAYS.get(function.__name__, "array.map(function)")
-    loaded: list[int] = []
-
-    def replaced(value: Any) -> Any:
-        if isinstance(value, kind):
-            return _StandIn(value, function.__name__, way, loaded)
-        if type(value) in (list, tuple):
-            return type(value)(map(replaced, value))
-        return value
-
+def call_function(function: Any, positional: Sequence[Any], options: dict[str, Any]) -> Any:
+    """What `function` gives for the arrays that the lazy ones among its arguments stand for."""
+    written = [options.get("out")]
+    if function in _WRITERS or (function is np.nan_to_num and options.get("copy") is False):
+        written += positional[:1]
+    if rule := RULES.get(function):
+        call = Call(function, positional, options)
+        written.append(call.given.get("out"))
+        _require_read_only(function, written)
+        if written[-1] is None and (result := rule(call)) is not None:
+            return result
+    _require_read_only(function, written)
     # Without dispatching again, which an array inside some other container would do for ever.
-    call = getattr(function, "_implementation", function)
-    return call(*replaced(arguments), **{name: replaced(value) for name, value in options.items()})
+    implementation = getattr(function, "_implementation", function)
+    if function in _SHAPE_ALONE:
+        return _on_shapes(implementation, positional, options)
+    return on_loaded(implementation, positional, options)
 
 
-def ufunc_called_eagerly(
-    ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: dict[str, Any], kind: type
-) -> Any:
-    """Call a method of `ufunc`, such as "__call__", with each array of that `kind` loaded."""
-    written = inputs[:1] if method == "at" else options.get("out", ())
-    if any(isinstance(array, kind) for array in written):
-        raise TypeError(f"np.{ufunc.__name__} cannot write into an H5Array, which is read-only.")
-    if method != "__call__":
-        way = "array.map(function), or loader.stats()"
-    elif ufunc.nin == 1:
-        way = f"array.map(np.{ufunc.__name__})"
-    else:
-        way = _WITH_AN_OPERAND
-    loaded: list[int] = []
-
-    def load(value: Any) -> Any:
-        if isinstance(value, kind):
-            return np.asarray(_StandIn(value, ufunc.__name__, way, loaded))
-        return value
-
-    options = {name: load(value) for name, value in options.items()}
-    return getattr(ufunc, method)(*map(load, inputs), **options)
+def call_ufunc(ufunc: np.ufunc, method: str, inputs: Sequence[Any], options: dict[str, Any]) -> Any:
+    """As `call_function`, for a method of a ufunc, such as "__call__"."""
+    _require_read_only(ufunc, inputs[:1] if method == "at" else options.get("out", ()))
+    result: Any = None
+    if method == "__call__" and not options.keys() & {"out", "where", "axes", "axis"}:
+        if ufunc is np.matmul:
+            result = product(functools.partial(ufunc, **options), *inputs)
+        elif ufunc.signature is None:
+            result = ufunc_by_values(ufunc, inputs, options)
+    elif method == "reduce" and ufunc in _REDUCTIONS_OF_UFUNCS and "out" not in options:
+        return call_function(_REDUCTIONS_OF_UFUNCS[ufunc], inputs, {"axis": 0, **options})
+    return on_loaded(getattr(ufunc, method), inputs, options) if result is None else result
 
 
-class _StandIn:
-    """An `H5Array` as NumPy's functions see it: a shape, and rows that are loaded when asked for.
+def call_operator(function: Callable[..., Any], inputs: Sequence[Any]) -> Any:
+    """For the operators that are no plain ufuncs on NumPy's arrays, such as `==` and `**`."""
+    return operands.elementwise(function, inputs) or on_loaded(function, inputs, {})
 
-    `loaded` holds the bytes of each array that the call has loaded, so that it warns once for all.
-    """
 
-    def __init__(self, array: Any, function: str, lazy_way: str, loaded: list[int]) -> None:
-        self._array = array
-        self._function = function
-        self._lazy_way = lazy_way
-        self._loaded = loaded
-        self.shape = array.shape
-        self.dtype = array.dtype
-        self.ndim = array.ndim
+def _require_read_only(function: Any, written: Sequence[Any]) -> None:
+    if any(isinstance(array, Lazy) for array in written):
+        raise TypeError(
+            f"np.{function.__name__} cannot write into an H5Array, which is read-only. Use its "
+            "result, or load the array with np.asarray()."
+        )
 
-    def __len__(self) -> int:
-        return len(self._array)
 
-    def __getitem__(self, index: Any) -> Any:
-        return self._array[index]
-
-    def __getattr__(self, name: str) -> Any:
-        if name != "transpose":  # which `moveaxis` calls without converting its argument
-            raise AttributeError(name)
-        return np.asarray(self).transpose
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        before = sum(self._loaded)
-        self._loaded.append(self._array.nbytes)
-        size = sum(self._loaded)
-        if before <= in_memory.LARGE < size:
-            notify.warn(
-                f"np.{self._function} loads {self._array!r} whole, into "
-                f"{machine.format_size(size)} of memory. The lazy way is {self._lazy_way}."
-            )
-        return np.asarray(self._array, dtype)
+def _on_shapes(function: Any, positional: Sequence[Any], options: dict[str, Any]) -> Any:
+    if function.__name__.endswith("_like"):
+        options = {"order": "C", **options} if len(positional) < 3 else options
+        for array in lazy_among(positional[:1]):
+            nbytes = array.shape[0] * array.row_bytes
+            machine.require_free_memory(nbytes, f"An array like {array.label}", LAZY_WAYS)
+    return call_with(function, positional, options, stand_in)

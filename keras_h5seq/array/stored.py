@@ -112,6 +112,27 @@ class Stored(Lazy):
         axes = stored_axes(self._requests[self._number], self.contents.catalog)
         return dataclasses.replace(self.contents.meaning, axes=axes)
 
+    @property
+    def columns(self) -> list[Hashable] | None:
+        request = self._requests[self._number]
+        if self.dtype.names:
+            return list(self.dtype.names)
+        if request.select is not None:  # which may have picked among the columns
+            return None
+        if request.has_field_list and self.sample_rank:
+            return list(request.fields)
+        return self.contents.columns
+
+    def with_fields(self, fields: Any) -> Lazy:
+        requests = list(self._requests)  # all of them, so that the same files are left out
+        request = requests[self._number]
+        if self.dtype.names and request.fields is not None:  # records inside records
+            inner = fields if isinstance(fields, list) else [fields]
+            paths = [f"{request.fields}/{name}" for name in inner]
+            fields = paths if isinstance(fields, list) else paths[0]
+        requests[self._number] = dataclasses.replace(request, fields=fields)
+        return Stored(requests, self._number, assemble_all(requests, is_quiet=True)[self._number])
+
     def dataset_names(self, *, with_select: bool) -> list[Hashable]:
         request = self._requests[self._number]
         select = request.select if with_select else None

@@ -192,14 +192,14 @@ def _entries(files: Any) -> list[str]:
     if isinstance(files, list | tuple) and any(hasattr(entry, "shape") for entry in files):
         raise TypeError(
             "`files` must be paths, but got a list of arrays. To put them end to end, write "
-            "keras_h5seq.concatenate([a, b]); to train on them, H5Sequence(x=..., y=...)."
+            "keras_h5seq.concatenate([a, b]); to train on them, H5Sequence(x, y)."
         )
     if not _is_array_of_data(files) and not isinstance(files, dict | h5py.HLObject):
         with contextlib.suppress(TypeError):
             return [_text_of(entry) for entry in files]
     raise TypeError(
         f"`files` must be a path, folder, glob or list of paths, but got a {type(files).__name__}. "
-        "Arrays and open datasets go by keyword: H5Sequence(x=..., y=...)."
+        "To train on arrays or open datasets, write H5Sequence(x, y)."
     )
 
 

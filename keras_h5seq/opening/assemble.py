@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import pickle
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
@@ -38,6 +38,7 @@ class Contents:
     Attributes:
         forms: A digest of the shapes of all the datasets, if they may differ; else empty.
         meaning: The units, and the columns of a frame.
+        columns: The labels of a frame that is read whole.
         may_name_axes: Whether a closer look at the files may find dimensions or genes.
     """
 
@@ -47,6 +48,7 @@ class Contents:
     cache_config: CacheConfig
     forms: str
     meaning: Meaning
+    columns: list[Hashable] | None
     may_name_axes: bool
 
 
@@ -155,7 +157,7 @@ def _assemble(request: ArrayRequest, manifest: Manifest, left_out: tuple[int, ..
         first = found.record(0)
         is_variable = isinstance(first, Group) or "DIMENSION_LIST" in first.attrs
         may_name_axes = is_variable or genes.may_have_genes(first.key)
-    return Contents(reader, catalog, changes, cache_config, forms, meaning, may_name_axes)
+    return Contents(reader, catalog, changes, cache_config, forms, meaning, columns, may_name_axes)
 
 
 def _row_group_for_each_file(found: DatasetList, counts: Rows) -> list[RowGroup]:

@@ -16,13 +16,13 @@ from keras_h5seq.readers.source import Source, Wrapper
 from keras_h5seq.rows import Array, Box, Rows, objects, size_of
 
 # A row, or a run of bytes in one, that is smaller than this is quicker to read whole than to crop.
-_SMALLEST_CROPPED_ROW = 4096
-_SMALLEST_RUN = 256
+SMALLEST_CROPPED_ROW = 4096
+SMALLEST_RUN = 256
 _WHOLE = slice(None)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Select:
+class Select:
     """Indexes each sample of a batch. NumPy may put the rows on another axis: `rows_land_at`."""
 
     index: tuple[Any, ...]
@@ -70,24 +70,24 @@ def selected(reader: Source, select: Any, label: str) -> Source:
         return _SelectEach(reader, index, label)
     sample_shape = reader.shape[1:]
     is_empty = 0 in _shape_of(sample_shape, index, label)
-    if is_basic(index) and (viewed := reader.viewed(_Select(index))):
+    if is_basic(index) and (viewed := reader.viewed(Select(index))):
         return viewed
-    if reader.row_bytes >= _SMALLEST_CROPPED_ROW and not is_empty:
-        box, index_in_box = _boxed(index, sample_shape, reader.dtype.itemsize)
+    if reader.row_bytes >= SMALLEST_CROPPED_ROW and not is_empty:
+        box, index_in_box = box_around(index, sample_shape, reader.dtype.itemsize)
         if math.prod(size_of(box)) < math.prod(sample_shape):
             reader = Cropped(reader, box)
             index = index_in_box
     if not is_basic(index):
-        return Derived([reader], _Select(index, _axis_of_rows(index, reader.shape[1:])))
+        return Derived([reader], Select(index, axis_of_rows(index, reader.shape[1:])))
     for untouched_axes, item in enumerate(index):
         if item != _WHOLE:
-            return Derived([reader], _Select(index), untouched_axes)
+            return Derived([reader], Select(index), untouched_axes)
     return reader
 
 
-def _axis_of_rows(index: tuple[Any, ...], sample_shape: tuple[int, ...]) -> int:
+def axis_of_rows(index: tuple[Any, ...], sample_shape: tuple[int, ...]) -> int:
     """Where the rows of an indexed batch land. Index lists that stand apart go ahead of them."""
-    select = _Select(index)
+    select = Select(index)
     with_no_row = select(np.broadcast_to(False, (0, *sample_shape)))
     with_one_row = select(np.broadcast_to(False, (1, *sample_shape)))
     return int(np.argmax(np.not_equal(with_no_row.shape, with_one_row.shape)))
@@ -105,26 +105,26 @@ def _shape_of(sample: tuple[int, ...], index: tuple[Any, ...], label: str) -> tu
         ) from None
 
 
-def _boxed(
+def box_around(
     index: tuple[Any, ...], shape: tuple[int, ...], itemsize: int
 ) -> tuple[Box, tuple[Any, ...]]:
     """The box that holds all that `index` picks, and the same index for that box."""
     items = [item if _is_basic_item(item) else np.asarray(item) for item in index]
-    axes_of_ellipsis = len(shape) - sum(map(_axes_taken, items))
+    axes_of_ellipsis = len(shape) - sum(map(axes_taken, items))
     box = [slice(0, size) for size in shape]
     index_in_box = []
     axis = 0
     for item in items:
-        axes = axes_of_ellipsis if item is ... else _axes_taken(item)
+        axes = axes_of_ellipsis if item is ... else axes_taken(item)
         picks_on_one_axis = item is not None and item is not ... and not _is_mask(item)
-        if picks_on_one_axis and math.prod(shape[axis:]) * itemsize > _SMALLEST_RUN:
+        if picks_on_one_axis and math.prod(shape[axis:]) * itemsize > SMALLEST_RUN:
             box[axis], item = _narrowed(item, shape[axis])
         index_in_box.append(item)
         axis += axes
     return tuple(box), tuple(index_in_box)
 
 
-def _axes_taken(item: Any) -> int:
+def axes_taken(item: Any) -> int:
     if item is None or item is ...:
         return 0
     return item.ndim if _is_mask(item) else 1

@@ -35,13 +35,13 @@ class LoaderArrays:
         labels: The stored arrays beneath the sources, and what messages call each. A stored array
             has one input, its reader.
         read: Gives some rows of each of the sources.
-        runs_user_code: Whether reading calls a function of the user's.
+        depends_on_batch: Whether a source must be read one batch at a time.
     """
 
     sources: Sequence[Source]
     labels: dict[Source, str]
     read: Callable[[Rows, BatchContext], list[Array]]
-    runs_user_code: bool
+    depends_on_batch: bool
     warn_of_refetching: WarnOnce = dataclasses.field(default_factory=WarnOnce)
 
     def __post_init__(self) -> None:

@@ -39,7 +39,7 @@ def group_size(arrays: LoaderArrays, order: ReadOrder, number: int, *, has_worke
     readers = [stored.inputs[0] for stored in requests]
     has_unknown_size = any(source.dtype.hasobject for source in [*arrays.sources, *readers])
     is_being_written = any(file.writer for file in files)
-    if has_unknown_size or is_being_written or arrays.runs_user_code:
+    if has_unknown_size or is_being_written or arrays.depends_on_batch:
         return 1
     needs_decoding = any(reader.cost or reader.is_encoded for reader in readers)
     if has_workers and (needs_decoding or arrays.copies_of_views):

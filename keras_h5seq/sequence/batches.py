@@ -15,7 +15,7 @@ Batch = tuple[Any, ...]
 _dtype = functools.cache(np.dtype)
 
 
-def validate_batch(result: Any, part_count: int, num_rows: int | None) -> Batch:
+def validate_batch(result: Any, part_count: int, num_rows: int | None, *, may_grow: bool) -> Batch:
     """What `preprocess` returned for a batch of that many parts and rows, as a batch of arrays.
 
     With None for `num_rows`, each array may have any number of rows.
@@ -28,17 +28,22 @@ def validate_batch(result: Any, part_count: int, num_rows: int | None) -> Batch:
             f"{result!r:.80}."
         )
     batch: Batch = nests.mapped(lambda leaf: leaf if is_sparse(leaf) else np.asarray(leaf), result)
+    wanted = None
     for name, leaf in nests.batch_leaves(batch):
         if not leaf.ndim:
             raise ValueError(
                 f"Keras needs an axis of rows in each array of a batch, but `preprocess` returned "
                 f"the scalar {leaf} as `{name}`. Return one value for each row."
             )
-        if num_rows is not None and leaf.shape[0] != num_rows:
+        if num_rows is None:
+            continue
+        wanted = wanted or (max(num_rows, leaf.shape[0]) if may_grow else num_rows)
+        if leaf.shape[0] != wanted:
             raise ValueError(
                 f"`preprocess` must keep the row count, so that inputs and targets are of equal "
                 f"length, but it was given {num_rows:,} rows and returned `{name}` with shape "
-                f"{leaf.shape}. Drop rows with `subset`, and join a list of samples with np.stack."
+                f"{leaf.shape}. Only `if training` may it add rows, and then to all parts alike. "
+                "Drop rows with `subset`, and join a list of samples with np.stack."
             )
     return batch
 

@@ -40,14 +40,13 @@ from keras_h5seq.sequence.core import (
 from keras_h5seq.sequence.keras import call as calls
 from keras_h5seq.sequence.keras.backup import Backup
 from keras_h5seq.sequence.keras.dataset import KerasDataset
-from keras_h5seq.sequence.parts import open_parts
+from keras_h5seq.sequence.parts import open_parts, sort_arguments
 from keras_h5seq.sequence.resuming.state import restore, set_epoch, set_row_order, state_of
-from keras_h5seq.sequence.running_stats import Axis
 from keras_h5seq.sequence.sources import Sources
 from keras_h5seq.sequence.splits import weighting
 from keras_h5seq.sequence.splits.splitting import fold_members, split_members
 from keras_h5seq.sequence.splits.units import Rules, rules_of
-from keras_h5seq.sequence.statistics import StatsOfInputs
+from keras_h5seq.sequence.statistics import Axis, StatsOfInputs
 from keras_h5seq.sequence.timings import Timings
 from keras_h5seq.workers.manager import WorkerManager
 
@@ -86,7 +85,8 @@ class H5Sequence(Loader):
     ```
 
     Args:
-        files: A path, URL, folder, glob or list, in which dataset names are looked up.
+        files: A path, URL, folder, glob or list, in which dataset names are looked up. With arrays
+            in its place, the arguments are those of `fit`: `H5Sequence(x, y, sample_weight)`.
         x: The inputs: a dataset name, `H5Array`, `h5py.Dataset` or in-memory array, or a tuple,
             list or dict of those. It may be left out if the file holds one dataset.
         y: The targets, in the same forms.
@@ -111,7 +111,7 @@ class H5Sequence(Loader):
 
     def __init__(
         self,
-        files: Files | None = None,
+        files: Files | Any = None,
         x: Any = None,
         y: Any = None,
         sample_weight: Any = None,
@@ -155,18 +155,15 @@ class H5Sequence(Loader):
             steps=steps_per_epoch,
             block_size=arguments.integer("block_size", block_size, minimum=1),
         )
-        parts = open_parts(
-            files,
-            x,
-            y,
-            sample_weight,
+        parts, request = open_parts(
+            *sort_arguments(files, x, y, sample_weight),
             stack=stack,
             cache=cache,
             locking=locking,
             storage_options=storage_options,
             on_bad_files=on_bad_files,
         )
-        sources = Sources(parts)
+        sources = Sources(parts, request)
         row_order = row_order.replace(members=range(sources.num_rows))
         validate_order(row_order, sources)
         self._core = Core(
@@ -206,7 +203,7 @@ class H5Sequence(Loader):
             rng = core.row_order.preprocess_rng(core.epoch, index)
             result = self.preprocess(batch, rng, self.training)
             num_rows = None if core.sources.has_ragged else len(rows)
-            batch = batches.validate_batch(result, len(batch), num_rows)
+            batch = batches.validate_batch(result, len(batch), num_rows, may_grow=core.is_training)
             is_numeric = False
         if not is_numeric and not overrides(self, "__getitem__"):  # which may yet decode strings
             batches.require_numbers(batch, core.sources.label)
@@ -225,8 +222,8 @@ class H5Sequence(Loader):
                 that view is `ordered(training=True)`.
 
         Returns:
-            A batch of the same number of rows. If a source is ragged, its samples may be joined
-            instead, as graphs are into one graph.
+            A batch of the same number of rows. In training, all its parts may grow alike. If a
+            source is ragged, its samples may be joined instead, as graphs are into one graph.
         """
         return batch
 
@@ -424,6 +421,7 @@ class H5Sequence(Loader):
     def subset(self: Self, indices: slice | ArrayLike) -> Self:
         """A view of the rows at a slice, index list or mask of positions in this view."""
         self._require_fixed_rows("subset")
+        indices = arguments.out_of_tuple(indices)
         if getattr(indices, "dtype", None) == np.bool_:
             self._require_index_in_order(indices=indices)
         positions = arguments.row_numbers(indices, self.num_samples)
@@ -437,7 +435,9 @@ class H5Sequence(Loader):
         self: Self,
         validation_split: float,
         *,
-        shuffle: bool = False,
+        shuffle: bool | None = None,
+        seed: int | None = None,
+        stable: bool = False,
         stratify: bool | ArrayLike = False,
         groups: ArrayLike | Literal["file", "dataset"] | None = None,
     ) -> tuple[Self, Self]:
@@ -448,23 +448,29 @@ class H5Sequence(Loader):
 
         Args:
             validation_split: The fraction of rows to hold out.
-            shuffle: Whether to hold out random rows, chosen by `seed`, in place of the last.
+            shuffle: Whether to hold out random rows in place of the last. It is implied by `seed`.
+            seed: The seed of this split alone. By default it is the loader's.
+            stable: Whether each group's side follows from a hash of its value and of `seed`, or 0.
+                It then stays there when rows are added, removed or reordered.
             stratify: Whether to hold out that fraction of each class of `y`; or a label for each
                 row, to go by in its place.
-            groups: Keeps groups whole: one value for each row, `"file"` or `"dataset"`.
+            groups: Keeps groups whole: one value for each row or, under windows, for each time
+                step; or `"file"` or `"dataset"`.
         """
         self._require_fixed_rows("split")
         self._require_index_in_order(stratify=stratify, groups=groups)
-        rules = rules_of(self, shuffle, stratify, groups)
-        row_order = seeds.order_for_splits(self._core)
-        train, validation = split_members(self._sources, row_order, validation_split, rules)
+        rules = rules_of(self, shuffle, seed, stable, stratify, groups)
+        members = self._core.row_order.members
+        train, validation = split_members(self._sources, members, validation_split, rules)
         return self._pair_of_views(train, validation, rules)
 
     def folds(
         self: Self,
         count: int,
         *,
-        shuffle: bool = False,
+        shuffle: bool | None = None,
+        seed: int | None = None,
+        stable: bool = False,
         stratify: bool | ArrayLike = False,
         groups: ArrayLike | Literal["file", "dataset"] | None = None,
     ) -> list[tuple[Self, Self]]:
@@ -475,8 +481,8 @@ class H5Sequence(Loader):
         self._require_fixed_rows("folds")
         count = arguments.integer("count", count, minimum=2, maximum=_MOST_FOLDS)
         self._require_index_in_order(stratify=stratify, groups=groups)
-        rules = rules_of(self, shuffle, stratify, groups)
-        pairs = fold_members(self._sources, seeds.order_for_splits(self._core), count, rules)
+        rules = rules_of(self, shuffle, seed, stable, stratify, groups)
+        pairs = fold_members(self._sources, self._core.row_order.members, count, rules)
         return [self._pair_of_views(train, validation, rules) for train, validation in pairs]
 
     def bucket(self: Self, count: int = 8) -> Self:
@@ -550,8 +556,10 @@ class H5Sequence(Loader):
         """The weights that give each class the same total, as `fit(class_weight=)` takes them."""
         return weighting.class_weight(self)
 
-    def stats(self, axis: Axis = -1, *, preprocessed: bool | None = None) -> StatsOfInputs:
-        """The `mean`, `variance`, `min` and `max` of `x`, in one pass over this view.
+    def stats(
+        self, axis: Axis = -1, *, preprocessed: bool | None = None, skipna: bool = False
+    ) -> StatsOfInputs:
+        """The `mean`, `variance`, `std`, `min` and `max` of `x`, in one pass over this view.
 
         After `shard`, it describes the rows of all shards. With several inputs, the result has the
         structure of `x`.
@@ -560,9 +568,10 @@ class H5Sequence(Loader):
             axis: The axes that hold separate features, as in `keras.layers.Normalization`.
             preprocessed: True describes what `preprocess` returns with `training=False`, and False
                 the values before that. It must be given if your `preprocess` changes `x`.
+            skipna: Whether to leave NaN out, as pandas does.
         """
         preprocessed = arguments.optional_flag("preprocessed", preprocessed)
-        return statistics.stats_of(self, axis, preprocessed)
+        return statistics.stats_of(self, axis, preprocessed, arguments.flag("skipna", skipna))
 
     # Resources
 

@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+import numbers
+import os
+from typing import Any, cast
+
+import numpy as np
 
 from keras_h5seq import arguments
 from keras_h5seq.array.adapters import lazy_from
@@ -27,9 +31,54 @@ class _DatasetName:
     key: str | None
 
 
-def open_parts(files: Any, x: Any, y: Any, sample_weight: Any, **options: Any) -> tuple[Any, ...]:
+def sort_arguments(files: Any, x: Any, y: Any, sample_weight: Any) -> tuple[Any, Any, Any, Any]:
+    """The same four, each in its place. In `H5Sequence(x, y)`, they come one place early."""
+    if not _is_data(
+        files, has_names=_has_names([x, y, sample_weight]) or (x is None and y is None)
+    ):
+        return files, x, y, sample_weight
+    if x is None:
+        return None, files, y, sample_weight
+    if y is not None and sample_weight is not None:
+        raise TypeError(
+            "With arrays first, the arguments are H5Sequence(x, y, sample_weight), but there are "
+            "four. Pass several inputs as a list or a dict."
+        )
+    return None, files, x, sample_weight if y is None else y
+
+
+def _is_data(given: Any, has_names: bool) -> bool:
+    """Whether the first argument is `x`. A column of text is paths only if names need files."""
+    if isinstance(given, dict):
+        return True
+    if isinstance(given, list | tuple):
+        return bool(given) and (isinstance(given[0], numbers.Number) or _is_data(given[0], False))
+    shape = getattr(given, "shape", None)
+    if not shape:
+        return False
+    is_in_memory = isinstance(given, np.ndarray) or hasattr(given, "iloc")
+    may_be_paths = is_in_memory and len(shape) == 1 and given.dtype.kind in "OSUT"
+    return not (may_be_paths and has_names and _is_path(next(iter(given), "")))
+
+
+def _is_path(value: Any) -> bool:
+    return isinstance(value, str | bytes | os.PathLike)
+
+
+def _has_names(given: Any) -> bool:
+    if isinstance(given, dict):
+        given = list(given.values())
+    if isinstance(given, list | tuple):
+        return any(map(_has_names, given))
+    return isinstance(given, str)
+
+
+def open_parts(
+    files: Any, x: Any, y: Any, sample_weight: Any, **options: Any
+) -> tuple[tuple[Any, ...], ArrayRequest | None]:
     """`(x,)`, `(x, y)` or `(x, y, sample_weight)`, each a `LoaderSource` or a nest of them.
 
+    With them comes the request for `files`, if there are any.
     `options` are arguments of `H5Array`, for the sources that are names.
     """
     arguments.flag("stack", options["stack"])
@@ -39,7 +88,7 @@ def open_parts(files: Any, x: Any, y: Any, sample_weight: Any, **options: Any) -
     if files is None and x is None:
         raise TypeError(
             "H5Sequence needs data: pass files and dataset names, as in "
-            "H5Sequence('train.h5', 'images', 'labels'), or arrays as x= and y=."
+            "H5Sequence('train.h5', 'images', 'labels'), or arrays, as in H5Sequence(x, y)."
         )
     if sample_weight is not None and y is None:
         raise ValueError("`sample_weight` weighs the loss on `y`, but no `y` was given.")
@@ -49,17 +98,8 @@ def open_parts(files: Any, x: Any, y: Any, sample_weight: Any, **options: Any) -
     given_arrays = {}
 
     def as_source(given: Any, name: str) -> LoaderSource | _DatasetName:
-        if isinstance(given, H5Array):
-            return lazy_of(given)
-        if given is not None and not isinstance(given, str):
-            given_arrays[name] = given
-            return lazy_from(given, cache, locking) or in_memory(given, name)
-        if request is None:
-            raise TypeError(
-                f"`{name}` is the dataset name {given!r}, but no `files` were given. Pass "
-                f"the file first, or {name}=H5Array(path, key)."
-            )
-        return _DatasetName(given)
+        given_arrays[name] = given
+        return _as_source(given, name, request, cache, locking)
 
     parts: tuple[Any, ...] = (nests.build(as_source, x, "x"),)
     if y is not None:
@@ -74,7 +114,35 @@ def open_parts(files: Any, x: Any, y: Any, sample_weight: Any, **options: Any) -
     catalogs = [source.catalog for _, source in named if isinstance(source, Lazy)]
     for name, given in given_arrays.items():
         require_index_in_order(name, given, catalogs)
-    return parts
+    return parts, request
+
+
+def open_beside(
+    given: Any, name: str, named: list[tuple[str, LoaderSource]], request: ArrayRequest | None
+) -> LoaderSource:
+    """One more source, which must line up with those of a loader."""
+    unopened = _as_source(given, name, request, "auto", None)
+    opened = _with_names_opened((unopened,), request) if request else (unopened,)
+    source = cast(LoaderSource, opened[0])
+    require_lined_up([*named, (name, source)])
+    catalogs = [other.catalog for _, other in named if isinstance(other, Lazy)]
+    require_index_in_order(name, given, catalogs)
+    return source
+
+
+def _as_source(
+    given: Any, name: str, request: ArrayRequest | None, cache: Any, locking: bool | None
+) -> LoaderSource | _DatasetName:
+    if isinstance(given, H5Array):
+        return lazy_of(given)
+    if given is not None and not isinstance(given, str):
+        return lazy_from(given, cache, locking) or in_memory(given, name)
+    if request is None:
+        raise TypeError(
+            f"`{name}` is the dataset name {given!r}, but no `files` were given. Pass "
+            f"the file first, or {name}=H5Array(path, key)."
+        )
+    return _DatasetName(given)
 
 
 def _with_names_opened(parts: tuple[Any, ...], request: ArrayRequest) -> Any:

@@ -24,11 +24,9 @@ def with_fresh_seed(core: Core, row_order: RowOrder) -> RowOrder:
     return row_order
 
 
-def order_for_splits(core: Core) -> RowOrder:
-    """The loader's row order with the seed that decides its splits, which no `fit` changes."""
-    if core.first_drawn_seed is None:
-        return core.row_order
-    return core.row_order.replace(seed=core.first_drawn_seed)
+def seed_for_splits(core: Core) -> int:
+    """The seed that decides the loader's splits, which no `fit` changes."""
+    return core.row_order.seed if core.first_drawn_seed is None else core.first_drawn_seed
 
 
 def begin_fit(loader: Loader) -> None:

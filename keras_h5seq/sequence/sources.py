@@ -6,7 +6,7 @@ import copy
 import functools
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from keras_h5seq import users
 from keras_h5seq.array.lazy import Lazy
 from keras_h5seq.array.stored import Stored
 from keras_h5seq.opening.catalog import Catalog
+from keras_h5seq.opening.request import ArrayRequest
 from keras_h5seq.order.buckets import Buckets
 from keras_h5seq.order.members import take
 from keras_h5seq.order.row_order import RowOrder
@@ -62,6 +63,10 @@ def _read_all(lazies: Sequence[Lazy], rows: Rows, context: BatchContext) -> list
     return [owned(lazy.read(selection, context), lazy.element) for lazy in lazies]
 
 
+def _depends_on_batch(array: Lazy) -> bool:
+    return any(view.depends_on_batch for view in array.views_beneath())
+
+
 def _with_text_as_objects(values: Array) -> Array:
     if values.dtype.kind in "SUT":
         return values.astype(object)
@@ -79,6 +84,7 @@ class Sources:
 
     Attributes:
         parts: `(x,)`, `(x, y)` or `(x, y, sample_weight)`, each a source or a nest of them.
+        request: The loader's `files` and their options, in which names are looked up.
         named: Every source, with a name such as `x['image']`.
         lazies: Those of the sources that are not NumPy arrays.
         stored: The stored arrays beneath the sources.
@@ -90,19 +96,19 @@ class Sources:
     # For each bucketed view, the sources for each of its buckets.
     _narrowed: weakref.WeakKeyDictionary[Buckets, list[Sources]] | None
 
-    def __init__(self, parts: tuple[Any, ...]) -> None:
+    def __init__(self, parts: tuple[Any, ...], request: ArrayRequest | None) -> None:
+        self.request = request
         self._set_parts(parts)
         _, first = self.named[0]
         self.num_rows = int(first.shape[0])
         beneath = dict.fromkeys(descendants(self.lazies))
         self.stored = [source for source in beneath if isinstance(source, Stored)]
-        views = [view for view in descendants(self.lazies, self.stored) if isinstance(view, Lazy)]
-        self.runs_user_code = any(view.runs_user_code for view in views)
+        self.runs_user_code = any(lazy.has_user_code for lazy in self.lazies)
         self.arrays = LoaderArrays(
-            self.lazies,
+            self._read_first,
             {stored: stored.label for stored in self.stored},
-            functools.partial(_read_all, self.lazies),
-            self.runs_user_code,
+            functools.partial(_read_all, self._read_first),
+            any(map(_depends_on_batch, self._read_first)),
         )
         self._indexed = IndexedViews()
         self._indexed_count = 0
@@ -133,7 +139,7 @@ class Sources:
         sources = self
         if row_order.bucketing is not None:
             sources = self.in_buckets(row_order)[row_order.bucket_of(rows[0])]
-        return sources.as_parts(_read_all(sources.lazies, rows, context), rows), rows
+        return sources.as_parts(_read_all(sources._read_first, rows, context), rows), rows
 
     def watch_indexing(self) -> Callable[[], bool]:
         """A function that tells whether `loader[i]` has since been called more than once."""
@@ -141,14 +147,14 @@ class Sources:
         return lambda: self._indexed_count > count + 1
 
     def as_parts(self, lazy_values: Sequence[Array], rows: Rows) -> Any:
-        """A batch, from its values in each lazy array and its rows in those that are in memory."""
+        """A batch, from the values of the arrays that are read first, and from its rows."""
         if self._is_flat:
             return tuple(lazy_values)
         remaining = iter(lazy_values)
 
         def values_of(source: LoaderSource) -> Array:
             if isinstance(source, Lazy):
-                return _with_text_as_objects(next(remaining))
+                return _with_text_as_objects(self._compute(source, remaining, rows))
             return _with_text_as_objects(source[rows])
 
         return nests.mapped(values_of, self.parts)
@@ -248,8 +254,25 @@ class Sources:
         self.is_numeric = all(leaf.dtype.kind in "biufc" for leaf in leaves)
         self.has_ragged = any(map(_is_ragged, leaves))
         self.lazies = [leaf for leaf in leaves if isinstance(leaf, Lazy)]
-        self._is_flat = self.is_numeric and all(isinstance(part, Lazy) for part in parts)
+        # Views such as `map` are computed for each batch, from inputs that may be read in groups.
+        self._computed: set[Lazy] = set()
+        self._read_first = [first for lazy in self.lazies for first in self._inputs_to_read(lazy)]
+        is_read_whole = not self._computed and all(isinstance(part, Lazy) for part in parts)
+        self._is_flat = self.is_numeric and is_read_whole
         self._narrowed = None
+
+    def _compute(self, array: Lazy, values_read: Iterator[Array], rows: Rows) -> Array:
+        if array not in self._computed:
+            return next(values_read)
+        batches = [self._compute(source, values_read, rows) for source in array.made_from]
+        return array.from_inputs(batches, rows)
+
+    def _inputs_to_read(self, array: Lazy) -> list[Lazy]:
+        is_dense = not any(source.is_ragged for source in (array, *array.made_from))
+        if not (array.is_from_same_rows and is_dense and _depends_on_batch(array)):
+            return [array]
+        self._computed.add(array)
+        return [first for source in array.made_from for first in self._inputs_to_read(source)]
 
     def _indexing_loop(self, row_order: RowOrder) -> IndexingLoop:
         loop = self._indexed.loop_of(row_order)

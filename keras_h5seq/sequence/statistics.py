@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Iterator
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_h5seq import machine, notify
+from keras_h5seq import arguments, machine, notify
+from keras_h5seq.array import reductions, stats
 from keras_h5seq.array.lazy import Lazy, Padding
+from keras_h5seq.array.stats import Axes, Partial, Stats, Summary
 from keras_h5seq.order.row_order import RowOrder
-from keras_h5seq.rows import BLOCK_BYTES, Array, Rows
+from keras_h5seq.rows import Array, Rows
 from keras_h5seq.sequence import batches, nests
 from keras_h5seq.sequence.core import Loader, core_of, has_hooks, require_all_rows, unsharded
 from keras_h5seq.sequence.parts import LoaderSource
-from keras_h5seq.sequence.running_stats import Axis, RunningStats, Stats
 from keras_h5seq.sequence.sources import Sources
 
+Axis = int | Sequence[int] | None
 # `Stats` for one input, or a tuple or a dict of them for several.
 StatsOfInputs = Stats | tuple["StatsOfInputs", ...] | dict[str, "StatsOfInputs"]
 
@@ -28,25 +30,29 @@ _Y = 1
 
 def targets_of(loader: Loader) -> Any:
     """All of `y`, as the model gets it, in the order of `ordered()`."""
+    pieces = target_pieces(loader)
+    if has_hooks(loader) and core_of(loader).sources.has_ragged:  # of any number of rows each
+        return keras.tree.map_structure(_joined, *pieces)
+    return _collected(pieces, loader.ordered().num_samples)
+
+
+def target_pieces(loader: Loader) -> Iterator[Any]:
+    """The same, a few rows at a time."""
     view = loader.ordered()
     if has_hooks(loader):
         require_all_rows(view)
-        pieces = (_targets_in(view[index]) for index in range(len(view)))
-        if core_of(loader).sources.has_ragged:  # `preprocess` may give any number of rows
-            return keras.tree.map_structure(_joined, *pieces)
-    else:
-        sources = core_of(loader).sources
-        stored = [source for _, source in nests.leaves(_targets_in(sources.parts), "y")]
-        values_in_row = sum(math.prod(source.shape[1:]) for source in stored)
-        blocks = _blocks(core_of(view).row_order, values_in_row)
-        pieces = (_read_and_cast(sources, rows, _Y) for rows in blocks)
-    return _collected(pieces, view.num_samples)
+        return (_targets_in(view[index]) for index in range(len(view)))
+    sources = core_of(loader).sources
+    stored = [source for _, source in nests.leaves(_targets_in(sources.parts), "y")]
+    blocks = _blocks(core_of(view).row_order, min(map(_rows_in_a_block, stored)))
+    return (_read_and_cast(sources, rows, _Y) for rows in blocks)
 
 
-def stats_of(loader: Loader, axis: Axis, preprocessed: bool | None) -> StatsOfInputs:
+def stats_of(loader: Loader, axis: Axis, preprocessed: bool | None, skipna: bool) -> StatsOfInputs:
     loader = unsharded(loader)  # so that all processes get the same values
+    summary = Summary(skipna)
     if preprocessed and has_hooks(loader):
-        return _of_batches(loader.ordered(), axis)
+        return _of_batches(loader.ordered(), axis, summary)
     if preprocessed is None and has_hooks(loader) and _changes_inputs(loader.ordered()):
         raise ValueError(
             f"{type(loader).__name__} changes `x` as it makes a batch, so stats() could mean two "
@@ -59,7 +65,8 @@ def stats_of(loader: Loader, axis: Axis, preprocessed: bool | None) -> StatsOfIn
         for name, source in nests.leaves(x, "x"):
             _require_padding_is_known(name, source)
     results = [
-        _of_source(name, source, core.row_order, axis) for name, source in nests.leaves(x, "x")
+        _of_source(name, source, core.row_order, axis, summary)
+        for name, source in nests.leaves(x, "x")
     ]
     return _nested_like(x, results)
 
@@ -115,57 +122,92 @@ def _changes_inputs(view: Loader) -> bool:
     )
 
 
-def _of_batches(view: Loader, axis: Axis) -> StatsOfInputs:
+def _of_batches(view: Loader, axis: Axis, summary: Summary) -> StatsOfInputs:
     """The statistics of `x` as `preprocess` returns it."""
     require_all_rows(view)
-    stats: dict[str, RunningStats] = {}
+    partials: dict[str, list[Partial]] = {}
     # Where a batch keeps the shape of a padded source, the padding is left out.
     real_shapes = {
         (name, source.shape[1:]): unpadded.shapes()
         for name, source in core_of(view).sources.named
         if isinstance(source, Lazy) and (unpadded := source.unpadded())
     }
+    axes: dict[str, Axes] = {}
     with notify.progress("Computing statistics", len(view)) as advance:
         for index, (x, *_) in enumerate(view):
             for name, values in nests.leaves(x, "x"):
                 shapes = real_shapes.get((name, values.shape[1:]))
-                if name not in stats:
+                if name not in axes:
                     own_axis = _feature_axis(axis, shapes)
-                    stats[name] = RunningStats(name, values.shape, values.dtype, own_axis)
-                if shapes is None:
-                    stats[name].add(values)
-                    continue
-                for sample, shape in zip(values, shapes[view.rows(index)], strict=True):
-                    stats[name].add(sample[tuple(map(slice, shape))][None])
+                    axes[name] = _reduced_axes(name, values.shape, values.dtype, own_axis)
+                blocks = [values]
+                if shapes is not None:
+                    pairs = zip(values, shapes[view.rows(index)], strict=True)
+                    blocks = [sample[tuple(map(slice, shape))][None] for sample, shape in pairs]
+                found = [*partials.get(name, ()), *_of_blocks(blocks, axes[name], summary)]
+                partials[name] = [stats.combine(summary, found)] if found else []
             advance(1)
-    return _nested_like(x, [running.result() for running in stats.values()])
+    return _nested_like(x, [summary.stats(partial) for (partial,) in partials.values()])
 
 
-def _of_source(name: str, source: LoaderSource, row_order: RowOrder, axis: Axis) -> Stats:
+def _of_source(
+    name: str, source: LoaderSource, row_order: RowOrder, axis: Axis, summary: Summary
+) -> Stats:
     """The statistics of one stored input, without any padding."""
     if isinstance(source, Lazy):
         source = source.unpadded() or source
-        if source.is_ragged:
-            return _of_ragged_source(name, source, row_order, axis)
-    stats = RunningStats(name, source.shape, source.dtype, axis)
-    for block in _read_blocks(source, row_order, math.prod(source.shape[1:])):
-        stats.add(block)
-    return stats.result()
+    is_ragged = isinstance(source, Lazy) and source.is_ragged
+    if isinstance(source, Lazy) and is_ragged:
+        axes = _axes_of_ragged_source(name, source, axis)
+    else:
+        axes = _reduced_axes(name, source.shape, source.dtype, axis)
+
+    def of_rows(values: Array) -> list[Partial]:
+        blocks = [sample[None] for sample in values] if is_ragged else [values]
+        return _of_blocks(blocks, axes, summary)
+
+    blocks = _blocks(row_order, _rows_in_a_block(source))
+    results = reductions.each_block(of_rows, source, blocks, len(row_order.partition))
+    return summary.stats(stats.combine(summary, itertools.chain.from_iterable(results)))
 
 
-def _of_ragged_source(name: str, source: Lazy, row_order: RowOrder, axis: Axis) -> Stats:
+def _of_blocks(blocks: list[Array], axes: Axes, summary: Summary) -> list[Partial]:
+    """One partial result for all the blocks, or none if they are empty."""
+    filled = [block for block in blocks if all(block.shape[axis] for axis in axes)]
+    partials = (stats.reduce_block(summary, block, axes) for block in filled)
+    return [stats.combine(summary, partials)] if filled else []
+
+
+def _axes_of_ragged_source(name: str, source: Lazy, axis: Axis) -> Axes:
     shapes = source.shapes()
     varies = (shapes != shapes[0]).any(axis=0)
     shape = (len(shapes), *np.where(varies, 1, shapes[0]).tolist())
-    stats = RunningStats(name, shape, source.value_dtype, _feature_axis(axis, shapes))
-    if any(varies[kept - 1] for kept in stats.kept_axes):
+    axes = _reduced_axes(name, shape, source.value_dtype, _feature_axis(axis, shapes))
+    if not set(1 + np.flatnonzero(varies)) <= set(axes):
         raise ValueError(
             f"`axis` must name axes that all samples of `{name}` have alike, but got {axis!r}."
         )
-    for block in _read_blocks(source, row_order, int(shapes.prod(axis=1).max())):
-        for sample in block:
-            stats.add(sample[None])
-    return stats.result()
+    return axes
+
+
+def _reduced_axes(name: str, shape: tuple[int, ...], dtype: np.dtype[Any], axis: Axis) -> Axes:
+    """All axes but those that `axis` names as holding separate features."""
+    if dtype.kind not in "biuf":
+        raise TypeError(
+            f"`stats` needs real numbers, but `{name}` holds {dtype}. Pick numeric columns "
+            "with H5Array(..., fields=[...])."
+        )
+    rank = len(shape)
+    given = axis if isinstance(axis, Sequence) else [axis]
+    kept = [arguments.integer("axis", number) for number in given if number is not None]
+    if rank == 1 and kept == [-1]:  # one number a row is one feature
+        kept = []
+    if any(not -rank < number < rank or number == 0 for number in kept):
+        raise ValueError(
+            f"`axis` must name feature axes of `{name}`, which has shape {shape} with rows "
+            f"first, but got {axis!r}. Pass None for one value over all features."
+        )
+    return tuple(sorted(set(range(rank)) - {number % rank for number in kept}))
 
 
 def _feature_axis(axis: Axis, sample_shapes: Rows | None) -> Axis:
@@ -175,17 +217,21 @@ def _feature_axis(axis: Axis, sample_shapes: Rows | None) -> Axis:
     return axis
 
 
-def _read_blocks(source: LoaderSource, row_order: RowOrder, values_in_row: int) -> Iterator[Array]:
-    with notify.progress("Computing statistics", len(row_order.partition)) as advance:
-        for rows in _blocks(row_order, values_in_row):
-            yield source[rows]
-            advance(len(rows))
+def _rows_in_a_block(source: LoaderSource) -> int:
+    if not isinstance(source, Lazy):
+        return max(1, stats.PASS_BYTES // max(8, source[:1].nbytes))
+    if source.is_ragged:
+        largest = int(source.shapes().prod(axis=1).max()) * source.value_dtype.itemsize
+        return max(1, stats.PASS_BYTES // max(8, largest))
+    # The first block of one of several files may be short.
+    return max(
+        len(next(source.blocks(stats.PASS_BYTES))), stats.PASS_BYTES // max(8, source.working_bytes)
+    )
 
 
-def _blocks(row_order: RowOrder, values_in_row: int) -> Iterator[Rows]:
-    """The rows of a view's `ordered()`, in blocks that fit in memory even as float64."""
-    row_bytes = 8 * max(1, values_in_row)
-    blocks = row_order.ordered().replace(batch_size=max(1, 2 * BLOCK_BYTES // row_bytes))
+def _blocks(row_order: RowOrder, size: int) -> Iterator[Rows]:
+    """The rows of a view's `ordered()`, so many at a time."""
+    blocks = row_order.ordered().replace(batch_size=size)
     return (blocks.rows(0, index) for index in range(len(blocks)))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import h5py
@@ -11,7 +12,11 @@ import keras
 import numpy as np
 
 from keras_h5seq import arguments, notify
-from keras_h5seq.array.h5array import H5Array
+from keras_h5seq.array.h5array import H5Array, array_of, lazy_of
+from keras_h5seq.array.lazy import Lazy
+from keras_h5seq.array.stored import Stored
+from keras_h5seq.array.views.take import taken
+from keras_h5seq.readers.source import descendants
 from keras_h5seq.rows import Array
 from keras_h5seq.sequence import nests
 from keras_h5seq.sequence.core import core_of, require_all_rows
@@ -20,7 +25,9 @@ from keras_h5seq.sequence.h5sequence import H5Sequence
 from keras_h5seq.sequence.keras.classes import require_trained_classes
 from keras_h5seq.sequence.keras.processes import require_one_process_to_predict
 from keras_h5seq.sequence.next_epoch import finish_scoring
+from keras_h5seq.sequence.parts import open_beside
 from keras_h5seq.write import output
+from keras_h5seq.write.arrays import write_array
 
 
 def predict_to_h5(
@@ -28,6 +35,7 @@ def predict_to_h5(
     loader: H5Sequence,
     path: str | os.PathLike[str],
     *,
+    keep: Mapping[str, Any] | None = None,
     compression: str | None = None,
     overwrite: bool = False,
 ) -> Any:
@@ -37,13 +45,15 @@ def predict_to_h5(
     `predictions/0`, `predictions/1` and so on, or are named by their keys.
 
     Args:
+        keep: Sources by name, such as ids, with a row for each row of the loader's sources. The
+            view's rows of each are written beside the predictions.
         compression: As for `write_h5`.
         overwrite: Whether an existing file may be replaced.
     """
     if not isinstance(loader, H5Sequence):
         raise TypeError(
             f"`loader` must be an H5Sequence, but got a {type(loader).__name__}. Wrap arrays as "
-            "H5Sequence(x=...)."
+            "H5Sequence(x)."
         )
     filters = output.filter_options(compression)
     overwrite = arguments.flag("overwrite", overwrite)
@@ -53,14 +63,19 @@ def predict_to_h5(
     require_trained_classes(model, core_of(view).sources, "predict")
     row_order = core_of(view).row_order
     target = os.path.expanduser(path)
-    for stored in core_of(view).sources.stored:
-        output.require_not_a_source(target, stored.files)
     count = min(view.num_samples, len(row_order) * row_order.batch_size)
+    kept = _rows_to_keep(view, keep, count)
+    lazies = [lazy_of(array) for array in kept.values() if isinstance(array, H5Array)]
+    for source in descendants([*core_of(view).sources.lazies, *lazies]):
+        if isinstance(source, Stored):
+            output.require_not_a_source(target, source.files)
     start = 0
     with (
         output.new_file(target, overwrite, "overwrite=True") as (file, check),
         notify.progress("Predicting", count) as advance,
     ):
+        for name, array in kept.items():  # first, so that a fault costs no predictions
+            write_array(file, name, array, filters, check)
         prepare(view)
         with contextlib.closing(iter(view)) as batches:  # type: ignore[type-var]
             for batch in batches:
@@ -81,6 +96,25 @@ def predict_to_h5(
             )
     finish_scoring(view)
     return keras.tree.pack_sequence_as(results, [H5Array(target, key) for key in _by_key(results)])
+
+
+def _rows_to_keep(view: H5Sequence, keep: Any, count: int) -> dict[str, H5Array | Array]:
+    """The first `count` of the view's rows, in each of the sources of the argument `keep`."""
+    if keep is None:
+        return {}
+    if not isinstance(keep, Mapping) or not all(isinstance(name, str) for name in keep):
+        raise TypeError(
+            f"`keep` must map names to sources, as in keep={{'id': ids}}, but got {keep!r:.80}."
+        )
+    sources = core_of(view).sources
+    rows = view.rows()[:count]
+    kept: dict[str, H5Array | Array] = {}
+    for name, given in keep.items():
+        if name.strip("/").partition("/")[0] == "predictions":
+            raise ValueError(f"`keep` cannot use the name {name!r}, which the predictions have.")
+        source = open_beside(given, f"keep[{name!r}]", sources.named, sources.request)
+        kept[name] = array_of(taken(source, rows)) if isinstance(source, Lazy) else source[rows]
+    return kept
 
 
 def _by_key(results: Any) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from keras_h5seq import H5Array, machine
-from keras_h5seq.array import h5array
+from keras_h5seq.array import indexing
 
 VALUES = numbered(10, 3, 4)
 
@@ -33,7 +33,7 @@ def test_indexes_as_numpy_does(array, index):
     assert_same(np.asarray(array[index]), np.asarray(VALUES[index]))
 
 
-@pytest.mark.parametrize("index", [10, -11, [0, 10], [1.0], "x", None, True, [True], (0, [1])])
+@pytest.mark.parametrize("index", [10, -11, [0, 10], [1.0], "x", True, [True], (0, [9])])
 def test_bad_indices(array, index):
     with pytest.raises(IndexError):
         array[index]
@@ -49,10 +49,10 @@ def test_looks_like_an_array(array):
 
 
 def test_long_slices_are_read_in_pieces(array, monkeypatch):
-    monkeypatch.setattr(h5array, "BLOCK_BYTES", 50)
+    monkeypatch.setattr(indexing, "BLOCK_BYTES", 50)
     assert_same(array[::-1], VALUES[::-1])
     monkeypatch.setattr(machine, "memory_limit", lambda: 100)
-    with pytest.raises(ValueError, match="needs 480 B of memory, but the limit .* is 100 B"):
+    with pytest.raises(ValueError, match="needs 480 B of memory, but only 100 B is free"):
         array[:]
 
 

@@ -1,4 +1,4 @@
-"""Operators give what NumPy gives: lazily with numbers and lists, and with a warning otherwise."""
+"""Operators give what NumPy gives, on dense, ragged and padded samples and on patches."""
 
 import operator
 import pickle
@@ -9,7 +9,6 @@ import pytest
 from helpers import assert_same, numbered, write
 
 from keras_h5seq import H5Array, H5Sequence, write_h5
-from keras_h5seq.array import in_memory
 
 X = numbered(6, 4, 5, 3, dtype="i2", start=1) % 7 + 1
 CLIPS = [numbered(length, 3) for length in (2, 5, 4, 2)]
@@ -65,34 +64,16 @@ def test_a_list_applies_to_ragged_and_padded_samples(clips):
     assert sorted(x.shape[1] for (x,) in loader.bucket(2)) == [2, 5]
 
 
-@pytest.mark.parametrize("operand", [[1, 2], X.tolist(), [X[:1].tolist()]])
-def test_a_list_that_does_not_fit_a_sample_is_refused(array, clips, operand):
-    for target in (array, clips):
-        with pytest.raises(ValueError, match=r"shape of each sample.*\.h5.*array.map\(np.add"):
-            target + operand
+def test_an_operand_that_does_not_fit_is_refused(array, clips):
+    with pytest.raises(ValueError, match=r"could not be broadcast.*a\.h5.*values\[:, None\]"):
+        array + np.arange(len(X))
+    with pytest.raises(ValueError, match=r"clips\.h5 differ in shape.*pad"):
+        clips + np.ones(2)
 
 
-def test_an_array_can_be_looked_for_among_other_things(array):
-    assert array not in (None, [], (), ["x"], [array])
-
-
-@pytest.mark.parametrize(
-    ("function", "way"),
-    [
-        (np.log1p, r"array.map\(np.log1p\)"),
-        (lambda x: (x - np.arange(3.0)) / 2, r"mean.tolist\(\)"),
-        (lambda x: np.arange(3.0) * x, r"mean.tolist\(\)"),
-        (lambda x: np.float32(2) * x, "a Python number"),
-        (lambda x: np.maximum(x, x), r"array.map\(function\)"),
-        (np.add.reduce, r"loader.stats\(\)"),
-    ],
-)
-def test_loading_a_large_array_warns_and_gives_numpys_result(array, monkeypatch, function, way):
-    assert_same(function(array), function(X))
-    monkeypatch.setattr(in_memory, "LARGE", X.nbytes - 1)
-    with pytest.warns(UserWarning, match=f"loads .*a.h5.* The lazy way is .*{way}") as said:
-        assert_same(function(array), function(X))
-    assert [warning.filename for warning in said] == [__file__]
+def test_ragged_samples_take_a_value_for_each_row(clips):
+    for actual, clip, factor in zip(clips * np.arange(4.0), CLIPS, range(4), strict=True):
+        np.testing.assert_array_equal(actual, clip * factor)
 
 
 def test_ufuncs_take_an_array_anywhere_but_never_write_to_it(array, tmp_path):

@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 from numpy.lib.stride_tricks import sliding_window_view
 
 from keras_h5seq import H5Array, H5Sequence, concatenate, write_h5
-from keras_h5seq.array import in_memory
 
 VALUES = numbered(12, 3, 4, 2, dtype="i2") % 97
 LAYOUTS = [None, {"chunks": (2, 2, 2, 2)}, {"chunks": (1, 3, 4, 2), "compression": "gzip"}]
@@ -143,35 +142,9 @@ def test_a_comparison_is_a_lazy_mask(tmp_path):
         bool(label > 0)
 
 
-def test_what_was_released_of_operators_stays(array, paths):
-    other = H5Array(paths[0])
-    assert (array == array, array == other, operator.eq(array, None)) == (True, False, False)
-    assert {array: 1}[array] == 1
-    for result in (VALUES + array, np.add(array, array), np.concatenate([array, array])):
-        assert type(result) is np.ndarray
-    for function in (operator.pow, operator.floordiv, operator.mod):
-        assert type(function(array, np.int64(2))) is np.ndarray
-    assert_same(np.transpose(array), VALUES.T)
-    assert_same(np.reshape(array, -1), VALUES.ravel())
-
-
-@pytest.mark.parametrize(
-    ("call", "way"),
-    [(lambda a: np.concatenate([a, a]), "concatenate"), (np.transpose, "transpose")],
-)
-def test_numpy_warns_before_it_loads_a_large_array(array, monkeypatch, call, way):
-    monkeypatch.setattr(in_memory, "LARGE", VALUES.nbytes - 1)
-    with pytest.warns(UserWarning, match=f"lazy way is .*{way}") as caught:
-        assert_same(call(array), call(VALUES))
-    assert len(caught) == 1
-
-
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda a: a.transpose(1, 0, 2, 3), "axis=1"),
-        (lambda a: a.transpose(0, 1), "each of the 4 axes"),
-        (lambda a: a.reshape(-1, 2), "axis="),
         (lambda a: a.reshape(12, 5), "cannot be reshaped"),
         (lambda a: a.map(lambda rows: rows - rows.mean(axis=0)), "another result alone"),
         (lambda a: a.map(lambda rows: rows.sum()), "Keep axis 0"),

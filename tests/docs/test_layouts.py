@@ -138,7 +138,7 @@ def packed(folder):
         height = file.createVariable("height", "i2", axes, zlib=True, fill_value=-1)
         height.scale_factor = 0.001
         height[:] = np.ma.masked_less(X, 0.1)
-        heights = height[:].filled(0)
+        heights = ((height[:] - height[:].mean()) / height[:].std()).filled(0)
     return heights[:-1], heights[1:]
 
 

@@ -35,6 +35,15 @@ def test_the_guide_is_whole():
     assert names["data"].get_state() == json.loads(names["saved"])
     assert names["train"].timings.total > 0
     assert isinstance(names["standardised"], H5Array)
+    with h5py.File("train.h5") as file:
+        images = file["images"][:]
+    np.testing.assert_array_equal(names["x"], np.clip(images, 10, 245)[..., ::-1])
+    np.testing.assert_allclose(names["channel_means"], images.mean(axis=(0, 1, 2)))
+    assert names["reader"].history.history["val_loss"][0] > 0
+    rows = H5Array("embeddings.h5", "row")[:]
+    np.testing.assert_allclose(names["embeddings"], images[rows].reshape(-1, 48) / 255, 1e-6)
+    answers = keras.saving.load_model("served.keras").predict(images, verbose=0)
+    np.testing.assert_allclose(answers, names["served"].predict(names["data"], verbose=0), 1e-4)
 
 
 @pytest.mark.keras

@@ -164,8 +164,7 @@ def test_one_warning_for_a_loader_without_its_copies(tmp_path):
         ({"x": []}, ValueError, "one or more sources"),
         ({"x": 3}, TypeError, "`x` must be a dataset name"),
         ({"x": [[1, 2], [3]]}, ValueError, "one shape"),
-        ({"files": X}, TypeError, r"H5Sequence\(x=..., y=...\)"),
-        ({"files": [X, Y]}, TypeError, r"H5Sequence\(x=..., y=...\)"),
+        ({"files": X}, TypeError, "no `files` were given"),
         ({"files": None}, TypeError, "no `files` were given"),
         ({"files": None, "x": None}, TypeError, "needs data"),
         ({"sample_weight": Y}, ValueError, "no `y` was given"),
@@ -183,11 +182,6 @@ def test_one_warning_for_a_loader_without_its_copies(tmp_path):
 def test_bad_arguments_fail_at_construction(path, options, error, message):
     with pytest.raises(error, match=message):
         H5Sequence(**{"files": path, "x": "images", **options})
-
-
-def test_an_h5array_passed_as_files(path):
-    with pytest.raises(TypeError, match=r"got a H5Array.*H5Sequence\(x="):
-        H5Sequence(H5Array(path, "images"))
 
 
 def test_a_batch_too_large_for_memory(path, monkeypatch):

@@ -3,8 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from keras_h5seq import H5Sequence, machine
-from keras_h5seq.array import in_memory
+from keras_h5seq import H5Sequence
 
 Y = np.repeat([0, 1, 2], [60, 30, 30])
 
@@ -65,15 +64,15 @@ def test_absurd_arguments_get_clear_errors():
         H5Sequence(x=np.broadcast_to(0, 10**12)).split(0.5, shuffle=True)
 
 
-def test_a_lazy_source_in_memory_is_not_loaded_in_silence(monkeypatch):
+def test_another_librarys_lazy_array_is_loaded_only_if_it_fits(limit):
     class Lazy:
         shape, dtype = (10**6, 300), np.dtype("u1")
 
         def __array__(self, dtype=None, copy=None):
             return np.broadcast_to(np.uint8(0), self.shape)
 
-    with pytest.warns(UserWarning, match="300.0 MB"):
-        in_memory.in_memory(Lazy(), "x")
-    monkeypatch.setattr(machine, "memory_limit", lambda: 10**8)
+    limit(free_memory=4 * 10**8)
+    assert len(H5Sequence(Lazy()).rows()) == 10**6
+    limit(free_memory=10**8)
     with pytest.raises(ValueError, match="needs 300.0 MB of memory"):
         H5Sequence(x=Lazy())

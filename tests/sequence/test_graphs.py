@@ -74,4 +74,4 @@ def test_check_finds_nan_in_joined_samples(tmp_path):
 
 def test_dense_rows_must_keep_their_count(tmp_path):
     with pytest.raises(ValueError, match="must keep the row count"):
-        NodeLabels(x=stored(tmp_path).pad())[0]
+        NodeLabels(x=stored(tmp_path).pad()).ordered()[0]

@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 from sklearn.utils.class_weight import compute_class_weight
 
 from keras_h5seq import H5Array, H5Sequence
-from keras_h5seq.sequence import statistics
 
 X = numbered(100, 2)
 Y = np.repeat([0, 1, 3], [70, 20, 10])
@@ -211,7 +210,7 @@ def test_class_weight_needs_classes(h5_loader, y):
     ("axis", "reduced"), [(-1, (0, 1)), (1, (0, 2)), ((1, 2), 0), (None, None)]
 )
 def test_stats_are_numpys(h5_loader, monkeypatch, axis, reduced):
-    monkeypatch.setattr(statistics, "BLOCK_BYTES", 500)
+    monkeypatch.setattr("keras_h5seq.array.stats.PASS_BYTES", 500)
     x = np.random.default_rng(0).normal(1e8, [1, 2, 3], (100, 4, 3))
     stats = h5_loader(x, Y, cls=Marked).subset(np.s_[10:]).stats(axis=axis)
     np.testing.assert_allclose(stats.mean, x[10:].mean(reduced), rtol=1e-14)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -73,6 +74,14 @@ class Concatenated(Joined, Lazy):
 
     def meaning(self) -> Meaning:
         return self._meaning
+
+    @property
+    def columns(self) -> list[Hashable] | None:
+        first = self.parts[0].columns
+        return first if all(part.columns == first for part in self.parts) else None
+
+    def with_fields(self, fields: Any) -> Lazy:
+        return Concatenated([part.with_fields(fields) for part in self.parts])
 
     def unpadded(self) -> Lazy | None:
         parts = [part.unpadded() for part in self.parts]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from keras_h5seq.rows import Array, Rows, as_rows
 
 
 def take_rows(base: Lazy, rows: Any, within: Any = None) -> Taken:
+    rows = arguments.out_of_tuple(rows)
     if within is None:
         require_each_file_once(base)
     else:
@@ -29,6 +31,10 @@ def take_rows(base: Lazy, rows: Any, within: Any = None) -> Taken:
         raise IndexError(f"{error} They were to be taken from {base.label}.") from None
     if picks.ndim == 0 or picks.size == 0:
         raise ValueError(f"take() needs one or more rows of {base.label}, but got {rows!r:.80}.")
+    return taken(base, picks)
+
+
+def taken(base: Lazy, picks: Rows) -> Taken:
     return Taken(base, picks, digest_of((picks.shape, picks.tobytes())))
 
 
@@ -82,6 +88,13 @@ class Taken(View):
 
     def keeps_samples_of(self, source: Lazy) -> bool:
         return self.picks.ndim == 1
+
+    @property
+    def columns(self) -> list[Hashable] | None:
+        return self.base.columns
+
+    def with_fields(self, fields: Any) -> Lazy:
+        return self._over(self.base.with_fields(fields))
 
     def unpadded(self) -> Lazy | None:
         if self.picks.ndim > 1:

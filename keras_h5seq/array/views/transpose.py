@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
-
 import numpy as np
 
-from keras_h5seq import arguments
 from keras_h5seq.array.lazy import Lazy, RegionsBeneath, View
 from keras_h5seq.array.regions import Regions
 from keras_h5seq.opening.meaning import Meaning
@@ -19,25 +15,14 @@ from keras_h5seq.rows import Array, Rows, objects
 
 
 class Transposed(View):
-    """`base.transpose(axes)`. The axes count the sample axis too, even if samples are ragged."""
+    """`base.transpose(axes)`. The axes begin with 0 for the rows, even if samples are ragged."""
 
     traces_boxes = True
+    is_from_same_rows = True
 
-    def __init__(self, base: Lazy, axes: Sequence[Any]) -> None:
-        rank = 1 + base.sample_rank
-        given = [arguments.integer("axes", axis) for axis in axes] or list(reversed(range(rank)))
-        self._axes = [axis + rank if axis < 0 else axis for axis in given]
-        if sorted(self._axes) != list(range(rank)):
-            raise ValueError(
-                f"`axes` must name each of the {rank} axes of {base.label} once, but got "
-                f"{tuple(given)}."
-            )
-        if self._axes[0]:
-            raise ValueError(
-                f"transpose() keeps the sample axis of {base.label} first, but got {tuple(given)}. "
-                f"If samples lie along another axis, pass H5Array(..., axis={self._axes[0]})."
-            )
-        super().__init__(base, self._axes)
+    def __init__(self, base: Lazy, axes: list[int]) -> None:
+        self._axes = axes
+        super().__init__(base, axes)
         self._sample_axes = [axis - 1 for axis in self._axes[1:]]
         self.element = base.element
         self.rank = base.rank
@@ -50,6 +35,9 @@ class Transposed(View):
         if not self.is_ragged or selection.size:
             return values.transpose(self._axes)
         return objects(sample.transpose(self._sample_axes) for sample in values)
+
+    def from_inputs(self, batches: list[Array], rows: Rows) -> Array:
+        return batches[0].transpose(self._axes)
 
     def translate(self, selection: Selection) -> SourceReads:
         return [(self.base, self._in_base(selection))]

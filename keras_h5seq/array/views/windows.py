@@ -73,8 +73,8 @@ class Windows(View):
             first_steps = ends.min(axis=0)
             last_steps = ends.max(axis=0)
             regions = regions.with_box_axes(slice(1, None))
-        starts = self._row_at(regions.starts, first_steps)
-        stops = self._row_at(regions.stops - 1, last_steps) + 1
+        starts = self.row_at(regions.starts, first_steps)
+        stops = self.row_at(regions.stops - 1, last_steps) + 1
         return [(self.base, regions.moved(starts, stops))]
 
     def crossed_jumps(self) -> Rows:
@@ -83,7 +83,7 @@ class Windows(View):
             return np.zeros(0, np.int64)
         return np.setdiff1d(jumps_within_datasets(self.base), self._cuts)
 
-    def _row_at(self, windows: Rows, steps: Rows | int) -> Rows:
+    def row_at(self, windows: Rows, steps: Rows | int) -> Rows:
         """The row of `base` that each window has at a step."""
         starts, series_firsts, series_lasts = self._places(windows)
         return (starts + steps).clip(series_firsts, series_lasts)

@@ -118,7 +118,10 @@ class KerasDataset(keras.utils.PyDataset):
     def __getitem__(self, step: int) -> Any:
         try:
             if loop := self._loop:
-                return loop.take(step)
+                batch = loop.take(step)
+                if self._call.kind == "predict":
+                    self._require_no_added_rows(batch, step)
+                return batch
             return self._probe(step)
         except Exception as error:
             self._error = error
@@ -155,6 +158,18 @@ class KerasDataset(keras.utils.PyDataset):
             self._finish_training_span()
         elif self._has_scored_all_rows():
             next_epoch.finish_scoring(self._loader)
+
+    def _require_no_added_rows(self, batch: Any, step: int) -> None:
+        """Under `ordered(training=True)`, `preprocess` is allowed to add rows."""
+        core = core_of(self._loader)
+        if not (core.row_order.is_ordered and core.is_training) or core.sources.has_ragged:
+            return
+        count = len(self._span.row_order.rows(*self._span.place(step)))
+        if keras.tree.flatten(batch)[0].shape[0] > count:
+            raise ValueError(
+                "`preprocess` adds rows in training, so predictions on ordered(training=True) "
+                "would not line up with the rows. Predict on ordered()."
+            )
 
     def _has_scored_all_rows(self) -> bool:
         steps = self._call.steps_per_epoch or self._span.length

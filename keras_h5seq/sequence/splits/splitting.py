@@ -13,31 +13,42 @@ from keras_h5seq import notify
 from keras_h5seq.names import listing
 from keras_h5seq.order import folds, splits
 from keras_h5seq.order.members import Members, Remainder, member_rows, pick, without
-from keras_h5seq.order.row_order import RowOrder
 from keras_h5seq.order.streams import Stream, generator
 from keras_h5seq.rows import Array, grouped
 from keras_h5seq.sequence.sources import Sources
+from keras_h5seq.sequence.splits import stable
 from keras_h5seq.sequence.splits.copies import Copies, copies_among
 from keras_h5seq.sequence.splits.footprints import Footprints
 from keras_h5seq.sequence.splits.overlaps import drop_overlaps
 from keras_h5seq.sequence.splits.sorted_classes import require_classes_in_training
-from keras_h5seq.sequence.splits.units import Pair, Rules, Units, rules_for_samples, units_of
+from keras_h5seq.sequence.splits.units import (
+    Pair,
+    Rules,
+    Units,
+    join_groups,
+    rules_for_samples,
+    units_of,
+)
 
 
-def split_members(sources: Sources, row_order: RowOrder, fraction: Any, rules: Rules) -> Pair:
+def split_members(sources: Sources, members: Members, fraction: Any, rules: Rules) -> Pair:
     """The training rows and the validation rows, each in the view's order."""
     if not isinstance(fraction, numbers.Real) or not 0 < float(fraction) < 1:
         raise ValueError(f"`validation_split` must lie between 0 and 1, but got {fraction!r}.")
-    rng = _generator(row_order, rules)
+    if rules.is_stable:
+        return _stable_pairs(sources, members, rules, [0, float(fraction)])[0]
+    rng = _generator(rules)
 
     def divide(units: Units | None, members: Members) -> list[Pair]:
         return [_split(units, members, float(fraction), rng, rules)]
 
-    return _pairs(sources, row_order.members, rules, divide)[0]
+    return _pairs(sources, members, rules, divide)[0]
 
 
-def fold_members(sources: Sources, row_order: RowOrder, count: int, rules: Rules) -> list[Pair]:
+def fold_members(sources: Sources, members: Members, count: int, rules: Rules) -> list[Pair]:
     """The training rows and the validation rows of each of `count` folds."""
+    if rules.is_stable:
+        return _stable_pairs(sources, members, rules, np.arange(count + 1) / count)
 
     def divide(units: Units | None, members: Members) -> list[Pair]:
         if count > len(members):
@@ -46,9 +57,9 @@ def fold_members(sources: Sources, row_order: RowOrder, count: int, rules: Rules
             )
         if units is None:
             return _consecutive_folds(members, count)
-        return _dealt_folds(units, count, _generator(row_order, rules))
+        return _dealt_folds(units, count, _generator(rules))
 
-    return _pairs(sources, row_order.members, rules, divide)
+    return _pairs(sources, members, rules, divide)
 
 
 def _pairs(
@@ -71,6 +82,32 @@ def _pairs(
     if copies:
         pairs = [_with_copies(validation, copies) for _, validation in pairs]
     return [drop_overlaps(footprints, *pair, is_scattered=rules.scatters_rows) for pair in pairs]
+
+
+def _stable_pairs(sources: Sources, members: Members, rules: Rules, bounds: Any) -> list[Pair]:
+    """A pair for each interval between `bounds`, which holds out the groups that score in it."""
+    rows = member_rows(members, "A split")
+    scores = stable.scores_of(sources, rules.groups, rows, rules.seed)
+    distinct, groups = np.unique(scores, return_inverse=True)
+    footprints = Footprints(sources.lazies)
+    if copies := copies_among(sources, footprints, members):  # joined groups take their lowest
+        groups = join_groups(sources, groups, copies)
+        lowest = np.ones(len(distinct))
+        np.minimum.at(lowest, groups, scores)
+        scores = lowest[groups]
+    held_in = dict(grouped(np.searchsorted(bounds, scores, side="right") - 1))
+    pairs = []
+    for number in range(len(bounds) - 1):
+        held = held_in.get(number, rows[:0])
+        if len(held) in (0, len(rows)):
+            raise ValueError(
+                f"With stable=True, chance leaves one side without any of the {len(distinct):,} "
+                f"distinct groups of {sources.label('x')}. Use smaller groups or another `seed`."
+            )
+        pairs.append(
+            drop_overlaps(footprints, Remainder(rows, held), rows[held], is_scattered=False)
+        )
+    return pairs
 
 
 def _with_copies(validation: Members, copies: Copies) -> Pair:
@@ -120,9 +157,9 @@ def _dealt_folds(units: Units, count: int, rng: np.random.Generator | None) -> l
     return [units.fold(held.get(fold, nothing)) for fold in range(count)]
 
 
-def _generator(row_order: RowOrder, rules: Rules) -> np.random.Generator | None:
+def _generator(rules: Rules) -> np.random.Generator | None:
     if rules.shuffle:
-        return generator(row_order.seed, Stream.SPLIT)
+        return generator(rules.seed, Stream.SPLIT)
     return None
 
 

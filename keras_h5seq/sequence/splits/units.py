@@ -11,11 +11,13 @@ import scipy.sparse.csgraph
 
 from keras_h5seq import arguments
 from keras_h5seq.array import regions
-from keras_h5seq.array.tracing import own_pieces
+from keras_h5seq.array.tracing import own_pieces, trace
 from keras_h5seq.array.views.patches import Patches
+from keras_h5seq.array.views.windows import Windows
 from keras_h5seq.order.members import Members, Remainder, RowRanges, member_rows, row_ranges_of
 from keras_h5seq.rows import Array, Rows, bounds_of
-from keras_h5seq.sequence.core import Loader
+from keras_h5seq.sequence import seeds
+from keras_h5seq.sequence.core import Loader, core_of
 from keras_h5seq.sequence.sources import Sources
 from keras_h5seq.sequence.splits.copies import Copies
 from keras_h5seq.sequence.splits.footprints import Footprints
@@ -31,11 +33,14 @@ class Rules:
     """The options of `split` and `folds`.
 
     Attributes:
+        seed: That of the shuffle or, in a stable split, of the hash.
         labels_at: If the split is stratified, gives the label at each of some positions in the
             view, or at all of them for None.
     """
 
     shuffle: bool
+    seed: int
+    is_stable: bool
     labels_at: Callable[[Rows | None], Array] | None
     groups: Any
 
@@ -86,7 +91,9 @@ class Units:
         return self.pair(np.isin(np.arange(len(self.rows)), held))
 
 
-def rules_of(loader: Loader, shuffle: Any, stratify: Any, groups: Any) -> Rules:
+def rules_of(
+    loader: Loader, shuffle: Any, seed: Any, stable: Any, stratify: Any, groups: Any
+) -> Rules:
     """The options of `split` and `folds`, checked."""
 
     def targets_at(positions: Rows | None) -> Array:
@@ -110,7 +117,36 @@ def rules_of(loader: Loader, shuffle: Any, stratify: Any, groups: Any) -> Rules:
         raise TypeError(
             f"`stratify` must be True or False, or a label for each row, but got {stratify!r}."
         )
-    return Rules(arguments.flag("shuffle", shuffle), labels_at, groups)
+    is_stable = arguments.flag("stable", stable)
+    if is_stable and (groups is None or labels_at):
+        raise ValueError(
+            "stable=True decides each group's side from its value alone. So it needs `groups`, "
+            "such as an id for each row, and cannot be combined with `stratify`."
+        )
+    shuffle = seed is not None if shuffle is None else arguments.flag("shuffle", shuffle)
+    if seed is not None:
+        seed = arguments.integer("seed", seed, minimum=0)
+    else:
+        seed = 0 if is_stable else seeds.seed_for_splits(core_of(loader))
+    return Rules(shuffle, seed, is_stable, labels_at, _groups_by_row(loader, groups))
+
+
+def _groups_by_row(loader: Loader, groups: Any) -> Any:
+    """`groups`; or if it has a value for each time step, that of each window's first step."""
+    if groups is None or isinstance(groups, str) or np.shape(groups)[:1] == (loader.num_samples,):
+        return groups
+    rows = loader.rows()
+    for array in core_of(loader).sources.lazies:
+        trails = trace(array, regions.Regions.of_rows(rows, rows + 1), stop_at_pieces=True)
+        for trail in trails:
+            windows = trail.end
+            if not isinstance(windows, Windows) or len(trail.regions) != len(rows):
+                continue
+            if np.shape(groups)[:1] == windows.base.shape[:1]:
+                steps = np.empty(len(rows), np.int64)
+                steps[trail.regions.owners] = windows.row_at(trail.regions.starts, 0)
+                return np.asarray(groups)[steps]
+    return groups
 
 
 def units_of(
@@ -174,15 +210,20 @@ def rules_for_samples(sources: Sources, rules: Rules, copies: Copies) -> Rules:
     groups = None
     if rules.groups is not None:
         numbers = _group_numbers(sources, rules.groups, copies.rows)
-        first_groups = numbers[copies.firsts]
-        count = int(numbers.max()) + 1
-        shared = (numbers, first_groups[copies.samples])
-        links = scipy.sparse.coo_matrix((np.ones(len(numbers), bool), shared), (count, count))
-        joined_count, joined = scipy.sparse.csgraph.connected_components(links, directed=False)
-        if joined_count == 1 < count:
-            raise ValueError(
-                f"The `groups` of {sources.label('x')} cannot be kept apart, since all of them "
-                "share repeated rows. Give all the copies of a row the same group."
-            )
-        groups = joined[first_groups]
-    return Rules(rules.shuffle, labels_at if all_labels_at else None, groups)
+        groups = join_groups(sources, numbers, copies)[copies.firsts]
+    return dataclasses.replace(rules, labels_at=labels_at if all_labels_at else None, groups=groups)
+
+
+def join_groups(sources: Sources, numbers: Rows, copies: Copies) -> Rows:
+    """The number of each row's group, once the groups that share a sample are one."""
+    count = int(numbers.max()) + 1
+    shared = (numbers, numbers[copies.firsts][copies.samples])
+    links = scipy.sparse.coo_matrix((np.ones(len(numbers), bool), shared), (count, count))
+    joined_count, joined = scipy.sparse.csgraph.connected_components(links, directed=False)
+    if joined_count == 1 < count:
+        raise ValueError(
+            f"The `groups` of {sources.label('x')} cannot be kept apart, since all of them "
+            "share repeated rows. Give all the copies of a row the same group."
+        )
+    joined_numbers: Rows = joined[numbers]
+    return joined_numbers

@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
+import collections
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from keras_h5seq import arguments
+from keras_h5seq.array.lazy import Lazy
 from keras_h5seq.array.views.within import files_called
 from keras_h5seq.names import as_text, listing
 from keras_h5seq.opening.catalog import Catalog
 from keras_h5seq.order.members import member_rows
 from keras_h5seq.order.mixing import Mix
 from keras_h5seq.order.row_order import RowOrder
-from keras_h5seq.rows import Array, Rows
-from keras_h5seq.sequence.core import Loader, core_of, unsharded
-from keras_h5seq.sequence.splits.labels import classes_of
+from keras_h5seq.rows import Array, Rows, with_trailing_axes
+from keras_h5seq.sequence.core import Loader, core_of, has_hooks, unsharded
+from keras_h5seq.sequence.splits.labels import (
+    are_masks,
+    are_one_hot_masks,
+    classes_of,
+    classes_of_pixels,
+)
+from keras_h5seq.sequence.statistics import target_pieces
 
 
 def resampled(loader: Loader, weights: Any) -> RowOrder:
@@ -96,18 +105,60 @@ def _shares_in_order(labels: list[Any], share_of: dict[Any, Any] | None) -> Arra
 def class_weight(loader: Loader) -> dict[int, float]:
     """The weights that even out the classes; under `resample` and `mix`, as they are drawn."""
     chances = core_of(loader).row_order.chances()
-    classes = classes_of(unsharded(loader).targets(), "class_weight()")
-    if classes.dtype.kind not in "iu":
-        raise TypeError(
-            "class_weight() needs numbered classes, but `y` holds "
-            f"{np.unique(classes)[:3].tolist()}. Number them with encode(), or in `preprocess`."
-        )
-    distinct, codes = np.unique(classes, return_inverse=True)
-    totals = np.bincount(codes, chances)
+    distinct, totals = _class_totals(unsharded(loader), chances)
     is_drawn = totals > 0
     totals = totals[is_drawn]
     weights = totals.sum() / (len(totals) * totals)
     return dict(zip(distinct[is_drawn].tolist(), weights.tolist(), strict=True))
+
+
+def _class_totals(loader: Loader, chances: Array | None) -> tuple[Array, Array]:
+    """The classes, and how many rows or pixels each has, counted with their rows' chances."""
+    pieces = target_pieces(loader)
+    first = next(pieces)
+    if not are_masks(first):
+        classes = classes_of(loader.targets(), "class_weight()")
+        if classes.dtype.kind not in "iu":
+            raise TypeError(
+                "class_weight() needs numbered classes, but `y` holds "
+                f"{np.unique(classes)[:3].tolist()}. Number them with encode(), or in `preprocess`."
+            )
+        distinct, codes = np.unique(classes, return_inverse=True)
+        return distinct, np.bincount(codes, chances)
+
+    totals: collections.Counter[int] = collections.Counter()
+    is_one_hot = are_one_hot_masks(first)
+    real_shapes = _real_shapes_of_targets(loader)
+    start = 0
+    for masks in itertools.chain([first], pieces):
+        classes = classes_of_pixels(masks, is_one_hot)
+        rows = slice(start, start + len(classes))
+        weights = np.ones(len(classes)) if chances is None else chances[rows]
+        weights = np.broadcast_to(with_trailing_axes(weights, classes.ndim), classes.shape)
+        if real_shapes is not None:
+            weights = weights * _are_real(classes.shape, real_shapes[rows])
+        distinct, codes = np.unique(classes, return_inverse=True)
+        counts = np.bincount(codes.ravel(), weights.ravel())
+        totals.update(dict(zip(distinct.tolist(), counts.tolist(), strict=True)))
+        start = rows.stop
+    labels = sorted(totals)
+    return np.array(labels), np.array([totals[label] for label in labels])
+
+
+def _real_shapes_of_targets(loader: Loader) -> Rows | None:
+    """If `y` is padded and reaches the model as it is, the shape of each of the view's masks."""
+    parts = core_of(loader).sources.parts
+    if has_hooks(loader) or not isinstance(parts[1], Lazy) or not (unpadded := parts[1].unpadded()):
+        return None
+    shapes: Rows = unpadded.shapes()[loader.rows()]
+    return shapes
+
+
+def _are_real(shape: tuple[int, ...], real_shapes: Rows) -> Array:
+    are_real = np.ones(shape, bool)
+    for axis, positions in enumerate(np.indices(shape[1:], sparse=True)):
+        are_real &= positions < with_trailing_axes(real_shapes[:, axis], len(shape))
+    return are_real
 
 
 def _as_chances(name: str, values: Array) -> Array:
