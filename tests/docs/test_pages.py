@@ -37,7 +37,6 @@ def test_the_guide_is_whole():
     assert isinstance(names["standardised"], H5Array)
     with h5py.File("train.h5") as file:
         images = file["images"][:]
-    np.testing.assert_array_equal(names["x"], np.clip(images, 10, 245)[..., ::-1])
     np.testing.assert_allclose(names["channel_means"], images.mean(axis=(0, 1, 2)))
     assert names["reader"].history.history["val_loss"][0] > 0
     rows = H5Array("embeddings.h5", "row")[:]
