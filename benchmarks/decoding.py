@@ -3,7 +3,6 @@
 import os
 
 import h5py
-import hdf5plugin
 import numpy as np
 
 from benchmarks.contenders import (
@@ -14,20 +13,11 @@ from benchmarks.contenders import (
     shuffled_rows,
     with_tf_data,
 )
-from benchmarks.reading import AHEAD, photographs, pictures, warm, write
+from benchmarks.data import CODECS, photographs, pictures, write
+from benchmarks.reading import AHEAD, warm
 from benchmarks.timing import Result, race, relay
 from keras_h5seq import H5Array, H5Sequence, write_h5
 from keras_h5seq.machine import BUDGET_VARIABLE
-
-CODECS = {
-    "gzip": {"compression": "gzip"},
-    "LZF": {"compression": "lzf"},
-    "Zstd": hdf5plugin.Zstd(),
-    "LZ4": hdf5plugin.LZ4(),
-    "Blosc": hdf5plugin.Blosc(),
-    "Blosc2": hdf5plugin.Blosc2(),
-    "bitshuffle": hdf5plugin.Bitshuffle(),
-}
 
 
 def codecs(folder, scale):

@@ -7,7 +7,7 @@ import h5py
 import numpy as np
 
 from benchmarks.contenders import first_epoch, iterating
-from benchmarks.reading import pictures, write
+from benchmarks.data import pictures, write
 from benchmarks.timing import Result, drain, race, relay
 from keras_h5seq import H5Array, H5Sequence
 

@@ -6,8 +6,8 @@ from importlib.util import find_spec
 import numpy as np
 
 from benchmarks.contenders import iterating
+from benchmarks.data import photographs, table, write
 from benchmarks.decoding import CODECS
-from benchmarks.reading import photographs, table, write
 from benchmarks.samples import Samples
 from benchmarks.timing import Result, race
 from keras_h5seq import H5Sequence

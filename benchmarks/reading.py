@@ -15,43 +15,11 @@ from benchmarks.contenders import (
     with_numpy,
     with_tf_data,
 )
+from benchmarks.data import pictures, table, write
 from benchmarks.timing import Result, drain, race
 from keras_h5seq import H5Array, H5Sequence
 
 AHEAD = {"tensorflow-io": 1}
-
-
-def table(count, *shape):
-    rng = np.random.default_rng(0)
-    return rng.random((count, *shape), "f4"), rng.integers(10, size=count)
-
-
-def pictures(count, *shape):
-    """Noise that compresses to about two thirds. With no repeats, it is the slowest to decode."""
-    rng = np.random.default_rng(0)
-    return rng.integers(32, size=(count, *shape), dtype="u1"), rng.integers(10, size=count)
-
-
-def photographs(count, height, width):
-    """Crops of the photograph of a temple that comes with scikit-learn."""
-    from sklearn.datasets import load_sample_image
-
-    photo, rng = load_sample_image("china.jpg"), np.random.default_rng(0)
-    corners = rng.integers(np.subtract(photo.shape[:2], (height, width)), size=(count, 2))
-    crops = [photo[top : top + height, left : left + width] for top, left in corners]
-    return np.stack(crops), rng.integers(10, size=count)
-
-
-def write(path, x, y, **layout):
-    with h5py.File(path, "w") as file:
-        file.create_dataset("x", data=x, **layout)
-        file["y"] = y
-    return path
-
-
-def write_shards(folder, x, y, count):
-    shares = np.array_split(np.arange(len(x)), count)
-    return [write(folder / f"part{k}.h5", x[rows], y[rows]) for k, rows in enumerate(shares)]
 
 
 def warm(case, paths, x, y, batch_size, targets):

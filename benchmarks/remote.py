@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import h5py
 
 from benchmarks.contenders import first_epoch, iterating, shuffled_rows
-from benchmarks.reading import pictures, table, write, write_shards
+from benchmarks.data import pictures, table, write, write_shards
 from benchmarks.timing import Result, drain, race, seconds
 from keras_h5seq import H5Sequence
 from keras_h5seq.machine import BUDGET_VARIABLE

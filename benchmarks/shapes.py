@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.contenders import first_epoch, iterating, shuffled_rows, with_numpy
-from benchmarks.reading import photographs
+from benchmarks.data import photographs
 from benchmarks.timing import Result, drain, race, relay
 from keras_h5seq import H5Array, H5Sequence, write_h5
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import keras
 import numpy as np
 
-from benchmarks.reading import table, write
+from benchmarks.data import table, write
 from benchmarks.timing import Result, seconds
 from keras_h5seq import H5Sequence
 

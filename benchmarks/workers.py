@@ -15,7 +15,7 @@ import keras
 import numpy as np
 
 import keras_h5seq
-from benchmarks.reading import pictures, write
+from benchmarks.data import pictures, write
 from benchmarks.samples import Samples
 from benchmarks.timing import Result
 from benchmarks.training import on_each_backend

@@ -12,8 +12,8 @@ import h5py
 import keras
 
 from benchmarks import workers
+from benchmarks.data import table, write, write_shards
 from benchmarks.mount import CannotMount, SlowMount
-from benchmarks.reading import table, write, write_shards
 from benchmarks.remote import serving
 from benchmarks.scoreboard.scores import NOW, Score, paired_ratios, ratios_to
 from benchmarks.timing import evict

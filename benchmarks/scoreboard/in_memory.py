@@ -5,8 +5,7 @@ import contextlib
 import h5py
 
 from benchmarks.contenders import iterating, row_by_row, with_h5py, with_numpy
-from benchmarks.decoding import CODECS
-from benchmarks.reading import photographs, pictures, table, write
+from benchmarks.data import CODECS, photographs, pictures, table, write
 from benchmarks.scoreboard.scores import NOW, Score, paired_ratios
 from benchmarks.timing import drain, rates_by_turn
 

@@ -7,8 +7,8 @@ import time
 
 import numpy as np
 
+from benchmarks.data import table, write, write_shards
 from benchmarks.mount import CannotMount, SlowMount
-from benchmarks.reading import table, write, write_shards
 from benchmarks.scoreboard.scores import NOW, Score, Unfinished
 from benchmarks.timing import evict, read_in_order, seconds
 
