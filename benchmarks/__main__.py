@@ -11,9 +11,7 @@ from benchmarks import (
     patches,
     peers,
     reading,
-    releases,
     remote,
-    scoreboard,
     shapes,
     startup,
     timing,
@@ -21,6 +19,7 @@ from benchmarks import (
     transforms,
     workers,
 )
+from benchmarks.scoreboard import board
 
 CASES = {
     case.__name__: case
@@ -50,10 +49,6 @@ CASES = {
 }
 
 
-# These cases use methods that no release has, or start programs of their own.
-WITHOUT_A_PAST = ("transforms", "workers")
-
-
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)} (default: all)")
@@ -61,7 +56,7 @@ def main():
     parser.add_argument(
         "--scoreboard",
         action="store_true",
-        help=f"a Markdown table of the main targets; its cases are {', '.join(scoreboard.CASES)}",
+        help=f"a Markdown table of the main targets; its cases are {', '.join(board.CASES)}",
     )
     parser.add_argument("--chart", metavar="PNG", help="also draw the results")
     parser.add_argument(
@@ -74,11 +69,11 @@ def main():
         "--beyond-memory", action="store_true", help="the 30 GB files, in place of the cases"
     )
     parser.add_argument(
-        "--against", nargs="+", default=[], metavar="COMMIT", help="also time these releases"
+        "--against", nargs="+", default=[], metavar="COMMIT", help="for --scoreboard: releases"
     )
     parser.add_argument("--smoke", action="store_true", help="tiny sizes, to see that it all runs")
     options = parser.parse_args()
-    known = scoreboard.CASES if options.scoreboard else CASES
+    known = board.CASES if options.scoreboard else CASES
     if unknown := set(options.cases) - set(known):
         parser.error(f"unknown case: {', '.join(unknown)}")
     warnings.filterwarnings("ignore", "Each shuffled row|.* not all kept on disk")
@@ -89,8 +84,8 @@ def main():
         return tempfile.TemporaryDirectory(prefix="h5seq-benchmark-", dir=options.folder)
 
     if options.scoreboard:
-        names = options.cases or scoreboard.CASES
-        for line in scoreboard.markdown_lines(names, options.against, size, options.folder):
+        names = options.cases or board.CASES
+        for line in board.markdown_lines(names, options.against, size, scratch):
             print(line, flush=True)
         return
     if options.scale:
@@ -108,22 +103,14 @@ def main():
         from benchmarks.beyond_memory import beyond_memory
 
         with scratch() as folder:
-            for line in beyond_memory(Path(folder), 30 * size, options.against):
+            for line in beyond_memory(Path(folder), 30 * size):
                 print(line, flush=True)
         return
 
-    results, releases.wanted[:] = [], options.against
+    results = []
     for name in options.cases or CASES:
         with scratch() as folder:
             own = list(CASES[name](Path(folder), size))
-        for commit in options.against if name not in WITHOUT_A_PAST else ():
-            if not all(commit in each.rates for each in own if isinstance(each, timing.Result)):
-                with scratch() as folder, releases.standing_in(commit):
-                    for result, earlier in zip(own, CASES[name](Path(folder), size), strict=True):
-                        if isinstance(result, timing.Result):
-                            result.rates.setdefault(commit, earlier.rates["loader"])
-            for result in (each for each in own if isinstance(each, timing.Result)):
-                result.targets[commit] = 0.9
         print(*own, sep="\n", flush=True)
         results += own
     if options.chart:

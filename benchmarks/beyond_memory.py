@@ -1,18 +1,18 @@
 """Cold files larger than memory. Each measurement is a process of its own. They need Linux."""
 
-import importlib
 import json
 import shutil
 import subprocess
 import sys
 import threading
 import time
+from importlib.util import find_spec
 from pathlib import Path
 
 import h5py
 import numpy as np
 
-from benchmarks import releases
+import keras_h5seq
 from benchmarks.samples import Samples
 from benchmarks.timing import evict, read_in_order, seconds
 
@@ -59,9 +59,8 @@ def watch_memory():
     return readings
 
 
-def loader_of(path, commit, **options):
-    package = releases.package_at(commit) if commit else importlib.import_module("keras_h5seq")
-    return package.H5Sequence(path, "x", "y", batch_size=BATCH_SIZE, **options)
+def loader_of(path, **options):
+    return keras_h5seq.H5Sequence(path, "x", "y", batch_size=BATCH_SIZE, **options)
 
 
 def timed(batches, most_seconds=float("inf")):
@@ -82,8 +81,8 @@ def timed(batches, most_seconds=float("inf")):
     return {"rate": rate, "first": first, "longest wait": longest_wait, "memory": max(memory)}
 
 
-def epoch(path, commit=""):
-    return timed(loader_of(path, commit), 2 * OTHERS_SECONDS if commit else float("inf"))
+def epoch(path):
+    return timed(loader_of(path))
 
 
 def peer(path, name, count):
@@ -100,30 +99,23 @@ def peer(path, name, count):
     )
 
 
-def fit(path, commit=""):
-    import keras
+def fit(path):
+    from benchmarks.training import tiny_model  # which imports Keras
 
-    from benchmarks.training import tiny_model
-
-    loader, steps = loader_of(path, commit, workers=2), [0]
-    model, memory, began = tiny_model(loader[0][0].shape[1]), watch_memory(), time.perf_counter()
-
-    def note(batch, logs):
-        steps[0] = batch + 1
-        model.stop_training = bool(commit) and time.perf_counter() - began > 2 * OTHERS_SECONDS
-
-    model.fit(
-        loader, callbacks=[keras.callbacks.LambdaCallback(on_train_batch_end=note)], verbose=0
-    )
-    return {"rate": steps[0] * BATCH_SIZE / (time.perf_counter() - began), "memory": max(memory)}
+    loader = loader_of(path, workers=2)
+    x, _ = loader[0]
+    model = tiny_model(x.shape[1])
+    memory = watch_memory()
+    return {"seconds": seconds(model.fit, loader, verbose=0), "memory": max(memory)}
 
 
-def beyond_memory(folder, gigabytes, commits=()):
+def beyond_memory(folder, gigabytes):
     """Yields a line for each measurement."""
     path = folder / "large.h5"
     for row_bytes, target in [(256, 7), (3072, 7), (150_000, 1.6)]:
         count = write_large(path, gigabytes, row_bytes)
-        in_order, ours = probe(sequential, path), probe(epoch, path)
+        in_order = probe(sequential, path)
+        ours = probe(epoch, path)
         ratio = count / ours["rate"] / in_order
         yield (
             f"{gigabytes} GB of {row_bytes:,}-byte rows: {ours['rate']:,.0f} rows/s. An epoch "
@@ -132,20 +124,13 @@ def beyond_memory(folder, gigabytes, commits=()):
             f"longest wait {ours['longest wait']:.1f} s (target 5), peak "
             f"anonymous and shared memory {ours['memory']:.1f} GB."
         )
-        others = {commit: probe(epoch, path, commit) for commit in commits[:1]}
-        if row_bytes == 256:
-            installed = {"DataLoader": "torch", "Grain": "grain"}
-            names = [name for name, module in installed.items() if importlib.util.find_spec(module)]
-            others |= {name: probe(peer, path, name, count) for name in names}
-        for name, theirs in others.items():
-            rate = theirs["rate"]
-            yield f"    {ours['rate'] / rate:8.2f} x {name} ({rate:,.0f} rows/s)"
+        for name, module in {"DataLoader": "torch", "Grain": "grain"}.items():
+            if row_bytes == 256 and find_spec(module):
+                rate = probe(peer, path, name, count)["rate"]
+                yield f"    {ours['rate'] / rate:8.2f} x {name} ({rate:,.0f} rows/s)"
         if row_bytes == 3072:
             ours = probe(fit, path)
-            yield f"    fit on two threads: {count / ours['rate']:.0f} s, {ours['memory']:.1f} GB"
-            for commit in commits:
-                rate = probe(fit, path, commit)["rate"]
-                yield f"    {ours['rate'] / rate:8.2f} x fit at {commit}"
+            yield f"    fit on two threads: {ours['seconds']:.0f} s, {ours['memory']:.1f} GB"
         path.unlink()
 
 

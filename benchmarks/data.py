@@ -47,3 +47,27 @@ def write(path, x, y, **layout):
 def write_shards(folder, x, y, count):
     shares = np.array_split(np.arange(len(x)), count)
     return [write(folder / f"part{k}.h5", x[rows], y[rows]) for k, rows in enumerate(shares)]
+
+
+def write_growing(path, x, y):
+    """A file as a logger writes it: rows are appended, in the chunks that h5py chooses."""
+    with h5py.File(path, "w") as file:
+        for name, values in {"x": x, "y": y}.items():
+            row_shape = values.shape[1:]
+            dataset = file.create_dataset(
+                name, (0, *row_shape), values.dtype, maxshape=(None, *row_shape)
+            )
+            dataset.resize(len(values), axis=0)
+            dataset[:] = values
+    return path
+
+
+def load(*paths):
+    """The inputs and the labels of these files, in memory."""
+    parts = []
+    for path in paths:
+        with h5py.File(path) as file:
+            parts.append((file["x"][:], file["y"][:]))
+    if len(parts) == 1:
+        return parts[0]
+    return tuple(map(np.concatenate, zip(*parts, strict=True)))

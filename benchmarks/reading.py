@@ -5,7 +5,6 @@ import contextlib
 import h5py
 import numpy as np
 
-from benchmarks import releases
 from benchmarks.contenders import (
     better_h5py,
     iterating,
@@ -27,10 +26,6 @@ def warm(case, paths, x, y, batch_size, targets):
         drain(loader)
         with plain_loaders(loader, paths, "xy") as plain:
             contenders = {"loader": iterating(loader), "NumPy": with_numpy(loader, x, y), **plain}
-            for commit in releases.wanted:  # in the same race, which is steadier than a second run
-                package = releases.package_at(commit)
-                drain(earlier := package.H5Sequence(paths, "x", "y", batch_size=batch_size))
-                contenders[commit] = iterating(earlier)
             rates = race({**contenders, **with_tf_data(loader, paths, "xy")})
     return Result(case, better_h5py(rates), {**targets, **AHEAD})
 

@@ -55,10 +55,14 @@ def epoch_rates(model, count, datasets, rounds):
     return {name: count / median for name, median in zip(datasets, medians, strict=True)}
 
 
+def installed_backends():
+    wanted = os.environ.get("H5SEQ_BACKENDS", "tensorflow,jax,torch").split(",")
+    return list(filter(find_spec, wanted))
+
+
 def on_each_backend(module, *arguments):
     """Each backend's name, and the JSON that `module` prints on it."""
-    wanted = os.environ.get("H5SEQ_BACKENDS", "tensorflow,jax,torch").split(",")
-    for backend in filter(find_spec, wanted):
+    for backend in installed_backends():
         command = [sys.executable, "-m", module, *map(str, arguments)]
         env = {**os.environ, "KERAS_BACKEND": backend}
         output = subprocess.run(command, env=env, check=True, stdout=subprocess.PIPE).stdout

@@ -14,11 +14,11 @@ from pathlib import Path
 import keras
 import numpy as np
 
-import keras_h5seq
-from benchmarks.data import pictures, write
+from benchmarks.data import load, pictures, write
 from benchmarks.samples import Samples
 from benchmarks.timing import Result
 from benchmarks.training import on_each_backend
+from keras_h5seq import H5Sequence
 
 BATCH = 64
 FIXED = {
@@ -56,13 +56,11 @@ class Job:
 
     name: str
     path: Path
-    x: np.ndarray
-    y: np.ndarray
     preprocess: Callable
     step_seconds: float = 0
 
-    def loader(self, package=keras_h5seq, **workers):
-        subclass = type("Preprocessing", (package.H5Sequence,), {"preprocess": self.preprocess})
+    def loader(self, **workers):
+        subclass = type("Preprocessing", (H5Sequence,), {"preprocess": self.preprocess})
         return subclass(self.path, "x", "y", batch_size=BATCH, cache=False, **workers)
 
 
@@ -74,10 +72,10 @@ def jobs(folder, scale):
     small = x[:, :16, :16]
     small_path = write(folder / "small.h5", small, y)
     return [
-        Job("images", plain, x, y, cast),
-        Job("Python-heavy `preprocess`", plain, x, y, heavy_python),
-        Job("gzip rows", packed, x, y, cast),
-        Job("a step of 20 ms and a batch of 15", small_path, small, y, heavy_numpy, 0.02),
+        Job("images", plain, cast),
+        Job("Python-heavy `preprocess`", plain, heavy_python),
+        Job("gzip rows", packed, cast),
+        Job("a step of 20 ms and a batch of 15", small_path, heavy_numpy, 0.02),
     ]
 
 
@@ -95,7 +93,7 @@ class Clock(keras.callbacks.Callback):
 def trainer_for(job):
     """A function that fits a model that does almost nothing, and returns each epoch's seconds."""
     corner = keras.layers.Lambda(lambda images: images[:, 0, 0])
-    layers = [keras.Input(job.x.shape[1:]), corner, keras.layers.Dense(10, "softmax")]
+    layers = [corner, keras.layers.Dense(10, "softmax")]
     model = keras.Sequential(layers)
     model.compile("sgd", "sparse_categorical_crossentropy")
 
@@ -112,7 +110,7 @@ def trainer_for(job):
     return train
 
 
-def rates_of(contenders, job, rounds, epochs):
+def rates_of(contenders, job, count, rounds, epochs):
     """Median rows per second, leaving out the first epoch of each `fit`."""
     train = trainer_for(job)
     times = {name: [] for name in contenders}
@@ -120,7 +118,7 @@ def rates_of(contenders, job, rounds, epochs):
         for name, data in contenders.items():
             multiprocessing.set_start_method("spawn" if "spawned" in name else "fork", force=True)
             times[name] += train(*data, epochs=epochs)[1:]
-    return {name: len(job.x) / statistics.median(taken) for name, taken in times.items()}
+    return {name: count / statistics.median(taken) for name, taken in times.items()}
 
 
 def measure(folder, scale):
@@ -128,15 +126,16 @@ def measure(folder, scale):
     turns = {"rounds": 3, "epochs": 3} if scale == 1 else {"rounds": 1, "epochs": 2}
     for job in (images, waiting):
         contenders = {name: [job.loader(**setting)] for name, setting in FIXED.items()}
-        contenders["arrays"] = [job.x.astype("f4"), job.y]
+        x, y = load(job.path)
+        contenders["arrays"] = [x.astype("f4"), y]
         if job is images and scale == 1:
             contenders["2 processes, spawned"] = [job.loader(**FIXED["2 processes"])]
         if job is images and find_spec("torch"):
             from torch.utils.data import DataLoader
 
-            samples = Samples([job.path], len(job.x), dtype="f4")
+            samples = Samples([job.path], len(x), dtype="f4")
             contenders[DATALOADER] = [DataLoader(samples, BATCH, True, **LASTING)]
-        yield job.name, rates_of(contenders, job, **turns)
+        yield job.name, rates_of(contenders, job, len(x), **turns)
 
 
 def targets_of(case, setting):

@@ -84,20 +84,22 @@ def test_the_benchmarks_run(tmp_path):
     assert (tmp_path / "chart.png").exists()
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks evict files as Linux does")
+def test_the_scoreboard_runs():
+    output, _ = run("-m", "benchmarks", "--smoke", "--scoreboard", "whole_arrays", "writing")
+    assert "| one column of that table, over h5py | " in output
+
+
 def test_the_scoreboard_marks_a_miss_and_a_slowdown():
-    from benchmarks.scoreboard.scores import Score, Unfinished
+    from benchmarks.scoreboard.races import table_line
 
-    def line(*arguments, **options):
-        return Score("a", *arguments, **options).table_line(["old"])
-
-    assert line({"now": 1.2, "old": Unfinished(4)}, 1.3) == "| a | 1.20 | over 4.0 | ≤ 1.3 | ok |"
-    assert line({"now": 1.2, "old": 1}, 1.3).endswith("| **slower than old** |")
-    assert line({"now": 0.6, "old": 0.65}, 0.7, is_speed=True).endswith("| **misses its target** |")
+    assert table_line("a", {"now": 1.4, "old": 4}, 1.3) == "| a | 1.40 | 4.00 | 1.3 | ok |"
+    assert table_line("a", {"now": 1.2, "old": 1}, 1.3).endswith("| **slower than old** |")
+    assert table_line("a", {"now": 1.5}, 1.3).endswith("| **misses its target** |")
 
 
 def test_the_scoreboard_compares_turns_of_the_same_round():
-    from benchmarks.scoreboard.scores import paired_ratios
+    from benchmarks.scoreboard.races import paired_ratio
 
     # The machine slows down between the two turns of the second round.
-    rates = {"now": [200, 200, 100], "old": [200, 100, 100]}
-    assert paired_ratios("old", rates, ["now"]) == {"now": 1}
+    assert paired_ratio([1, 1, 2], [1, 2, 2]) == 1
