@@ -51,6 +51,13 @@ def as_rows(rows: range | Rows) -> Rows:
     return rows
 
 
+def is_run(rows: range | Rows) -> bool:
+    """Whether each row follows the one before it."""
+    if isinstance(rows, range):
+        return rows.step == 1
+    return bool(rows[-1] - rows[0] == len(rows) - 1 and (np.diff(rows) == 1).all())
+
+
 def bounds_of(counts: ArrayLike) -> Rows:
     """Where each of several runs begins when they are laid end to end, and where the last ends."""
     return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])

@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import operator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 import numpy as np
 
 from keras_h5seq import arguments, machine
+from keras_h5seq.array import stats
 from keras_h5seq.array.lazy import Lazy
 from keras_h5seq.array.views.sliced import index_samples
 from keras_h5seq.opening.select import axes_taken, is_basic
-from keras_h5seq.rows import BLOCK_BYTES, Array, Rows, as_rows
+from keras_h5seq.readers.source import descendants
+from keras_h5seq.rows import BLOCK_BYTES, Array, Rows
+
+T = TypeVar("T")
+U = TypeVar("U")
 
 LAZY_WAYS = (
     "Keep it on disk: take() or a loader's subset() picks rows, map() applies a function, and "
@@ -49,29 +55,52 @@ def load(array: Lazy, rows: range | Rows | None = None) -> Array:
         machine.require_free_memory(
             nbytes, f"Loading {len(rows):,} rows of {array.label}", LAZY_WAYS
         )
-    step = rows_at_once(array)
     # A list of stored rows is read at once, so that no chunk is decoded twice.
     is_one_read = not isinstance(rows, range) and array.working_bytes <= array.row_bytes
-    if len(rows) and (len(rows) <= step or is_one_read):
-        return array[as_rows(rows)]
+    if not len(rows):
+        return np.empty((0, *array.shape[1:]), array.dtype)
+    if len(rows) == 1 or is_one_read or len(rows) <= (step := rows_at_once(array)):
+        return array[rows]
     values = np.empty((len(rows), *array.shape[1:]), array.dtype)
-    for start in range(0, len(rows), step):
-        piece = slice(start, start + step)
-        values[piece] = array[as_rows(rows[piece])]
+
+    def fill(start: int) -> None:
+        piece = slice(max(0, start), start + step)
+        values[piece] = array[rows[piece]]
+
+    # Pieces of consecutive rows start where chunks do.
+    first = -(rows.start % step) if isinstance(rows, range) and rows.step == 1 else 0
+    for _ in map_blocks(fill, range(first, len(rows), step), array):
+        pass
     return values
+
+
+def map_blocks(function: Callable[[T], U], blocks: Iterable[T], array: Lazy) -> Iterator[U]:
+    """`map(function, blocks)` for a function that reads `array`, on all cores where that pays."""
+    # A function of the user's may not be made for threads, and Python's objects need the GIL.
+    if array.has_user_code or array.value_dtype.hasobject:
+        return map(function, blocks)
+    return stats.on_all_cores(function, blocks)
 
 
 def rows_at_once(array: Lazy) -> int:
     """The rows in each piece of a long read, which takes little memory beside its result."""
-    if array.working_bytes <= array.row_bytes:
-        return max(1, 4 * BLOCK_BYTES // max(64, array.row_bytes))
-    return len(next(array.blocks(BLOCK_BYTES // 4)))
+    nbytes = stats.PASS_BYTES
+    # A server takes long over each request, and a view that moves rows may meet a chunk many times.
+    is_remote = any(file.is_remote for file in array.present_files()[:1])
+    moves_rows = not all(view.is_from_same_rows for view in array.views_beneath())
+    if is_remote or (moves_rows and any(source.cost for source in descendants([array]))):
+        nbytes = BLOCK_BYTES
+    # The first block of one of several files may be short.
+    first_block = next(array.blocks(nbytes), ())
+    return max(
+        1, len(first_block), nbytes // max(8, array.working_bytes) // array.band * array.band
+    )
 
 
 def _bytes_of_a_row(array: Lazy, rows: range | Rows) -> int:
     if array.dtype != object or len(rows) <= _MOST_UNMEASURED_ROWS:
         return array.row_bytes
-    sample = array[as_rows(rows[:: len(rows) // _ROWS_MEASURED])]
+    sample = array[rows[:: len(rows) // _ROWS_MEASURED]]
     nbytes = sum(getattr(item, "nbytes", 0) or item.__sizeof__() for item in sample.flat)
     return array.row_bytes + nbytes // len(sample)
 

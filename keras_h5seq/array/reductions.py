@@ -9,6 +9,7 @@ import numpy as np
 
 from keras_h5seq import machine, notify
 from keras_h5seq.array import stats
+from keras_h5seq.array.indexing import map_blocks
 from keras_h5seq.array.lazy import Lazy
 from keras_h5seq.array.stats import Axes, ByUfunc, Moments, Partial, Reduction, Total
 from keras_h5seq.array.views.row_wise import quietly
@@ -34,13 +35,14 @@ def each_block(
     """`function` of the values of each block of rows, in order. The blocks hold `count` rows."""
 
     def work(rows: range | Rows) -> tuple[T, Sized]:
-        return function(array[as_rows(rows)]), rows
+        index = rows if isinstance(array, Lazy) else as_rows(rows)
+        return function(array[index]), rows
 
     results: Iterator[tuple[T, Sized]] = map(work, blocks)
-    is_small = count * getattr(array, "working_bytes", stats.PASS_BYTES) <= stats.PASS_BYTES
-    # A function of the user's may not be made for threads.
-    if not is_small and not (isinstance(array, Lazy) and array.has_user_code):
+    if not isinstance(array, Lazy):
         results = stats.on_all_cores(work, blocks)
+    elif count * array.working_bytes > stats.PASS_BYTES:
+        results = map_blocks(work, blocks, array)
     with notify.progress("Reading all rows", count) as advance:
         for result, rows in results:
             yield result

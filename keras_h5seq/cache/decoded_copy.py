@@ -19,7 +19,7 @@ from keras_h5seq.readers.composed import ArraySource, Joined
 from keras_h5seq.readers.contiguous import Contiguous
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Source, SourceReads, Wrapper
-from keras_h5seq.rows import Array, as_rows, ceil_div
+from keras_h5seq.rows import Array, ceil_div
 from keras_h5seq.system import SharedMemory
 
 _LARGEST_BLOCK = 2**20
@@ -52,9 +52,11 @@ class DecodedCopy(CachedSource):
         return StoreSize(count, block_bytes, min(count, math.ceil(least_bytes / block_bytes)))
 
     def is_earned_by(self, selection: Selection) -> bool:
-        """A look at a few rows of a huge dataset earns no copy, nor does one pass in order."""
+        """A look at a few rows earns no copy, nor does one pass in order."""
         if self.path and not self.path.is_private:  # the user has asked for a copy that is kept
             return True
+        if selection.is_one_span and len(selection) >= self.band:
+            return False
         band_count = len(np.unique(selection.starts // self.band))
         decoded_bytes = band_count * self.source.cost
         if decoded_bytes < policy.COSTLY * len(selection) * self.row_bytes:
@@ -173,7 +175,7 @@ class DecodedCopy(CachedSource):
 
     def _decoded(self, rows: range) -> Array:
         require_unchanged(self.files)
-        values = np.ascontiguousarray(self.source[as_rows(rows)])
+        values = np.ascontiguousarray(self.source[rows])
         require_unchanged(self.files)
         return values.ravel().view(np.uint8)
 

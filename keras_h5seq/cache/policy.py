@@ -7,8 +7,7 @@ from keras_h5seq.readers.source import Source
 
 # A layout is costly if a shuffled row takes this many times its size to decode.
 COSTLY = 4
-# A copy above this size waits until reads have wasted a fair part of what making it would take.
-_SMALL_COPY = 64 * 2**20
+# A shuffled loop is likely to go on, so it gets its copy once it has wasted this part of the size.
 _FAIR_PART = 1 / 8
 
 
@@ -17,8 +16,8 @@ def is_costly(source: Source) -> bool:
 
 
 def has_earned_copy(nbytes: int, wasted: float) -> bool:
-    """Whether reads that decode `wasted` bytes justify a decoded copy of `nbytes`."""
-    return wasted >= (nbytes - _SMALL_COPY) * _FAIR_PART
+    """Whether reads that decode `wasted` bytes take as long as a decoded copy of `nbytes` would."""
+    return wasted >= nbytes
 
 
 def batches_to_earn_copy(source: Source, batch_size: int) -> int:

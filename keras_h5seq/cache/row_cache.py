@@ -12,9 +12,8 @@ from keras_h5seq.cache.copies import LEAST_SHARE, CachedSource, StoreSize
 from keras_h5seq.io.block_store import BlockStore
 from keras_h5seq.io.cache_paths import NoRoomError
 from keras_h5seq.io.range_reader import Ranges
-from keras_h5seq.readers.bands import is_run
 from keras_h5seq.readers.selection import Selection
-from keras_h5seq.rows import Array, Rows
+from keras_h5seq.rows import Array, Rows, is_run
 
 ReadRows = Callable[[Rows], Array]
 

@@ -12,9 +12,9 @@ import numpy as np
 
 from keras_h5seq.index.dataset import Dataset
 from keras_h5seq.names import encoded
+from keras_h5seq.readers.fallback import element_of
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Source, Wrapper
-from keras_h5seq.readers.vlen import element_of
 from keras_h5seq.rows import Array, Rows, objects
 
 ATTRIBUTE = "keras_h5seq_step_shape"

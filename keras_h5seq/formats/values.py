@@ -13,7 +13,7 @@ from keras_h5seq.names import decoded
 from keras_h5seq.readers.composed import Derived, join
 from keras_h5seq.readers.layouts import readers_for
 from keras_h5seq.readers.source import Source
-from keras_h5seq.rows import Array, as_rows, objects
+from keras_h5seq.rows import Array, objects
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -54,7 +54,7 @@ class Masked:
         """`values` with NaN under `mask`. If nothing is masked, integers keep their type."""
         if mask.shape != values.shape:
             raise ValueError(f"The mask of {label} does not fit its values. Write it again.")
-        if not any(mask[as_rows(block)].any() for block in mask.blocks()):
+        if not any(mask[block].any() for block in mask.blocks()):
             return values
         can_hold_nan = values.dtype.kind in "fO"
         return Derived([values, mask], Masked(values.dtype if can_hold_nan else np.dtype(float)))
@@ -81,7 +81,7 @@ def whole(reader: Source) -> Array:
     machine.require_memory(
         reader.shape[0] * reader.row_bytes, "A list of codes or offsets", "Check the file."
     )
-    blocks = [reader[as_rows(block)] for block in reader.blocks()]
+    blocks = [reader[block] for block in reader.blocks()]
     if not blocks:
         return np.empty(reader.shape, reader.dtype)
     return np.concatenate(blocks)

@@ -48,7 +48,8 @@ def sliced(buffer: memoryview, starts: Rows, sizes: Rows | int) -> Iterator[memo
 
 def gather(buffer: Any, offsets: Rows, size: int) -> Array:
     """The `size` bytes at each offset, end to end, in a new array."""
-    if size > _LARGEST_ITEM or size * len(buffer) >= 2**63:  # more than NumPy can describe
+    # NumPy cannot describe so large an item, and would hold the GIL as it copies a single one.
+    if size > _LARGEST_ITEM or size * len(buffer) >= 2**63 or offsets.size == 1:
         return np.concatenate([np.frombuffer(buffer, np.uint8, size, at) for at in offsets.flat])
     if size >= _SHORTEST_TOUCHED:
         _touch(np.frombuffer(buffer, np.uint8), offsets.ravel()[:_MOST_TOUCHED])

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from keras_h5seq.rows import Array, Rows, ceil_div
+from keras_h5seq.rows import Array, Rows, as_rows, ceil_div, is_run
 
 
 class Band(NamedTuple):
@@ -35,21 +35,17 @@ class AxisCut(NamedTuple):
     in_result: slice
 
 
-def is_run(rows: Rows) -> bool:
-    """Whether each row follows the one before it."""
-    return bool(rows[-1] - rows[0] == len(rows) - 1 and (np.diff(rows) == 1).all())
-
-
-def bands_of(rows: Rows, height: int, first: int = 0) -> list[Band]:
+def bands_of(rows: range | Rows, height: int, first: int = 0) -> list[Band]:
     """Group `rows`, which fill the result from position `first`, into bands of `height` rows.
 
     It gives slices wherever possible, since NumPy copies those far faster.
     """
-    if len(rows) == 1:
-        number, row = divmod(rows.item(), height)
-        return [Band(number, slice(first, first + 1), slice(row, row + 1))]
-    are_consecutive = is_run(rows)
-    order = np.arange(len(rows)) if are_consecutive else rows.argsort()
+    if len(rows) == 1 or is_run(rows):
+        start = int(rows[0])
+        cuts = cuts_of(slice(start, start + len(rows)), height)
+        return [Band(cut.number, shifted(cut.in_result, first), cut.in_chunk) for cut in cuts]
+    rows = as_rows(rows)
+    order = rows.argsort()
     numbers, in_band = np.divmod(rows[order], height)
     in_result = order + first
     starts = np.flatnonzero(np.diff(numbers, prepend=-1))
@@ -59,7 +55,7 @@ def bands_of(rows: Rows, height: int, first: int = 0) -> list[Band]:
     bands = []
     for (start, number, position, row), stop in zip(table, stops, strict=True):
         count = stop - start
-        if are_consecutive or count == 1:
+        if count == 1:
             bands.append(Band(number, slice(position, position + count), slice(row, row + count)))
         else:
             bands.append(Band(number, in_result[start:stop], in_band[start:stop]))
@@ -77,6 +73,10 @@ def cuts_of(wanted: slice, chunk_length: int) -> list[AxisCut]:
         in_result = slice(start - wanted.start, stop - wanted.start)
         cuts.append(AxisCut(number, in_chunk, in_result))
     return cuts
+
+
+def shifted(cut: slice, distance: int) -> slice:
+    return slice(cut.start + distance, cut.stop + distance)
 
 
 def untiled(tiles: Array, rank: int, first_axis: int = 0) -> Array:

@@ -11,7 +11,7 @@ from keras_h5seq.io.range_reader import Ranges
 from keras_h5seq.readers.contiguous import Contiguous
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Source, SourceReads, files_of
-from keras_h5seq.rows import BLOCK_BYTES, Array, Rows, as_rows, bounds_of, grouped, objects, run_of
+from keras_h5seq.rows import BLOCK_BYTES, Array, Rows, bounds_of, grouped, objects, run_of
 
 
 def join(sources: Sequence[Source], dtype: np.dtype[Any]) -> Source:
@@ -136,7 +136,7 @@ class OneRow(Source):
             return self._whole.read(_spans_of_boxes(selection)).reshape(shape)
         values = np.empty(shape, self.dtype)
         for block in self._whole.blocks():
-            values[:, block.start : block.stop] = self._whole[as_rows(block)]
+            values[:, block.start : block.stop] = self._whole[block]
         return values
 
     def ranges(self, selection: Selection | None = None) -> Ranges:

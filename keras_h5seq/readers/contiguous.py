@@ -110,7 +110,9 @@ class Contiguous(Layout):
             offsets += selection.corners @ np.array(self._strides[1 : 1 + len(box)])
         item_shape = (selection.lengths, *box, *self.shape[1 + len(box) :])
         uses_most_bytes = not box and 2 * self._row_span > self._row_stride
-        is_sequential = self._is_interleaved or (uses_most_bytes and _is_in_order(selection.starts))
+        uses_most_pages = uses_most_bytes or self._row_stride <= mmap.PAGESIZE
+        is_in_order = selection.is_one_span or _is_in_order(selection.starts)
+        is_sequential = self._is_interleaved or (uses_most_pages and is_in_order)
         return CopyPlan(owners, offsets, item_shape, self._strides, self.dtype, is_sequential)
 
     def read(self, selection: Selection) -> Array:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import h5py
 import numpy as np
@@ -18,18 +19,27 @@ from keras_h5seq.io.h5py_files import (
     was_raised_by_h5py,
 )
 from keras_h5seq.io.range_reader import Ranges
-from keras_h5seq.readers.bands import bands_of, cuts_of, is_run
+from keras_h5seq.readers.bands import bands_of, cuts_of, shifted
 from keras_h5seq.readers.filters import compresses
 from keras_h5seq.readers.h5py_handles import open_dataset
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Source
-from keras_h5seq.readers.vlen import element_of
-from keras_h5seq.rows import BLOCK_BYTES, Array, Box, Rows, spanned
+from keras_h5seq.rows import BLOCK_BYTES, Array, Box, Rows, is_run, spanned
 
 # A call to h5py costs about as much as copying this many bytes.
 _CALL_BYTES = 32 * 1024
 # HDF5 says this of a chunk that it has read but cannot decode.
 _DECODING_FAILED = "filter returned failure"
+
+
+def element_of(dtype: np.dtype[Any]) -> np.dtype[Any] | None:
+    """The dtype of each row of a variable-length dataset; None for text, and for any other."""
+    element = h5py.check_vlen_dtype(dtype)
+    is_text = element is str or element is bytes  # not `in`: float64 equals None, for one
+    if element is None or is_text:
+        return None
+    native: np.dtype[Any] = np.dtype(element).newbyteorder("=")
+    return native
 
 
 class Fallback(Source):
@@ -114,7 +124,9 @@ class Fallback(Source):
             places = spanned(starts, stops - starts)
             yield self._dataset.file, index.offsets[places], index.sizes[places]
 
-    def _spans(self, rows: Rows, first: int) -> Iterator[tuple[slice, slice | Rows, slice | Rows]]:
+    def _spans(
+        self, rows: range | Rows, first: int
+    ) -> Iterator[tuple[slice, slice | Rows, slice | Rows]]:
         """Slices of rows to read, where their rows go, and which of their rows are wanted."""
         height = self.band
         if is_run(rows):  # one call can then take several bands
@@ -138,7 +150,7 @@ class Fallback(Source):
         for wanted, length in zip(box, tile_shape[1:], strict=True):
             parts = [cut.in_result for cut in cuts_of(wanted, length)]
             tiles = [
-                ((*in_sample, _shifted(part, wanted.start)), (*in_box, part))
+                ((*in_sample, shifted(part, wanted.start)), (*in_box, part))
                 for in_sample, in_box in tiles
                 for part in parts
             ]
@@ -161,7 +173,7 @@ class Fallback(Source):
         """Try each band of rows on its own, since HDF5 does not say which chunk has failed."""
         for cut in cuts_of(span, self.band):
             try:
-                self._slab(dataset, _shifted(cut.in_result, span.start), box)
+                self._slab(dataset, shifted(cut.in_result, span.start), box)
             except OSError as error:
                 if _DECODING_FAILED not in str(error):
                     raise
@@ -185,7 +197,3 @@ class Fallback(Source):
         if self._axis:
             return np.moveaxis(slab, self._axis, 0)
         return slab
-
-
-def _shifted(cut: slice, distance: int) -> slice:
-    return slice(cut.start + distance, cut.stop + distance)

@@ -32,7 +32,7 @@ def readers_for(
     if dataset.sources:
         return _virtual(dataset, axis, fields)
     if (descriptors := descriptors_of(dataset)) and (reader := _direct(descriptors, axis, None)):
-        return [Vlen(dataset, reader)]
+        return [Vlen(dataset, reader, axis)]
     return [_direct(dataset, axis, fields) or Fallback(dataset, axis, dataset.raw_files)]
 
 

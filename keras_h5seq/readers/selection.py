@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_h5seq.rows import Array, Box, Rows, box_at, spanned
+from keras_h5seq.rows import Array, Box, Rows, as_rows, box_at, spanned
 
 
 @dataclasses.dataclass(frozen=True, slots=True, eq=False)
@@ -29,6 +29,18 @@ class Selection:
     lengths: Any = 1
     corners: Any = None
     size: tuple[int, ...] = ()
+
+    @staticmethod
+    def of(rows: range | Rows) -> Selection:
+        """Whole rows. Consecutive ones make a single item, which needs no number for each row."""
+        if isinstance(rows, range) and rows.step == 1:
+            return Selection(np.array([rows.start], np.int64), len(rows))
+        return Selection(as_rows(rows))
+
+    @property
+    def is_one_span(self) -> bool:
+        """Whether the only item has several rows, as in a pass in stored order."""
+        return len(self.starts) == 1 and len(self) > 1
 
     @property
     def is_rows(self) -> bool:
@@ -99,13 +111,18 @@ class Selection:
         """The shape of the result, from a dense source of that shape."""
         return (len(self), *self.size, *shape[1 + len(self.size) :])
 
-    def by_box(self, shape: tuple[int, ...]) -> Iterator[tuple[int, Rows, Box]]:
+    def by_box(self, shape: tuple[int, ...]) -> Iterator[tuple[int, range | Rows, Box]]:
         """Each run of rows that share a box, in a source of that shape.
 
         It gives the run's first position in the result, its rows, and its box over all axes.
         """
-        rows = self.rows
         whole_axes = tuple(slice(0, size) for size in shape[1 + len(self.size) :])
+        if len(self.starts) == 1:
+            start = self.starts.item()
+            box = box_at(self.corners[0].tolist(), self.size) if self.size else ()
+            yield 0, range(start, start + len(self)), (*box, *whole_axes)
+            return
+        rows = self.rows
         if not self.size:
             yield 0, rows, whole_axes
             return
@@ -120,10 +137,10 @@ class Selection:
         """Cut the boxes out of `values`, which were read with `self.limited(axes_done)`."""
         if len(self.size) <= axes_done:
             return values
-        corners = self.by_row().corners.copy()
+        corners = self.corners.copy()
         corners[:, :axes_done] = 0
         if not is_ragged and (corners == corners[0]).all():
             return np.ascontiguousarray(values[(slice(None), *box_at(corners[0], self.size))])
-        pairs = zip(values, corners.tolist(), strict=True)
+        pairs = zip(values, corners.repeat(self.lengths, axis=0).tolist(), strict=True)
         boxes = [sample[box_at(corner, self.size)] for sample, corner in pairs]
         return np.stack(boxes, dtype=boxes[0].dtype)  # else records would lose their padding

@@ -86,9 +86,9 @@ class Source:
     def read_rows(self, rows: Rows) -> Array:
         raise NotImplementedError
 
-    def __getitem__(self, rows: Rows) -> Array:
+    def __getitem__(self, rows: range | Rows) -> Array:
         """One or more whole rows, which the caller may keep."""
-        return owned(self.read(Selection(rows)), self.element)
+        return owned(self.read(Selection.of(rows)), self.element)
 
     def translate(self, selection: Selection) -> SourceReads:
         """What `read` asks of the inputs, in its order. Prefetching follows the same requests."""

@@ -32,7 +32,8 @@ class Tiles(Chunked):
     """Each row is cut into tiles, one in each chunk that it passes through.
 
     It gathers all the tiles of a batch in one NumPy call, where `Chunked` copies them one by one.
-    With `chunks=True` and no decoded copy, that was 4 to 12 times as quick.
+    With `chunks=True` and no decoded copy, that was 4 to 12 times as quick. Boxes and long spans of
+    rows are left to `Chunked`.
     """
 
     def __init__(self, dataset: Dataset) -> None:
@@ -46,14 +47,14 @@ class Tiles(Chunked):
         self.cost = self._offsets.shape[1] * max(self._tile_bytes, 1024)
 
     def plan(self, selection: Selection) -> ReadPlan:
-        if selection.size:
+        if selection.size or selection.is_one_span:
             return super().plan(selection)
         bands, inside = np.divmod(selection.rows, self.band)
         offsets = self._offsets[bands] + (inside * self._tile_bytes)[:, None]
         return CopyPlan(None, offsets, self._tile, self._chunk_strides[1:], self.dtype)
 
     def read(self, selection: Selection) -> Array:
-        if selection.size:
+        if selection.size or selection.is_one_span:
             return super().read(selection)
         raw = execute(self.plan(selection), self.range_reader)
         tiles: Array = np.ndarray((len(selection), *self._grid, *self._tile), self.dtype, raw)

@@ -10,7 +10,7 @@ import array
 import dataclasses
 import struct
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import h5py
 import numpy as np
@@ -20,25 +20,18 @@ from keras_h5seq.index.dataset import DESCRIPTOR, Dataset, is_plain_type
 from keras_h5seq.io.h5py_files import damaged
 from keras_h5seq.io.page_cache import ColdReadDetector
 from keras_h5seq.io.range_reader import Ranges
+from keras_h5seq.readers.fallback import Fallback, element_of
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Source
-from keras_h5seq.rows import Array, Rows, as_rows, objects, round_up
+from keras_h5seq.rows import Array, Rows, objects, round_up
 
 # A collection's header: a mark, a version and its size. An object's: its number and its size.
 _COLLECTION = struct.Struct("<4sB3xQ")
 _OBJECT = struct.Struct("<H6xQ")
 _OBJECT_ALIGNMENT = 8
 _SMALLEST_COLLECTION = 4096
-
-
-def element_of(dtype: np.dtype[Any]) -> np.dtype[Any] | None:
-    """The dtype of each row of a variable-length dataset; None for text, and for any other."""
-    element = h5py.check_vlen_dtype(dtype)
-    is_text = element is str or element is bytes  # not `in`: float64 equals None, for one
-    if element is None or is_text:
-        return None
-    native: np.dtype[Any] = np.dtype(element).newbyteorder("=")
-    return native
+# h5py reads neighbouring strings six times as fast as Python, once it has opened the file.
+_FEWEST_STRINGS_FOR_H5PY = 512
 
 
 def descriptors_of(dataset: Dataset) -> Dataset | None:
@@ -67,7 +60,9 @@ class _Collection(NamedTuple):
 class Vlen(Source):
     """The rows of a variable-length dataset, given a source of its descriptors."""
 
-    def __init__(self, dataset: Dataset, descriptors: Source) -> None:
+    def __init__(self, dataset: Dataset, descriptors: Source, axis: int) -> None:
+        self._dataset = dataset
+        self._axis = axis
         self._file = dataset.file
         self._descriptors = descriptors
         self.files = (dataset.file,)
@@ -82,6 +77,12 @@ class Vlen(Source):
         self._base = dataset.base or 0
         self._collections: dict[int, _Collection] = {}  # by address
         self._detector = ColdReadDetector()
+
+    def read(self, selection: Selection) -> Array:
+        is_long = selection.is_one_span and len(selection) >= _FEWEST_STRINGS_FOR_H5PY
+        if is_long and self._stored is None and not self._file.is_remote:
+            return Fallback(self._dataset, self._axis).read(selection)
+        return super().read(selection)
 
     def read_rows(self, rows: Rows) -> Array:
         descriptors = self._descriptors[rows].ravel()
@@ -105,15 +106,15 @@ class Vlen(Source):
     def shapes(self) -> Rows:
         if not self.is_ragged:
             return super().shapes()
-        blocks = map(as_rows, self._descriptors.blocks())
+        blocks = self._descriptors.blocks()
         lengths = [self._descriptors[rows]["length"] for rows in blocks]
         return np.concatenate(lengths, dtype=np.int64)[:, None]
 
     def ranges(self, selection: Selection | None = None) -> Ranges:
-        blocks: Iterable[Rows]
+        blocks: Iterable[range | Rows]
         if selection is None:
             yield from self._descriptors.ranges(None)
-            blocks = map(as_rows, self._descriptors.blocks())
+            blocks = self._descriptors.blocks()
         else:
             yield from self._descriptors.ranges(selection.limited(0))
             blocks = [selection.rows]

@@ -11,6 +11,7 @@ import numpy as np
 
 from keras_h5seq import arguments, machine, notify
 from keras_h5seq.array import reductions, stats
+from keras_h5seq.array.indexing import rows_at_once
 from keras_h5seq.array.lazy import Lazy, Padding
 from keras_h5seq.array.stats import Axes, Partial, Stats, Summary
 from keras_h5seq.order.row_order import RowOrder
@@ -223,10 +224,7 @@ def _rows_in_a_block(source: LoaderSource) -> int:
     if source.is_ragged:
         largest = int(source.shapes().prod(axis=1).max()) * source.value_dtype.itemsize
         return max(1, stats.PASS_BYTES // max(8, largest))
-    # The first block of one of several files may be short.
-    return max(
-        len(next(source.blocks(stats.PASS_BYTES))), stats.PASS_BYTES // max(8, source.working_bytes)
-    )
+    return rows_at_once(source)
 
 
 def _blocks(row_order: RowOrder, size: int) -> Iterator[Rows]:

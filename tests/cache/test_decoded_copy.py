@@ -8,7 +8,6 @@ import types
 from concurrent.futures import ThreadPoolExecutor
 
 import filelock
-import h5py
 import numpy as np
 import psutil
 import pytest
@@ -68,13 +67,21 @@ def test_no_copy_for_cheap_layouts_or_one_pass_in_order(tmp_path, path, temp_fol
     assert not list(temp_folder.iterdir())
 
 
-def test_a_large_copy_waits_until_it_pays(tmp_path, temp_folder):
-    with h5py.File(tmp_path / "a.h5", "w") as file:  # 80 MiB, in chunks of 1 MiB
-        file.create_dataset("x", (80 * 1024, 1024), "u1", chunks=(1024, 1024), compression=1)[0] = 1
-    with H5Array(tmp_path / "a.h5") as array:
-        array[7]
+def test_a_glance_decodes_only_its_chunks_and_makes_no_copy(path, temp_folder, counts):
+    with H5Array(path) as array:
+        assert_same(array[[3, 250]], VALUES[[3, 250]])
+        assert counts().chunks_decoded == 8
+        assert_same(np.asarray(array[:, 9]), VALUES[:, 9])
+        assert counts().chunks_decoded == 4
         assert not list(temp_folder.iterdir())
-        array[::20_000]
+
+
+def test_a_copy_is_made_once_glances_have_taken_as_long(path, temp_folder):
+    with H5Array(path) as array:
+        for row in range(3):
+            assert_same(array[row], VALUES[row])
+        assert not list(temp_folder.iterdir())
+        assert_same(array[3], VALUES[3])
         assert len(list(temp_folder.iterdir())) == 1
 
 
@@ -143,11 +150,11 @@ def test_a_disk_that_fills_up_midway(tmp_path, path, temp_folder):
         resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
         with warnings.catch_warnings(record=True) as said:
             array = H5Array("data.h5")
-            print(array[[399, 0, 200]][:, 0].tolist(), os.listdir(tempfile.gettempdir()))
+            print(array[[399, 0, 200, 100]][:, 0].tolist(), os.listdir(tempfile.gettempdir()))
         print(said[0].message)
     """
     output = run_python(tmp_path, code)
-    assert output.startswith("[12768.0, 0.0, 6400.0] []")
+    assert output.startswith("[12768.0, 0.0, 6400.0, 3200.0] []")
     assert f"writing in {temp_folder} failed" in output
 
 
@@ -204,7 +211,7 @@ STALLED = """
 
     array = H5Array("data.h5", cache=sys.argv[1])
     print("ready", flush=True)
-    print(array[[399, 0, 200]][:, 0].tolist())
+    print(array[[399, 0, 200, 100]][:, 0].tolist())
 """
 
 
@@ -227,7 +234,7 @@ def test_two_jobs_at_once_decode_once(tmp_path, path):
     second = start_python(tmp_path, STALLED, "kept")
     assert second.stdout.readline().strip() == "ready"
     first.stdin.write("\n")
-    assert finish(first) == finish(second) == "[12768.0, 0.0, 6400.0]\n"
+    assert finish(first) == finish(second) == "[12768.0, 0.0, 6400.0, 3200.0]\n"
     assert len(copies_in(tmp_path / "kept")) == 1
 
 
@@ -238,7 +245,7 @@ def test_a_living_jobs_copy_is_not_swept(tmp_path, path, temp_folder):
         array[ROWS]
     assert [each.suffix for each in copies_in(temp_folder)].count("") == 1
     job.stdin.write("\n")
-    assert finish(job) == "[12768.0, 0.0, 6400.0]\n"
+    assert finish(job) == "[12768.0, 0.0, 6400.0, 3200.0]\n"
     assert not list(temp_folder.iterdir())
 
 

@@ -17,7 +17,7 @@ from keras_h5seq.names import as_text, listing
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import SourceReads
-from keras_h5seq.rows import Array, Rows, as_rows
+from keras_h5seq.rows import Array, Rows
 
 _SAMPLES_AT_ONCE = 256
 
@@ -171,7 +171,7 @@ def _read_all(base: Lazy, numbering: _Numbering) -> Array:
     codes = np.empty(base.shape, np.int32)
     with notify.progress("Reading labels", base.shape[0]) as advance:
         for block in base.blocks():
-            labels = base[as_rows(block)]
+            labels = base[block]
             codes[block.start : block.stop] = numbering(labels, base.locate, block)
             advance(len(block))
     return codes

@@ -20,7 +20,7 @@ from keras_h5seq.properties import cached_property
 from keras_h5seq.readers.composed import ArraySource
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import SourceReads, owned
-from keras_h5seq.rows import Array, Rows, as_rows, objects
+from keras_h5seq.rows import Array, Rows, objects
 
 NO_DEFAULT: Any = ...
 
@@ -100,7 +100,7 @@ def looked_up(base: Lazy, values: Any, keys: Any, default: Any) -> Lazy:
     if isinstance(base, PerDataset):
         places = index.places_of(base.values.ravel())[base.positions_of(np.arange(base.shape[0]))]
     else:
-        blocks = (base[as_rows(block)].ravel() for block in base.blocks())
+        blocks = (base[block].ravel() for block in base.blocks())
         places = np.concatenate(list(map(index.places_of, blocks)))
     absent_rows = np.flatnonzero(places == ABSENT)
     if default is NO_DEFAULT and len(absent_rows):

@@ -82,6 +82,9 @@ class Sliced(RowWise):
             if not isinstance(item, int):
                 self._axes.append(axis)
         self._boxed_axes = self._axes_worth_boxing()
+        lengths = enumerate(zip(self._picks, base.shape[1:], strict=True), 1)
+        cut_axes = [count for count, (picks, length) in lengths if _span(picks) < length]
+        self._axes_to_last_cut = max(cut_axes, default=0) if self.row_bytes else 0
 
     @cached_property
     def working_bytes(self) -> int:
@@ -143,7 +146,9 @@ class Sliced(RowWise):
             for own, axis in enumerate(self._axes[: len(selection.size)])
             if axis is not None
         }
-        rank = max(self._boxed_axes, 1 + max(cut, default=-1))
+        # A box costs time for each item. A long span is only one, so it is worth cutting in full.
+        boxed_axes = self._axes_to_last_cut if selection.is_one_span else self._boxed_axes
+        rank = max(boxed_axes, 1 + max(cut, default=-1))
         if not rank:
             return selection.limited(0)
         corners = np.empty((len(selection.starts), rank), np.int64)
