@@ -13,6 +13,7 @@ from keras_h5seq.array.h5array import H5Array, lazy_of
 from keras_h5seq.names import encoded
 from keras_h5seq.rows import BLOCK_BYTES, Array, objects
 from keras_h5seq.write import missing, output, ragged
+from keras_h5seq.write.rows import write_rows
 
 _MOST_RAGGED_ROWS_AT_ONCE = 1024
 
@@ -122,7 +123,7 @@ def store(dataset: h5py.Dataset, start: int, block: Array) -> None:
         if element:
             texts = block.astype(object).flat
             block = objects(map(_as_bytes, texts)).reshape(block.shape)
-        dataset[start : start + len(block)] = block
+        write_rows(dataset, start, block)
     elif block.ndim == 1:
         ragged.store(dataset, start, block)
     else:  # a table of variable-length rows

@@ -28,6 +28,7 @@ from keras_h5seq.sequence.next_epoch import finish_scoring
 from keras_h5seq.sequence.parts import open_beside
 from keras_h5seq.write import output
 from keras_h5seq.write.arrays import write_array
+from keras_h5seq.write.rows import write_rows
 
 
 def predict_to_h5(
@@ -85,7 +86,7 @@ def predict_to_h5(
                 if core_of(view).sources.has_ragged:  # whose samples `preprocess` may have joined
                     rows = range(start, min(start + row_order.batch_size, count))
                 for key, values in _by_key(results).items():
-                    _write_rows(file, key, _storable(values), rows, count, filters)
+                    _write_output(file, key, _storable(values), rows, count, filters)
                 start = rows.stop
                 check()
                 advance(len(rows))
@@ -126,7 +127,7 @@ def _by_key(results: Any) -> dict[str, Any]:
     return outputs
 
 
-def _write_rows(
+def _write_output(
     file: h5py.File, key: str, values: Array, rows: range, count: int, filters: dict[str, Any]
 ) -> None:
     """Write one batch of an output. The first batch creates its dataset, with `count` rows."""
@@ -141,7 +142,7 @@ def _write_rows(
             f"{len(rows)} of them it gave {key!r} of shape {values.shape}, after rows "
             f"of {dataset.shape[1:]}. Pad all batches alike."
         )
-    dataset[rows.start : rows.stop] = values
+    write_rows(dataset, rows.start, values)
 
 
 def _storable(values: Any) -> Array:

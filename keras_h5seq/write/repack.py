@@ -24,6 +24,7 @@ from keras_h5seq.readers.resolved_vds import needs_resolving, open_resolved
 from keras_h5seq.rows import Array, Box, size_of
 from keras_h5seq.write import output, scales
 from keras_h5seq.write.repack_plan import InputFile, Output, RepackSelection, plan_outputs
+from keras_h5seq.write.rows import write_rows
 
 _BOX_BYTES = 64 * 2**20
 # The size of a variable-length row is unknown, so few are copied at a time.
@@ -182,6 +183,8 @@ def _write(target: h5py.Dataset, box: Box, values: Array, is_pandas: bool) -> No
         target.write_direct(np.asarray(values, target.dtype, "C"), dest_sel=box or None)
     elif is_pandas and box:
         _write_unconverted(target, box, values)
+    elif box and values.shape[1:] == target.shape[1:]:
+        write_rows(target, box[0].start, values.astype(target.dtype.base, copy=False))
     else:
         target[box or ...] = values.astype(target.dtype.base, copy=False)
 

@@ -21,6 +21,7 @@ _SPARE = "#being rewritten#"
 # The most rows that are gathered before a write, if they are ragged, and if they are objects.
 _RAGGED_ROWS_AT_ONCE = 1024
 _OBJECTS_AT_ONCE = 64
+_NUMBERS = (np.ndarray, np.generic, int, float)
 
 
 def write_samples(
@@ -33,7 +34,7 @@ def write_samples(
     columns: dict[str, _Column] = {}
     with notify.progress("Writing samples", operator.length_hint(samples) or None) as advance:
         for number, sample in enumerate(samples):
-            if not isinstance(sample, Mapping):
+            if not isinstance(sample, (dict, Mapping)):  # the first is far quicker to tell
                 raise TypeError(
                     f"Each sample must be a dict such as {{'x': ..., 'y': ...}}, but sample "
                     f"{number:,} for {path} is a {type(sample).__name__}."
@@ -47,7 +48,8 @@ def write_samples(
                     f"{list(columns)}. Give all samples the same keys."
                 )
             for name, column in columns.items():
-                column.add(sample[name], f"Sample {number:,} for {path}")
+                if not column.add_if_like_first(sample[name]):
+                    column.add(sample[name], f"Sample {number:,} for {path}")
             advance(1)
     for column in columns.values():
         column.flush()
@@ -88,6 +90,16 @@ class _Column:
         self._held_rows: list[Array] = []
         self._held_bytes = 0
 
+    def add_if_like_first(self, value: Any) -> bool:
+        """Take numbers of the first sample's shape and type, which need no closer look."""
+        if self._dtype.kind not in "biufc" or not isinstance(value, _NUMBERS):
+            return False
+        row = np.array(value)
+        is_alike = row.shape == self._shape and row.dtype == self._dtype
+        if is_alike:
+            self._hold(row)
+        return is_alike
+
     def add(self, value: Any, where: str) -> None:
         """Take one sample's value. `where` names the sample in messages."""
         self._require_no_missing_text(value, where)
@@ -115,10 +127,7 @@ class _Column:
             )
         if row.shape != self._shape:
             self._become_ragged()
-        self._held_rows.append(row.astype(self._dtype))  # a copy: generators often reuse arrays
-        self._held_bytes += row.nbytes
-        if self._is_full():
-            self.flush()
+        self._hold(row.astype(self._dtype))
 
     def flush(self) -> None:
         """Write the rows that have been gathered."""
@@ -129,7 +138,20 @@ class _Column:
             self._dataset = self._create()
         self._held_rows = []
         self._held_bytes = 0
-        self._append(self._dataset, objects(rows) if self._is_ragged else np.stack(rows))
+        if self._is_ragged:
+            block = objects(rows)
+        elif self._dtype.hasobject:
+            block = np.stack(rows)
+        else:
+            block = np.array(rows)  # which is ten times as quick on small rows
+        self._append(self._dataset, block)
+
+    def _hold(self, row: Array) -> None:
+        """Gather a row. It must be a copy, since generators often reuse their arrays."""
+        self._held_rows.append(row)
+        self._held_bytes += row.nbytes
+        if self._is_full():
+            self.flush()
 
     def _require_no_missing_text(self, value: Any, where: str) -> None:
         if self._item_type in (str, bytes) and (found := missing.name_if_missing(value)):

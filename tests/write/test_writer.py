@@ -189,3 +189,13 @@ def test_a_missing_text_is_named(tmp_path, texts, form):
         write_h5(tmp_path / "a.h5", data)
     assert "'caption'" in str(raised.value)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("dtype", ["?", "u1", ">i2", "f2", "f4", ">f8", "c8", "S3"])
+def test_h5py_reads_what_was_compressed_on_threads(tmp_path, dtype):
+    noise = np.random.default_rng(0).integers(256, size=(700, 30, 20))
+    values = noise.astype(dtype).transpose(0, 2, 1)
+    path = write_h5(tmp_path / "a.h5", {"x": values}, compression="gzip")
+    with h5py.File(path) as file:
+        assert (file["x"].compression, file["x"].dtype) == ("gzip", values.dtype)
+        np.testing.assert_array_equal(file["x"][:], values)
