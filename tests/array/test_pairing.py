@@ -154,3 +154,11 @@ def test_other_pairings_by_two_lists_are_the_users_own(lists):
         (H5Array(images, "x"), H5Array(labels).take([2, 1, 0]), [10, 2, 1]),
     ]:
         assert H5Sequence(x=x, y=y).targets().tolist() == expected
+
+
+@pytest.mark.parametrize("place", [0, 7, 40])
+def test_one_of_many_inputs_that_is_out_of_line_is_refused(place):
+    inputs = [H5Array("img_*") for _ in range(40)]
+    inputs.insert(place, H5Array(["lab_2.h5", "lab_1.h5", "lab_3.h5"]))
+    with pytest.raises(ValueError, match="would be paired with"):
+        H5Sequence(x=inputs)

@@ -1,5 +1,6 @@
 """Each file is scanned once, by any core, and a kept manifest never outlives the truth."""
 
+import gc
 import time
 
 import h5py
@@ -102,3 +103,17 @@ def test_every_reader_reads_the_file_behind_a_link(tmp_path, options):
         file["decoy"] = -numbered(900, 4)
         file["x"] = h5py.ExternalLink("real.h5", "x")
     assert_same(H5Array(tmp_path / "link.h5", "x")[[8, 0]], numbered(9, 4)[[8, 0]])
+
+
+@pytest.mark.parametrize("switch", [gc.enable, gc.disable])
+def test_opening_leaves_the_garbage_collector_as_it_was(tmp_path, switch):
+    path = write(tmp_path / "a.h5", x=[1])
+    switch()
+    was_enabled = gc.isenabled()
+    try:
+        H5Array(path, "x")
+        with pytest.raises(KeyError):
+            H5Array(path, "absent")
+        assert gc.isenabled() == was_enabled
+    finally:
+        gc.enable()

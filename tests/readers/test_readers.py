@@ -331,3 +331,26 @@ def test_wide_rows_of_a_very_large_file(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("x", (2**15, 2, 2**24), "u1", fill_time="never")[-1, 0, -3:] = [1, 2, 3]
     assert H5Array(tmp_path / "a.h5", select=0)[-1][-3:].tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("options", [{}, {"chunks": (100, 50)}])
+def test_long_runs_of_strings_are_h5pys_and_leave_the_file_closed(tmp_path, options, axis):
+    texts = np.char.add("é", np.arange(600 * 520).astype(str)).astype(object).reshape(600, 520)
+    path = write(tmp_path / "a.h5", {"dtype": h5py.string_dtype(), **options}, x=texts)
+    with h5py.File(path) as file:
+        expected = np.moveaxis(file["x"][:], axis, 0)
+    array = H5Array(path, axis=axis)
+    assert array[3:, 7].tolist() == expected[3:, 7].tolist()
+    assert array[:].tolist() == expected.tolist()
+    h5py.File(path, "r+").close()
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"chunks": (700, 3)}, {"chunks": (700, 8)}, {"compression": "gzip"}]
+)
+def test_long_reads_in_many_pieces(tmp_path, options):
+    values = numbered(200_000, 8)
+    array = H5Array(write(tmp_path / "a.h5", options, x=values))
+    for index in [np.s_[:], np.s_[777:-5], np.s_[:, 3], np.s_[9:, 2:7:2], np.s_[::-3]]:
+        assert_same(np.asarray(array[index]), values[index])

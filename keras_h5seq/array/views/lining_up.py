@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -13,14 +13,13 @@ from keras_h5seq.array.views.patches import Patches
 from keras_h5seq.opening.pairing import require_paired, require_same_files_left_out
 from keras_h5seq.rows import Array, Rows
 
+_ARRAYS_COMPARED = 4
+
 
 def require_lined_up(named: Sequence[tuple[str, Lazy | Array]]) -> None:
     """Raise unless the arrays, lazy or in memory, line up. Each comes with its name in messages."""
     lazies = [(name, array) for name, array in named if isinstance(array, Lazy)]
-    pairs = [
-        ((name, other_name), one, other)
-        for (name, one), (other_name, other) in itertools.combinations(lazies, 2)
-    ]
+    pairs = list(_pairs([(name, lazy) for name, lazy in lazies if _may_be_out_of_line(lazy)]))
     for names, one, other in pairs:
         for patches, other_patches in itertools.product(_own_patches(one), _own_patches(other)):
             _require_same_patches(names, patches, other_patches)
@@ -30,6 +29,22 @@ def require_lined_up(named: Sequence[tuple[str, Lazy | Array]]) -> None:
     for names, one, other in pairs:
         if one.catalog and other.catalog and one.catalog is not other.catalog:
             require_paired(names, one.catalog, other.catalog)
+
+
+def _may_be_out_of_line(array: Lazy) -> bool:
+    """Whether more than its length can be wrong, as it cannot for the rows of one dataset."""
+    catalog = array.catalog
+    has_parts = catalog and (len(catalog.keys) > 1 or len(catalog.files) > 1 or catalog.left_out)
+    return bool(has_parts or _own_patches(array))
+
+
+def _pairs(named: list[tuple[str, Lazy]]) -> Iterator[tuple[tuple[str, str], Lazy, Lazy]]:
+    """Each array with the first few and the few before it. All pairs would grow with the square."""
+    for number, (name, array) in enumerate(named):
+        first_neighbour = max(_ARRAYS_COMPARED, number - _ARRAYS_COMPARED)
+        others = named[: min(number, _ARRAYS_COMPARED)] + named[first_neighbour:number]
+        for other_name, other in others:
+            yield (other_name, name), other, array
 
 
 def _require_same_length(named: Sequence[tuple[str, Lazy | Array]], has_pieces: bool) -> None:
