@@ -59,10 +59,8 @@ def reduce(function: Any, array: Lazy, axes: Axes, options: dict[str, Any]) -> A
     if options.keys() - _OPTIONS or array.dtype.kind not in kinds or not array.row_bytes:
         return None
     with quietly():
-        like_result = np.asarray(
-            function(np.zeros((1,) * len(array.shape), array.dtype), **options)
-        )
-    dtype = like_result.dtype
+        like_result = function(np.zeros((1,) * len(array.shape), array.dtype), **options)
+    dtype = np.asarray(like_result).dtype
     is_exact = name in _SUMS and dtype.kind in "biu" and array.dtype.kind in "biu"
     if options.get("dtype") is not None and not (is_exact or dtype.kind in "fc"):
         return None
@@ -81,6 +79,8 @@ def reduce(function: Any, array: Lazy, axes: Axes, options: dict[str, Any]) -> A
 
     partial = stats.combine(reduction, _each_block(of_block, array))
     result = np.asarray(_finish(name, partial, options.get("ddof", 0))).astype(dtype)
+    if type(like_result) is int:  # as from `count_nonzero`, before NumPy 2.3
+        return int(result)
     return np.expand_dims(result, axes) if options.get("keepdims") else result[()]
 
 
