@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike, NDArray
+from numpy.typing import ArrayLike, NDArray
 
 Array = NDArray[Any]
 Rows = NDArray[np.int64]
@@ -19,8 +18,6 @@ Box = tuple[slice, ...]
 BLOCK_BYTES = 16 * 2**20
 
 _MOST_CELLS_FOR_A_RUN = 4
-# TensorFlow copies any array whose address is not a multiple of this.
-_ALIGNMENT = 64
 
 
 def ceil_div(dividend: Any, divisor: Any) -> Any:
@@ -31,18 +28,6 @@ def ceil_div(dividend: Any, divisor: Any) -> Any:
 def round_up(number: int, step: int) -> int:
     """The least multiple of `step` that is not below `number`."""
     return (number + step - 1) // step * step
-
-
-def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-    """As `np.empty`, but at an address where TensorFlow takes the array without copying it.
-
-    TensorFlow holds the GIL as it copies, which stops the model. Without that copy, `fit` of a
-    small model on batches of 625 KiB took a fifth less time.
-    """
-    nbytes = math.prod(shape) * np.dtype(dtype).itemsize
-    padded = np.empty(nbytes + _ALIGNMENT, np.uint8)
-    address = padded.ctypes.data
-    return np.ndarray(shape, dtype, padded, round_up(address, _ALIGNMENT) - address)
 
 
 def as_rows(rows: range | Rows) -> Rows:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from keras_h5seq import buffers
 from keras_h5seq.array.regions import Regions
 from keras_h5seq.cache.config import CacheConfig
 from keras_h5seq.io.file import File
@@ -125,6 +126,12 @@ class Lazy(Source):
         """As `Source.read`. A view passes the context of a loader's batch on to its inputs."""
         values = self.read_rows(selection.rows, context)
         return selection.crop(values, is_ragged=self.is_ragged)
+
+    def read_as(
+        self, floats: np.dtype[Any], selection: Selection, context: BatchContext | None
+    ) -> Array:
+        """`read(...).astype(floats)`, for a dense array of another type of floats."""
+        return buffers.converted(self.read(selection, context), floats)
 
     def read_rows(self, rows: Rows, context: BatchContext | None = None) -> Array:
         raise NotImplementedError

@@ -12,6 +12,7 @@ from keras_h5seq.cache.copies import LEAST_SHARE, CachedSource, StoreSize
 from keras_h5seq.io.block_store import BlockStore
 from keras_h5seq.io.cache_paths import NoRoomError
 from keras_h5seq.io.range_reader import Ranges
+from keras_h5seq.io.ranges import take_rows
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.rows import Array, Rows, is_run
 
@@ -84,7 +85,7 @@ class RowCache(CachedSource):
             lacking = np.unique(lacking)
             if not self._keep(store, lacking, np.ascontiguousarray(read(lacking))):
                 return read(rows)
-        raw = store.data.reshape(store.count, -1).take(rows, 0)
+        raw = take_rows(store.data.reshape(store.count, -1), rows)
         return np.ndarray((len(rows), *self.shape[1:]), self.dtype, raw)
 
     def _keep(self, store: BlockStore, rows: Rows, values: Array) -> bool:

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from keras_h5seq.rows import Array, Rows, aligned_empty
+from keras_h5seq import buffers
+from keras_h5seq.rows import Array, Rows
 
 # The offset of a range's first byte, and of the byte after its last.
 ByteSpan = tuple[int, int]
@@ -20,6 +21,8 @@ _SHORTEST_TOUCHED = 1024
 _MOST_TOUCHED = 1536
 # Where rows can be copied a slice at a time, slices of 256 to 512 rows were the quickest.
 _ROWS_IN_A_SLICE = 384
+# New memory of this size still comes from the heap, and not from the system.
+_SLICE_BYTES = buffers.SMALLEST_REUSED - 1024
 
 
 def merged(starts: Rows, stops: Rows, gap: int) -> tuple[Rows, Rows]:
@@ -48,27 +51,40 @@ def sliced(buffer: memoryview, starts: Rows, sizes: Rows | int) -> Iterator[memo
 
 def gather(buffer: Any, offsets: Rows, size: int) -> Array:
     """The `size` bytes at each offset, end to end, in a new array."""
-    # NumPy cannot describe so large an item, and would hold the GIL as it copies a single one.
-    if size > _LARGEST_ITEM or size * len(buffer) >= 2**63 or offsets.size == 1:
-        return np.concatenate([np.frombuffer(buffer, np.uint8, size, at) for at in offsets.flat])
+    offsets = offsets.ravel()
+    is_reused = buffers.is_reused(len(offsets) * size)
+    # NumPy cannot describe a huge item, and would hold the GIL as it copies a single one.
+    is_huge = size > _LARGEST_ITEM or size * len(buffer) >= 2**63
+    if is_huge or len(offsets) == 1 or (is_reused and size >= _SLICE_BYTES // 2):
+        ranges = [np.frombuffer(buffer, np.uint8, size, offset) for offset in offsets.tolist()]
+        return np.concatenate(ranges, out=buffers.empty((len(offsets) * size,), np.uint8))
     if size >= _SHORTEST_TOUCHED:
-        _touch(np.frombuffer(buffer, np.uint8), offsets.ravel()[:_MOST_TOUCHED])
+        _touch(np.frombuffer(buffer, np.uint8), offsets[:_MOST_TOUCHED])
     # One overlapping item starts at every byte, so indexing is one memcpy per offset.
     items: Array = np.ndarray((len(buffer) - size + 1,), item_of(size), buffer, 0, (1,))
-    return items[offsets.ravel()]
+    if not is_reused:
+        return items[offsets]
+    # Indexing cannot fill an array that exists, so small slices pass through the processor's cache.
+    gathered = buffers.empty(offsets.shape, items.dtype)
+    step = _SLICE_BYTES // size
+    for start in range(0, len(offsets), step):
+        gathered[start : start + step] = items[offsets[start : start + step]]
+    return gathered
 
 
 def take_rows(table: Array, rows: Rows) -> Array:
-    """`table[rows]`, for a C-contiguous table of bytes."""
+    """`table[rows]`, for a C-contiguous table of bytes, and rows that are in range."""
     row_bytes = table.shape[1]
-    if row_bytes < _SHORTEST_TOUCHED:
+    if row_bytes < _SHORTEST_TOUCHED and not buffers.is_reused(len(rows) * row_bytes):
         return table.take(rows, 0)
+    taken = buffers.empty((len(rows), row_bytes), np.uint8)
+    # In its default mode, `take` would copy `out` twice.
+    if row_bytes < _SHORTEST_TOUCHED:
+        return table.take(rows, 0, out=taken, mode="wrap")
     first_bytes = table[:, 0]
-    taken = aligned_empty((len(rows), row_bytes), np.uint8)
     for start in range(0, len(rows), _ROWS_IN_A_SLICE):
         part = slice(start, start + _ROWS_IN_A_SLICE)
         _touch(first_bytes, rows[part])
-        # `_touch` has checked the bounds. In its default mode, `take` would copy `out` twice.
         table.take(rows[part], 0, out=taken[part], mode="wrap")
     return taken
 

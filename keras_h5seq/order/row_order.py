@@ -157,19 +157,19 @@ class RowOrder:
 
     def rows(self, epoch: int, index: int) -> Rows:
         """The rows of batch `index`, which is in `range(len(self))`. They must not be changed."""
-        if self._is_plain_shuffle:
+        if self._is_plain:
             start = index * self.batch_size
-            return self._shuffled_rows(epoch, start, start + self.batch_size)
+            return self._plain_rows(epoch, start, start + self.batch_size)
         if self.buckets and self.draw is None:
             return take(self.members, self._positions_in_bucket(self.buckets, epoch, index))
         return take(self.members, self._positions(epoch, index))
 
     def rows_of_batches(self, epoch: int, indices: range) -> list[Rows]:
-        """`rows` for several batches. In a plain shuffle, they are cut from one slice."""
-        if not (self._is_plain_shuffle and indices.step == 1):
+        """`rows` for several batches. In a plain order, they are cut from one slice."""
+        if not (self._is_plain and indices.step == 1):
             return [self.rows(epoch, index) for index in indices]
         size = self.batch_size
-        rows = self._shuffled_rows(epoch, indices.start * size, indices.stop * size)
+        rows = self._plain_rows(epoch, indices.start * size, indices.stop * size)
         return [rows[start : start + size] for start in range(0, len(rows), size)]
 
     @property
@@ -243,9 +243,9 @@ class RowOrder:
         return self.num_samples > 0 and len(self) > 0
 
     @cached_property
-    def _is_plain_shuffle(self) -> bool:
-        """Whether each batch is just a slice of the epoch's permutation, as is usual."""
-        return self.shuffle and not (
+    def _is_plain(self) -> bool:
+        """Whether each batch is just a slice of the members or of their shuffle, as is usual."""
+        return not (
             self.steps or self.shards or self.draw or self.mix or self.bucketing or self.recut
         )
 
@@ -323,10 +323,12 @@ class RowOrder:
     def _batches_since(self, recut: Recut, epoch: int, index: int) -> int:
         return self._batch_number(epoch, index) - self._batch_number(recut.epoch, recut.batch)
 
-    def _shuffled_rows(self, epoch: int, start: int, stop: int) -> Rows:
-        """A slice of the order of a plain shuffle."""
-        order = self.permutations.permutation(self.num_samples, self.block_size, self.seed, epoch)
-        return take(self.members, order(slice(start, min(stop, self.num_samples))))
+    def _plain_rows(self, epoch: int, start: int, stop: int) -> Rows:
+        """A slice of a plain order."""
+        stop = min(stop, self.num_samples)
+        if not self.shuffle:
+            return take(self.members, np.arange(start, stop, dtype=np.int64))
+        return take(self.members, self._shuffled(epoch, slice(start, stop)))
 
     def _in_chain(self, positions: Rows) -> Rows:
         """The positions in `members` behind some positions in the endless chain of passes."""

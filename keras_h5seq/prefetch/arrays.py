@@ -34,13 +34,13 @@ class LoaderArrays:
         sources: The loader's lazy arrays, in the order in which a batch reads them.
         labels: The stored arrays beneath the sources, and what messages call each. A stored array
             has one input, its reader.
-        read: Gives some rows of each of the sources.
+        read: Gives some rows of each of the sources, with floats in a given type, if any.
         depends_on_batch: Whether a source must be read one batch at a time.
     """
 
     sources: Sequence[Source]
     labels: dict[Source, str]
-    read: Callable[[Rows, BatchContext], list[Array]]
+    read: Callable[[Rows, BatchContext, str | None], list[Array]]
     depends_on_batch: bool
     warn_of_refetching: WarnOnce = dataclasses.field(default_factory=WarnOnce)
 

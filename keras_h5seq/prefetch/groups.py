@@ -1,23 +1,27 @@
-"""Reading several small batches at once, so that they share the fixed costs of a read.
+"""Reading batches before the loop takes them: small ones several at once, slow ones on a thread.
 
-The largest of those is checking each file for changes. Every row is still read just after its
-file was checked; a change is only reported some batches later.
+The batches of a group share the fixed costs of a read, the largest of which is checking each file
+for changes. Every row is still read just after its file was checked; a change is only reported some
+batches later.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
+import time
 from typing import Any
 
 import numpy as np
 
-from keras_h5seq import machine
+from keras_h5seq import machine, waits
 from keras_h5seq.prefetch.arrays import LoaderArrays
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.prefetch.order import Grouping, ReadOrder
 from keras_h5seq.prefetch.prefetch import ENDLESS, ReadyBatch, RowPrefetch
 from keras_h5seq.prefetch.preload import Throttle
+from keras_h5seq.prefetch.threads import BackgroundThreads
 
 # Smaller groups spend longer in Python, but stay in the processor's cache. With half of this, rows
 # of 3 KB came a sixth slower on one machine, and a tenth quicker on another.
@@ -29,6 +33,16 @@ _MANY_FILES = 512
 _GROWTH_FOR_MANY_FILES = 4
 # A group is the unit of the shuffle window, which must hold many.
 _LEAST_GROUPS_IN_BUDGET = 64
+# Handing a read to a thread takes about 0.2 ms. It pays if the read takes this long, and if the
+# loop spends this part of that time elsewhere.
+_LEAST_SECONDS_FOR_A_THREAD = 0.001
+_LEAST_SHARE_ELSEWHERE = 1 / 4
+
+
+def can_read_early(arrays: LoaderArrays) -> bool:
+    """Whether a batch is sure to be the same if it is read sooner, or along with others."""
+    is_being_written = any(file.writer for stored in arrays.labels for file in stored.files)
+    return not is_being_written and not arrays.depends_on_batch
 
 
 def group_size(arrays: LoaderArrays, order: ReadOrder, number: int, *, has_workers: bool) -> int:
@@ -38,8 +52,7 @@ def group_size(arrays: LoaderArrays, order: ReadOrder, number: int, *, has_worke
     requests = arrays.requests_for(rows)
     readers = [stored.inputs[0] for stored in requests]
     has_unknown_size = any(source.dtype.hasobject for source in [*arrays.sources, *readers])
-    is_being_written = any(file.writer for file in files)
-    if has_unknown_size or is_being_written or arrays.depends_on_batch:
+    if has_unknown_size:
         return 1
     needs_decoding = any(reader.cost or reader.is_encoded for reader in readers)
     if has_workers and (needs_decoding or arrays.copies_of_views):
@@ -59,15 +72,23 @@ def group_size(arrays: LoaderArrays, order: ReadOrder, number: int, *, has_worke
 
 
 class BatchGroups:
-    """A `Prefetch` that reads a group of batches when the loop comes to it, in the loop's thread.
+    """A `Prefetch` that reads a group of batches at a time. A group may be a single batch.
+
+    Where that pays, a thread reads the next group while the loop works through the present one.
 
     Args:
         rows: Brings the rows near for the order in which each group is one batch.
         end: The batch before which the loop ends, as far as is known.
+        floatx: The type in which floats may come, if any.
     """
 
     def __init__(
-        self, grouping: Grouping, arrays: LoaderArrays, rows: RowPrefetch, end: int
+        self,
+        grouping: Grouping,
+        arrays: LoaderArrays,
+        rows: RowPrefetch,
+        end: int,
+        floatx: str | None,
     ) -> None:
         self.order = grouping.batches
         self._grouping = grouping
@@ -76,6 +97,12 @@ class BatchGroups:
         self._end = end
         self._ready: dict[int, ReadyBatch] = {}
         self._read_batches = range(0)
+        self._floatx = floatx
+        self._thread: BackgroundThreads | None = None
+        # The batches of the group that was read last, by their numbers, and how long it took.
+        self._latest_group: dict[int, ReadyBatch] = {}
+        self._read_seconds = 0.0
+        self._handed_over_at = -math.inf
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RowPrefetch, (self.order,)  # a worker process reads its batches one by one
@@ -111,15 +138,19 @@ class BatchGroups:
                     throttle.wait_to_read(len(self.order.rows_of(number)))
                 break
             self._drop_batches_before(number)
-            self._read_batches = range(number, self._read_group_from(unread))
+            self._read_batches = range(number, self._fetch_group_from(unread, depth))
         if self._rows.window:
             # A loop that was paced by whole groups would race through each, and then wait long.
             self._rows.window.advance(self._grouping.position_of(number))
         return ENDLESS
 
     def close(self) -> None:
+        if thread := self._thread:
+            thread.stop.set()
+            thread.join()
         self._rows.close()
         self._ready.clear()
+        self._latest_group = {}
         self._read_batches = range(0)
 
     def take_batch(self, number: int) -> ReadyBatch | None:
@@ -144,22 +175,55 @@ class BatchGroups:
         for passed in [ready for ready in list(self._ready) if ready < number]:
             self._ready.pop(passed, None)
 
-    def _read_group_from(self, number: int) -> int:
-        """Read the group that holds batch `number`. Returns the number of the batch after it."""
+    def _fetch_group_from(self, number: int, depth: int) -> int:
+        """Make ready the group that holds batch `number`. Returns the number of the batch after."""
+        seconds_elsewhere = time.perf_counter() - self._handed_over_at
+        self._wait_for_thread()
+        if number not in self._latest_group:
+            self._read_group_from(number)
+        self._ready.update(self._latest_group)
+        self._latest_group = {}
+        stop = self._grouping.batches_in(self._grouping.group_of(number)).stop
+        is_slow = self._read_seconds >= _LEAST_SECONDS_FOR_A_THREAD
+        has_time = seconds_elsewhere >= _LEAST_SHARE_ELSEWHERE * self._read_seconds
+        has_more = stop < min(self._end, self.order.end_of_epoch(number))
+        # Workers and the shuffle window read ahead themselves.
+        if is_slow and has_time and has_more and not depth and not self._rows.window:
+            self._thread = BackgroundThreads("read-ahead")
+            self._thread.start(functools.partial(self._read_group_from, stop))
+        self._handed_over_at = time.perf_counter()
+        return stop
+
+    def _wait_for_thread(self) -> None:
+        thread = self._thread
+        if thread is None:
+            return
+        wait = waits.Wait()
+        while thread.are_running:
+            thread.join()
+            wait.check()
+        self._thread = None
+        thread.raise_any_bug()
+
+    def _read_group_from(self, number: int) -> None:
+        """Read the group that holds batch `number` into `_latest_group`, from that batch on."""
         group = self._grouping.group_of(number)
         numbers = self._grouping.batches_in(group)
+        self._latest_group = {}
         self._rows.advance(group, 0)
+        began = time.perf_counter()
         context = self._rows.context_for(group)
         if not context.prefetched:  # what a window holds answers only the whole group
             numbers = range(number, numbers.stop)
         batch_rows = self.order.rows_of_batches(numbers)
         try:
-            values = self._arrays.read(np.concatenate(batch_rows), context)
+            values = self._arrays.read(np.concatenate(batch_rows), context, self._floatx)
         except (OSError, ValueError):
-            return numbers.stop  # these batches are read one by one, and the one at fault raises
+            self._read_seconds = 0
+            return  # these batches are read one by one, and the one at fault raises
         bounds = itertools.accumulate(map(len, batch_rows), initial=0)
         cuts = list(itertools.starmap(slice, itertools.pairwise(bounds)))
         columns = [map(array.__getitem__, cuts) for array in values]
         batches = zip(batch_rows, zip(*columns, strict=True), strict=True)
-        self._ready.update(zip(numbers, batches, strict=True))
-        return numbers.stop
+        self._latest_group = dict(zip(numbers, batches, strict=True))
+        self._read_seconds = time.perf_counter() - began

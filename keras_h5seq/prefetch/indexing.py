@@ -135,7 +135,7 @@ class IndexingLoop:
             self._arrays.prepare_copies(order)
         is_abandoned = functools.partial(_is_gone_or_idle, weakref.ref(self))
         schedule = Schedule(order, range(number, order.end_of_epoch(number)), 0, is_abandoned)
-        self._prefetch = prefetch_for(self._arrays, schedule, may_group=False)
+        self._prefetch = prefetch_for(self._arrays, schedule, None, may_group=False)
         self._prefetch.start()
 
 

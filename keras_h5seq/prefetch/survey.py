@@ -16,7 +16,7 @@ from keras_h5seq.io.mirrored import room_for_mirrors
 from keras_h5seq.io.range_reader import FileRanges
 from keras_h5seq.prefetch import budget, policy
 from keras_h5seq.prefetch.arrays import LoaderArrays
-from keras_h5seq.prefetch.groups import BatchGroups, group_size
+from keras_h5seq.prefetch.groups import BatchGroups, can_read_early, group_size
 from keras_h5seq.prefetch.order import Grouping, ReadOrder
 from keras_h5seq.prefetch.policy import ArrayChoice, Decision, Way, workload_of
 from keras_h5seq.prefetch.prefetch import Announcer, Prefetch, RowPrefetch
@@ -43,12 +43,18 @@ class ArraySurvey:
 
 
 def prefetch_for(
-    arrays: LoaderArrays, schedule: Schedule, *, may_group: bool, may_fork: bool = False
+    arrays: LoaderArrays,
+    schedule: Schedule,
+    floatx: str | None,
+    *,
+    may_group: bool,
+    may_fork: bool = False,
 ) -> Prefetch:
     """A prefetch that has not been started yet.
 
     Args:
-        may_group: Whether batches may be read several at a time.
+        floatx: The type in which the floats of such batches as it reads may come, if any.
+        may_group: Whether batches may be read several at a time, or ahead of the loop.
         may_fork: Whether worker processes may turn out to make the batches. They can be served
             from a window of single batches, but not from one of groups.
     """
@@ -56,7 +62,7 @@ def prefetch_for(
     if arrays.labels and not system.is_worker():
         may_group = may_group and schedule.order.is_predictable
         with contextlib.suppress(OSError):  # the batch that needs the data at fault reports it
-            prefetch = _build_prefetch(arrays, schedule, may_group, may_fork)
+            prefetch = _build_prefetch(arrays, schedule, floatx, may_group, may_fork)
     _open_prefetches[prefetch] = arrays
     return prefetch
 
@@ -71,19 +77,24 @@ def close_prefetches(arrays: LoaderArrays | None = None) -> None:
 
 
 def _build_prefetch(
-    arrays: LoaderArrays, schedule: Schedule, may_group: bool, may_fork: bool
+    arrays: LoaderArrays, schedule: Schedule, floatx: str | None, may_group: bool, may_fork: bool
 ) -> Prefetch:
     order = schedule.order
+    has_workers = schedule.depth > 0
+    may_group = may_group and can_read_early(arrays)
     size = 1
     if may_group:
-        size = group_size(arrays, order, schedule.batches.start, has_workers=schedule.depth > 0)
+        size = group_size(arrays, order, schedule.batches.start, has_workers=has_workers)
+    grouping = Grouping(order, size)
     if size > 1:
-        grouping = Grouping(order, size)
         survey = _survey(arrays, _schedule_of_groups(schedule, grouping))
         if not (may_fork and survey.decision.capacity):
             rows = _build_row_prefetch(arrays, survey, is_grouped=True)
-            return BatchGroups(grouping, arrays, rows, schedule.batches.stop)
-    return _build_row_prefetch(arrays, _survey(arrays, schedule), is_grouped=False)
+            return BatchGroups(grouping, arrays, rows, schedule.batches.stop, floatx)
+    rows = _build_row_prefetch(arrays, _survey(arrays, schedule), is_grouped=False)
+    if may_group and not has_workers and not rows.window:  # a thread may read single batches ahead
+        return BatchGroups(grouping, arrays, rows, schedule.batches.stop, floatx)
+    return rows
 
 
 def _is_on_a_server(stored: Source) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_h5seq import counters, system
+from keras_h5seq import buffers, counters, system
 from keras_h5seq.index.dataset import Dataset
 from keras_h5seq.io import page_cache
 from keras_h5seq.io.file import ByteSource
@@ -99,7 +99,7 @@ def _copy(plan: CopyPlan, reader: RangeReader) -> Array:
 
 def _copy_strided(plan: CopyPlan, buffer: memoryview, offsets: Rows, announce: bool) -> Array:
     """Copy the items out of a map with NumPy's strided loops."""
-    values = np.empty((len(offsets), *plan.shape), plan.dtype)
+    values = buffers.empty((len(offsets), *plan.shape), plan.dtype)
     at_once = _CPU_CACHE_BYTES // values[0].nbytes
     if at_once < _FEWEST_GATHERED:
         for item, offset in zip(values, offsets.tolist(), strict=True):
@@ -121,7 +121,7 @@ def _copy_strided(plan: CopyPlan, buffer: memoryview, offsets: Rows, announce: b
 def _decode(plan: ChunkPlan, reader: RangeReader) -> Array:
     dataset = plan.dataset
     assert dataset.index is not None
-    values = np.empty(plan.shape, dataset.dtype)
+    values = buffers.empty(plan.shape, dataset.dtype)
     for part in plan.unwritten:
         extra_axes = dataset.shape[dataset.rank :]
         fill = np.frombuffer(dataset.index.fill, values.dtype, math.prod(extra_axes))

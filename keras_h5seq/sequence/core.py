@@ -219,6 +219,14 @@ def has_hooks(loader: Loader) -> bool:
     return overrides(loader, "preprocess") or overrides(loader, "__getitem__")
 
 
+def floatx_on_reading(loader: Loader) -> str | None:
+    """The type to which floats may be cast as they are read; None if more is done to them."""
+    if overrides(loader, "preprocess") or loader._core.sources.has_computed_views:
+        return None
+    floatx: str = keras.config.floatx()
+    return floatx if floatx.startswith("float") else None  # bfloat16 is none of NumPy's own
+
+
 def validate_workers(count: Any, use_multiprocessing: Any, max_queue_size: Any) -> Workers:
     if not isinstance(count, str):
         count = arguments.integer("workers", count, minimum=0)

@@ -12,13 +12,22 @@ from typing import Any
 
 import keras
 
+from keras_h5seq import buffers
 from keras_h5seq.order.span import Span
 from keras_h5seq.prefetch.order import ReadOrder
 from keras_h5seq.prefetch.prefetch import ENDLESS, Prefetch, RowPrefetch
 from keras_h5seq.prefetch.survey import prefetch_for
 from keras_h5seq.prefetch.window import Schedule
 from keras_h5seq.sequence import batches
-from keras_h5seq.sequence.core import Loader, core_of, frozen_view, has_hooks, overrides, workers_of
+from keras_h5seq.sequence.core import (
+    Loader,
+    core_of,
+    floatx_on_reading,
+    frozen_view,
+    has_hooks,
+    overrides,
+    workers_of,
+)
 from keras_h5seq.sequence.sources import Sources, read_order_of
 from keras_h5seq.sequence.timings import Stopwatch
 from keras_h5seq.workers.ahead import ReadAhead
@@ -47,23 +56,37 @@ class Run:
         self._loops_left = loops
         self._is_abandoned = is_abandoned
         self._prefetch: Prefetch | None = None
-        self._workers: Workers | None = None
+        self._settings: tuple[ReadOrder, Workers, str | None] | None = None
+        self._pool: buffers.Pool | None = None
         self._lock = threading.RLock()
 
-    def next_loop(self, order: ReadOrder, first: int, workers: Workers) -> Prefetch | None:
+    def reuse_memory(self) -> None:
+        """Until the run is closed, have batches take the memory of those that were dropped."""
+        self._pool = buffers.shared_pool()
+
+    def next_loop(
+        self, order: ReadOrder, first: int, workers: Workers, floatx: str | None
+    ) -> Prefetch | None:
         """Count one more loop. Returns the prefetch of the loop before, if that can go on."""
         self._loops_left -= 1
         prefetch = self._prefetch
-        if prefetch is None or (prefetch.order, self._workers) != (order, workers):
+        if prefetch is None or self._settings != (order, workers, floatx):
             return None
         return prefetch if prefetch.leads_to(first) else None
 
     def hold_off(self, order: ReadOrder) -> Prefetch:
         """A prefetch that does nothing, for a loop that may be a mere glance."""
+        self._settings = None
         return self._replace_with(RowPrefetch(order))
 
     def new_prefetch(
-        self, order: ReadOrder, batches: range, workers: Workers, *, is_bucketed: bool
+        self,
+        order: ReadOrder,
+        batches: range,
+        workers: Workers,
+        floatx: str | None,
+        *,
+        is_bucketed: bool,
     ) -> Prefetch:
         """For a loop that has `batches` yet to take. The caller starts it."""
         self.hold_off(order)  # which frees the memory of the one before
@@ -75,13 +98,16 @@ class Run:
         # Each bucket's batches have a padding of their own.
         may_group = not is_bucketed and not workers.has_processes
         may_fork = workers.count == "auto"
-        prefetch = prefetch_for(self._arrays, schedule, may_group=may_group, may_fork=may_fork)
-        self._workers = workers
+        prefetch = prefetch_for(
+            self._arrays, schedule, floatx, may_group=may_group, may_fork=may_fork
+        )
+        self._settings = (order, workers, floatx)
         return self._replace_with(prefetch)
 
     def close(self) -> None:
         with self._lock:
             self.is_closed = True
+            self._pool = None
             self._drop_prefetch()
 
     def _replace_with(self, prefetch: Prefetch) -> Prefetch:
@@ -109,7 +135,7 @@ class EpochBatches:
     def __init__(self, loader: Loader, span: Span, *, is_for_keras: bool = False) -> None:
         self.loader = loader
         self.span = span
-        self._is_for_keras = is_for_keras
+        self.is_for_keras = is_for_keras
         core_of(loader).sources.join_arrays()
         self.read_through(RowPrefetch(read_order_of(span.row_order, span)))
 
@@ -135,7 +161,7 @@ class EpochBatches:
         began = time.perf_counter()
         try:
             batch = view[index]
-            if self._is_for_keras and overrides(view, "__getitem__"):
+            if self.is_for_keras and overrides(view, "__getitem__"):
                 batches.require_numbers(batch, core.sources.label)
         except Exception as error:
             add_note(error, f"Raised in making {self.describe(step)}.")
@@ -207,6 +233,7 @@ class Loop:
         self._workers = workers_of(job.loader)
         self.stopwatch = Stopwatch(self._workers, is_training=run is not None)
         self._waits_since = waits_since
+        self._floatx = floatx_on_reading(job.loader)
         self._has_hooks = has_hooks(job.loader)
         self._order = read_order_of(span.row_order, span)
         steps_taken = span.start.batches // span.share.count
@@ -218,7 +245,9 @@ class Loop:
         # The step at which a loop that might have been a glance starts to read ahead.
         self._first_step_ahead: int | None = None
 
-        prefetch = self._run.next_loop(self._order, self._first, self._workers)
+        if job.is_for_keras:
+            self._run.reuse_memory()
+        prefetch = self._run.next_loop(self._order, self._first, self._workers, self._floatx)
         is_new = prefetch is None
         if prefetch is None and is_whole and span.length > 0:
             prefetch = self._new_prefetch(0)
@@ -292,7 +321,9 @@ class Loop:
         span = self._job.span
         numbers = range(self._first + step, self._first + span.length)
         is_bucketed = span.row_order.bucketing is not None
-        return self._run.new_prefetch(self._order, numbers, self._workers, is_bucketed=is_bucketed)
+        return self._run.new_prefetch(
+            self._order, numbers, self._workers, self._floatx, is_bucketed=is_bucketed
+        )
 
     def _renew_prefetch(self, step: int) -> None:
         if self._is_closed:

@@ -30,6 +30,7 @@ from keras_h5seq.sequence.core import (
     change,
     core_of,
     default_hook,
+    floatx_on_reading,
     is_initialised,
     overrides,
     validate_order,
@@ -195,7 +196,8 @@ class H5Sequence(Loader):
         if type(index) is not int or not 0 <= index < core.row_order.num_batches:
             index = self._checked_index(index)
         began = time.perf_counter()
-        batch, rows = core.sources.batch(core.row_order, core.epoch, index, core.prefetch)
+        floatx = floatx_on_reading(self)
+        batch, rows = core.sources.batch(core.row_order, core.epoch, index, core.prefetch, floatx)
         if core.prefetch:
             core.read_seconds[index] = time.perf_counter() - began
         is_numeric = core.sources.is_numeric

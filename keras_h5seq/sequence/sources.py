@@ -58,9 +58,18 @@ def read_order_of(row_order: RowOrder, span: Span | None = None) -> ReadOrder:
     )
 
 
-def _read_all(lazies: Sequence[Lazy], rows: Rows, context: BatchContext) -> list[Array]:
+def _read_all(
+    lazies: Sequence[Lazy], rows: Rows, context: BatchContext, floatx: str | None
+) -> list[Array]:
+    """Some rows of each array. With `floatx`, floats come in that type."""
     selection = Selection(rows)
-    return [owned(lazy.read(selection, context), lazy.element) for lazy in lazies]
+    batches = []
+    for lazy in lazies:
+        if floatx and lazy.dtype.kind == "f" and lazy.dtype != floatx:
+            batches.append(lazy.read_as(np.dtype(floatx), selection, context))
+        else:
+            batches.append(owned(lazy.read(selection, context), lazy.element))
+    return batches
 
 
 def _depends_on_batch(array: Lazy) -> bool:
@@ -121,10 +130,24 @@ class Sources:
     def catalogs(self) -> list[Catalog]:
         return [lazy.catalog for lazy in self.lazies if lazy.catalog]
 
+    @property
+    def has_computed_views(self) -> bool:
+        """Whether any source is computed for each batch, from the arrays that are read first."""
+        return bool(self._computed)
+
     def batch(
-        self, row_order: RowOrder, epoch: int, index: int, prefetch: Prefetch | None
+        self,
+        row_order: RowOrder,
+        epoch: int,
+        index: int,
+        prefetch: Prefetch | None,
+        floatx: str | None,
     ) -> tuple[Any, Rows]:
-        """All parts of a batch, and its row numbers. Plain `loader[i]` has no `prefetch`."""
+        """All parts of a batch, and its row numbers. Plain `loader[i]` has no `prefetch`.
+
+        Args:
+            floatx: The type in which floats may come, if no code of the user's will see them first.
+        """
         if prefetch is None:
             self._indexed_count += 1
             context = self._indexing_loop(row_order).context_for(epoch, index)
@@ -139,7 +162,8 @@ class Sources:
         sources = self
         if row_order.bucketing is not None:
             sources = self.in_buckets(row_order)[row_order.bucket_of(rows[0])]
-        return sources.as_parts(_read_all(sources._read_first, rows, context), rows), rows
+        values = _read_all(sources._read_first, rows, context, floatx)
+        return sources.as_parts(values, rows), rows
 
     def watch_indexing(self) -> Callable[[], bool]:
         """A function that tells whether `loader[i]` has since been called more than once."""

@@ -20,6 +20,7 @@ import cloudpickle
 import numpy as np
 
 from keras_h5seq import machine, system
+from keras_h5seq.buffers import ALIGNMENT
 from keras_h5seq.rows import round_up
 
 # Where each buffer of a batch lies in its slot, and its length.
@@ -27,8 +28,6 @@ Spans = list[tuple[int, int]]
 
 # Smaller arrays go through the pipe, with the rest of the pickle.
 _SMALLEST_SHARED = 2**14
-# JAX and TensorFlow use a buffer in place only if it is aligned so.
-_ALIGNMENT = 64
 _numbers = itertools.count()
 
 
@@ -52,7 +51,7 @@ class Slot:
         size = 0
         for buffer in buffers:
             spans.append((size, len(buffer)))
-            size += round_up(len(buffer), _ALIGNMENT)
+            size += round_up(len(buffer), ALIGNMENT)
         if self._map is None or len(self._map) < size:
             # Written, not just made longer: touching a page with no room behind it is a bus error.
             zeros = memoryview(bytes(min(size, 2**20)))

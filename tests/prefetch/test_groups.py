@@ -1,6 +1,7 @@
 """Small batches are read several at a time, and are the same as when read one by one."""
 
 import os
+import threading
 
 import h5py
 import numpy as np
@@ -9,6 +10,8 @@ from helpers import assert_same, changes_open_files, forks, numbered, write
 
 from benchmarks.server import Server
 from keras_h5seq import H5Array, H5Sequence, counters, system
+from keras_h5seq.prefetch import groups
+from keras_h5seq.prefetch.groups import BatchGroups
 from keras_h5seq.prefetch.preload import Preload
 from keras_h5seq.workers import auto
 from keras_h5seq.workers.job import Workers
@@ -129,3 +132,64 @@ def test_a_server_is_not_asked_for_later_groups_while_it_is_being_preloaded(tmp_
             (x,) = next(iter(batches))
             assert_same(x, values[loader.rows(0)])
             assert group_bytes / 2 < server.sent < 2 * group_bytes
+
+
+@pytest.fixture
+def reading_threads(monkeypatch):
+    """A list that gets the thread of each read of a group. Every read counts as a slow one."""
+    threads = []
+    read = BatchGroups._read_group_from
+
+    def noting_thread(*arguments):
+        threads.append(threading.current_thread())
+        return read(*arguments)
+
+    monkeypatch.setattr(BatchGroups, "_read_group_from", noting_thread)
+    monkeypatch.setattr(groups, "_LEAST_SECONDS_FOR_A_THREAD", 0)
+    monkeypatch.setattr(groups, "_LEAST_SHARE_ELSEWHERE", 0)
+    monkeypatch.setattr(system, "disk_reads", lambda: 0)  # a cold disk would put groups off
+    return threads
+
+
+@pytest.mark.parametrize("group_bytes", [1, 4000], ids=["single batches", "groups"])
+def test_slow_reads_go_to_a_thread_and_the_users_code_does_not(
+    tmp_path, monkeypatch, reading_threads, group_bytes
+):
+    monkeypatch.setattr(groups, "_GROUP_BYTES", group_bytes)
+    users_threads = set()
+
+    def noting_thread(rows):
+        users_threads.add(threading.current_thread())
+        return rows
+
+    class Noting(H5Sequence):
+        def preprocess(self, batch, rng, training):
+            return noting_thread(batch)
+
+    path = write(tmp_path / "a.h5", {"compression": "gzip", "chunks": (1, 8)}, x=X)
+    loader = Noting(x=H5Array(path, cache=False).map(noting_thread), y=Y, batch_size=16)
+    for batches in loader.epochs(2):
+        for index, (x, y) in enumerate(batches):
+            assert_same(y, loader.rows(index))
+            assert_same(x, X[y])
+
+    assert users_threads == {threading.main_thread()}
+    assert set(reading_threads) - {threading.main_thread()}
+
+
+def test_a_loop_that_stops_early_leaves_no_reading_thread(folder, monkeypatch, reading_threads):
+    monkeypatch.setattr(groups, "_GROUP_BYTES", 4000)
+    for index, _ in enumerate(H5Sequence(folder, "x", "y", batch_size=16)):
+        if index == 30:
+            break
+    others = set(reading_threads) - {threading.main_thread()}
+    assert others
+    assert not any(thread.is_alive() for thread in others)
+
+
+def test_a_fault_met_by_the_reading_thread_is_raised_by_its_own_batch(
+    tmp_path, monkeypatch, reading_threads
+):
+    monkeypatch.setattr(groups, "_GROUP_BYTES", 700)
+    test_a_damaged_row_is_reported_by_its_own_batch(tmp_path)
+    assert set(reading_threads) - {threading.main_thread()}

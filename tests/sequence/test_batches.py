@@ -275,3 +275,48 @@ def test_an_override_is_known_under_the_name_of_the_method_that_it_wraps(method)
     override = {"preprocess": preprocess, "__getitem__": get_item}[method]
     lengths = type("Lengths", (H5Sequence,), {method: override})
     assert lengths(x=np.array(["a", "bcd"]), shuffle=False)[0][0].tolist() == [1, 3]
+
+
+CHANNELS = np.array([0.485, 0.456, 0.406])
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "int32", "float16", "float32", "float64"])
+@pytest.mark.parametrize(
+    "arithmetic",
+    [
+        lambda x: x / 255,
+        lambda x: x / 127.5 - 1,
+        lambda x: x * (1 / 255),
+        lambda x: 7.0 / (x + 1.0),
+        lambda x: x + np.float64(0.1),
+        lambda x: x * np.float64(3) + x,
+        lambda x: (x - CHANNELS) / CHANNELS,
+        lambda x: (x / np.array([255.0, 3.0, 7.0])).astype("float32"),
+        lambda x: np.sqrt(x / 255),
+    ],
+)
+def test_arithmetic_has_the_bits_of_numpys_result_as_float32(tmp_path, dtype, arithmetic):
+    largest = 2**30 if dtype == "int32" else 255
+    values = np.random.default_rng(0).uniform(0, largest, (96, 20, 20, 3)).astype(dtype)
+    expected = arithmetic(values).astype("float32")
+    x = arithmetic(H5Array(write(tmp_path / "a.h5", x=values)))
+    loader = H5Sequence(x=x, batch_size=32)
+
+    assert loader[1][0].tobytes() == expected[loader.rows(1)].tobytes()
+    for index, (batch,) in enumerate(loader):
+        assert batch.tobytes() == expected[loader.rows(index)].tobytes()
+
+
+@pytest.mark.keras
+def test_a_predict_step_of_ones_own_gets_the_targets():
+    class Echo(keras.Model):
+        def call(self, x):
+            return x
+
+        def predict_step(self, *arguments):
+            _, y = arguments[-1]
+            return (y, arguments[0][1]) if keras.config.backend() == "jax" else y
+
+    y = np.arange(40, dtype="float32")
+    loader = H5Sequence(x=np.zeros((40, 2), "float32"), y=y, batch_size=8)
+    np.testing.assert_array_equal(Echo().predict(loader, verbose=0), y)

@@ -97,17 +97,48 @@ def test_predict_in_bundles_gives_the_rows_in_order(path, bundle_sizes):
     assert bundle_sizes == [32, 32, 6, 1]
 
 
-class Preprocessed(H5Sequence):
+def test_the_batches_before_an_error_still_arrive():
+    def failing():
+        yield from [(X[:4],)] * 3
+        raise KeyError("the fourth")
+
+    result = bundles.bundled(failing(), lambda: 32)
+
+    assert len(next(result)[0]) == 3
+    with pytest.raises(KeyError, match="the fourth"):
+        next(result)
+
+
+class Refilling(H5Sequence):
+    """Returns the same array in every batch, with new values."""
+
     def preprocess(self, batch, rng, training):
-        return batch
+        x = vars(self).setdefault("buffer", np.empty((4, 4), "float32"))[: len(batch[0])]
+        x[:] = batch[0]
+        return (x,)
+
+
+@pytest.mark.keras
+@on_tensorflow
+def test_a_subclass_goes_in_short_bundles_and_may_reuse_its_arrays(path, bundle_sizes):
+    model = classifier()
+    predictions = model.predict(Refilling(path, "x", batch_size=4), verbose=0)
+    np.testing.assert_array_equal(predictions, model.predict(X, batch_size=4, verbose=0))
+    assert bundle_sizes == [16, 16, 16, 16, 6, 1]
+
+
+class Enlarged(H5Sequence):
+    def preprocess(self, batch, rng, training):
+        x, y = batch
+        return x.repeat(1000, axis=0), y.repeat(1000)
 
 
 @pytest.mark.keras
 @on_tensorflow
 @pytest.mark.parametrize(
     ("cls", "options"),
-    [(Preprocessed, {}), (H5Sequence, {"workers": "auto"}), (H5Sequence, {"batch_size": 2**16})],
-    ids=["user's code", "workers", "large batches"],
+    [(H5Sequence, {"workers": "auto"}), (Enlarged, {})],
+    ids=["workers", "large batches"],
 )
 def test_other_loaders_are_not_bundled(path, bundle_sizes, cls, options):
     with cls(path, "x", "y", **options) as loader:

@@ -14,7 +14,7 @@ import pytest
 from models import classifier, every_worker
 
 from keras_h5seq import H5Sequence, concatenate
-from keras_h5seq.sequence.keras.bundles import Demand
+from keras_h5seq.sequence.keras import bundles
 from keras_h5seq.sequence.timings import Timings
 from keras_h5seq.workers.job import Workers
 
@@ -74,7 +74,8 @@ def test_fit_is_timed_and_scoring_does_not_hide_it(workers):
 
 @pytest.mark.keras
 @pytest.mark.skipif(keras.config.backend() != "tensorflow", reason="only it fetches on a thread")
-def test_a_batch_that_is_made_while_the_model_is_busy_is_not_waited_for():
+def test_a_batch_that_is_made_while_the_model_is_busy_is_not_waited_for(monkeypatch):
+    monkeypatch.setattr(bundles, "_MOST_BATCHES_OF_USER_CODE", 1)
     long_pause = 25 * PAUSE
     is_model_busy = threading.Event()
     is_made = threading.Event()
@@ -100,7 +101,7 @@ def test_a_batch_that_is_made_while_the_model_is_busy_is_not_waited_for():
 
 
 def test_the_model_waits_for_all_of_a_bundle_once_it_needs_the_first():
-    demand = Demand()
+    demand = bundles.Demand()
     demand.begin_steps(3)
     demand.begin_bundle()
     assert all(demand.waits_since(step) < math.inf for step in (2, 3, 4))

@@ -9,14 +9,19 @@ from typing import Any
 
 import numpy as np
 
+from keras_h5seq import buffers
 from keras_h5seq.array.lazy import Lazy, RegionsBeneath, View
 from keras_h5seq.array.regions import Regions
 from keras_h5seq.names import as_text
 from keras_h5seq.opening.meaning import Meaning
 from keras_h5seq.prefetch.context import BatchContext
+from keras_h5seq.properties import cached_property
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Source, SourceReads, owned
 from keras_h5seq.rows import Array, Rows, native_dtype, objects, with_trailing_axes
+
+_SHORTEST_LOOP = 256
+_MOST_REPEATS = 4096
 
 
 class Elementwise(View):
@@ -51,25 +56,36 @@ class Elementwise(View):
             self.dtype = self._result_dtype
         self.traces_boxes = all(source.shape == self.shape for source in inputs)
         # A batch is its reader's own, and writing into it saves making another.
-        is_like_first = (inputs[0].shape, inputs[0].dtype) == (self.shape, self._result_dtype)
-        self._is_in_place = is_like_first and isinstance(function, np.ufunc) and not ragged
+        self._may_be_in_place = inputs[0].shape == self.shape and not ragged
+        types = (self.base.dtype, self.dtype)
+        is_between_floats = all(dtype.kind == "f" for dtype in types) and types[0] != types[1]
+        self._is_cast_of_floats = isinstance(function, Cast) and is_between_floats
 
     def read(self, selection: Selection, context: BatchContext | None = None) -> Array:
+        if self._is_cast_of_floats:
+            return self.base.read_as(self.dtype, selection, context)
+        return self.read_as(self._result_dtype, selection, context)
+
+    def read_as(
+        self, floats: np.dtype[Any], selection: Selection, context: BatchContext | None
+    ) -> Array:
         batches = [source.read(_within(source, selection), context) for source in self.inputs]
         if selection.size:
             rank = max(batch.ndim for batch in batches)
             batches = [with_trailing_axes(batch, rank) for batch in batches]
-            return self._apply(batches, [_under_boxes(each, selection) for each in self._constants])
+            constants = [_under_boxes(constant, selection) for constant in self._constants]
+            return self._apply(batches, constants, floats)
         if not self.is_ragged:
-            return self._apply(batches, self._constants)
+            return self._apply(batches, self._wide_constants, floats)
         for position, source in enumerate(self.inputs):
             batches[position] = owned(batches[position], source.element)
         constants = [constant[0] for constant in self._constants]
         samples = zip(*batches, strict=True)
-        return objects(self._apply(list(map(np.asarray, row)), constants) for row in samples)
+        rows = (list(map(np.asarray, row)) for row in samples)
+        return objects(self._apply(row, constants, floats) for row in rows)
 
     def from_inputs(self, batches: list[Array], rows: Rows) -> Array:
-        return self._apply(batches, self._constants)
+        return self._apply(batches, self._wide_constants, self._result_dtype)
 
     def translate(self, selection: Selection) -> SourceReads:
         return [(source, _within(source, selection)) for source in self.inputs]
@@ -141,11 +157,45 @@ class Elementwise(View):
             operands.append(operand)
         return operands
 
-    def _apply(self, batches: list[Array], constants: list[Array]) -> Array:
+    def _apply(self, batches: list[Array], constants: list[Array], dtype: np.dtype[Any]) -> Array:
+        """The function's result, cast to `dtype`."""
         operands = self._arranged(batches, constants)
-        if self._is_in_place and batches[0].flags.writeable:
-            return self._function(*operands, out=batches[0])
-        return np.asarray(self._function(*operands), self._result_dtype)
+        if (out := self._out_for(batches, constants, dtype)) is not None:
+            # With `out`, a ufunc computes in its usual type, and casts a few values at a time. So
+            # `images / 255` becomes float32 with the same bits, and is never float64 as a whole.
+            if dtype == np.float32 and self._is_exact_in_float32:
+                return self._function(*operands, out=out, dtype=dtype)
+            return self._function(*operands, out=out)
+        result = np.asarray(self._function(*operands), self._result_dtype)
+        return result if result.dtype == dtype else buffers.converted(result, dtype)
+
+    @cached_property
+    def _wide_constants(self) -> list[Array]:
+        return [_widened(constant, self.shape) for constant in self._constants]
+
+    @cached_property
+    def _is_exact_in_float32(self) -> bool:
+        """Whether float32 arithmetic gives the bits of the float64 result, rounded to float32.
+
+        It does for one of the four basic operations on values that float32 holds exactly, since
+        float64 has over twice its digits. `images / 255` then takes a third of the time.
+        """
+        is_basic = self._function in (np.add, np.subtract, np.multiply, np.divide)
+        return is_basic and self.dtype == np.float64 and all(map(_fits_float32, self._operands))
+
+    def _out_for(
+        self, batches: list[Array], constants: list[Array], dtype: np.dtype[Any]
+    ) -> Array | None:
+        """The array that a ufunc should fill; None to let the function make its own."""
+        first = batches[0]
+        if not isinstance(self._function, np.ufunc):
+            return None
+        if self._may_be_in_place and first.dtype == dtype and first.flags.writeable:
+            return first
+        if dtype.kind not in "biufc" or first.size * dtype.itemsize < buffers.SMALLEST_REUSED:
+            return None
+        shape = np.broadcast_shapes(*(array.shape for array in batches + constants))
+        return buffers.empty(shape, dtype)
 
     def _find_dtype(self) -> np.dtype[Any]:
         """Try the function on no values, so that a refusal, as of text, comes before any batch."""
@@ -164,6 +214,27 @@ def fits_samples(operand: Lazy | Array, base: Lazy) -> bool:
     if shapes.shape[1] != base.sample_rank:
         return not shapes.size
     return bool((shapes == 1).all() or ((shapes == 1) | (shapes == base.shapes())).all())
+
+
+def _widened(constant: Array, shape: tuple[int, ...]) -> Array:
+    """A constant for each channel, repeated along the axes before the channels.
+
+    NumPy starts a new loop wherever a constant repeats. With a loop for each pixel, `images - mean`
+    took five times as long.
+    """
+    wide_shape = list(constant.shape)
+    for axis in reversed(range(1, len(shape) - 1)):
+        if 1 < math.prod(wide_shape[axis + 1 :]) < _SHORTEST_LOOP and shape[axis] <= _MOST_REPEATS:
+            wide_shape[axis] = shape[axis]
+    return np.ascontiguousarray(np.broadcast_to(constant, wide_shape))
+
+
+def _fits_float32(operand: Any) -> bool:
+    if isinstance(operand, Lazy):
+        return bool(np.can_cast(operand.dtype, np.float32))
+    values = np.asarray(operand, np.float64)
+    with np.errstate(over="ignore"):
+        return bool((values.astype(np.float32).astype(np.float64) == values).all())
 
 
 def _is_constant(operand: Any) -> bool:
@@ -202,7 +273,9 @@ class Cast:
         if self.dtype.kind == "T" and values.dtype == object:  # HDF5's text, which is UTF-8
             values = _as_texts(values)
         # A batch needs C order in the end, and before a cast its values are at their smallest.
-        return values.astype(self.dtype, order="C", copy=False)
+        if values.dtype == self.dtype and values.flags.c_contiguous:
+            return values
+        return buffers.converted(values, self.dtype)
 
 
 @dataclasses.dataclass(frozen=True)

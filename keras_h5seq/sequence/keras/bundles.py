@@ -7,7 +7,6 @@ axis. TensorFlow takes it in one call, and splits it into the same batches witho
 
 from __future__ import annotations
 
-import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -16,24 +15,32 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_h5seq.rows import Array, aligned_empty
+from keras_h5seq import buffers
+from keras_h5seq.rows import Array
 from keras_h5seq.sequence.batches import Batch
 
 # In bundles, `fit` was a sixth quicker on batches of 128 KiB, and no quicker on 625 KiB.
 _LARGEST_BATCH_BYTES = 2**18
 # On batches of 64 KiB, `fit` was 5% quicker with 128 in a bundle than with 32.
 _MOST_BATCHES = 128
+# A user's code may follow what callbacks set, so it is not run far ahead of the model.
+_MOST_BATCHES_OF_USER_CODE = 16
 _MOST_BYTES = 2**23
 # The model waits for the first bundle of each epoch, so batches that are slow to read go singly.
 _MOST_SECONDS = 0.01
 _AUTOTUNE = -1  # the value of `tf.data.AUTOTUNE`
 
 
-def bundle_size(batch_bytes: int) -> int:
-    """The most batches of this size in a bundle. 1 means that bundles would gain nothing."""
+def bundle_size(batch: Any, *, has_user_code: bool) -> int:
+    """The most batches like this one in a bundle. 1 means that they are better left single."""
+    leaves = keras.tree.flatten(batch)
+    if not all(isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc" for leaf in leaves):
+        return 1
+    batch_bytes = sum(leaf.nbytes for leaf in leaves)
     if batch_bytes > _LARGEST_BATCH_BYTES:
         return 1
-    return min(_MOST_BATCHES, _MOST_BYTES // max(1, batch_bytes))
+    most = _MOST_BATCHES_OF_USER_CODE if has_user_code else _MOST_BATCHES
+    return int(min(most, _MOST_BYTES // max(1, batch_bytes)))
 
 
 def fed_in_bundles(
@@ -55,30 +62,58 @@ def fed_in_bundles(
 
 def bundled(batches: Iterator[Batch], size: Callable[[], int]) -> Iterator[Batch]:
     """All of `batches`, in their order, in bundles of up to `size()`."""
-    for _, batches_of_one_shape in itertools.groupby(batches, key=_shapes):
-        while bundle := _take(batches_of_one_shape, size()):
-            yield keras.tree.map_structure(_stacked, *bundle)
+    bundle: _Bundle | None = None
+    most_batches = size()
+    try:
+        for batch in batches:
+            leaves = keras.tree.flatten(batch)
+            if bundle and not bundle.suits(leaves):
+                yield bundle.finished()
+                bundle = None
+            bundle = bundle or _Bundle(batch, leaves, most_batches)
+            bundle.add(leaves)
+            if bundle.is_due:
+                yield bundle.finished()
+                bundle = None
+                most_batches = size()
+    except Exception:
+        if bundle:  # the model still gets the batches before the one at fault
+            yield bundle.finished()
+        raise
+    if bundle:
+        yield bundle.finished()
 
 
-def _stacked(*arrays: Array) -> Array:
-    """The arrays along a new first axis, in memory that TensorFlow need not copy."""
-    first = arrays[0]
-    return np.stack(arrays, out=aligned_empty((len(arrays), *first.shape), first.dtype))
+class _Bundle:
+    """Batches of one form. Each is copied in as it comes, since its maker may reuse its arrays."""
+
+    def __init__(self, batch: Batch, leaves: list[Array], most_batches: int) -> None:
+        self._structure = batch
+        self._forms = _forms(leaves)
+        self._stacks = [buffers.empty((most_batches, *leaf.shape), leaf.dtype) for leaf in leaves]
+        self._count = 0
+        self._deadline = time.monotonic() + _MOST_SECONDS
+
+    @property
+    def is_due(self) -> bool:
+        return self._count == len(self._stacks[0]) or time.monotonic() > self._deadline
+
+    def suits(self, leaves: list[Array]) -> bool:
+        return _forms(leaves) == self._forms
+
+    def add(self, leaves: list[Array]) -> None:
+        for stack, leaf in zip(self._stacks, leaves, strict=True):
+            stack[self._count] = leaf
+        self._count += 1
+
+    def finished(self) -> Batch:
+        stacks = [stack[: self._count] for stack in self._stacks]
+        bundle: Batch = keras.tree.pack_sequence_as(self._structure, stacks)
+        return bundle
 
 
-def _take(batches: Iterator[Batch], count: int) -> list[Batch]:
-    """The next `count` batches, or fewer if time runs out."""
-    deadline = time.monotonic() + _MOST_SECONDS
-    taken = []
-    for batch in itertools.islice(batches, count):
-        taken.append(batch)
-        if time.monotonic() > deadline:
-            break
-    return taken
-
-
-def _shapes(batch: Batch) -> list[tuple[int, ...]]:
-    return [array.shape for array in keras.tree.flatten(batch)]
+def _forms(leaves: list[Array]) -> list[tuple[tuple[int, ...], np.dtype[Any]]]:
+    return [(leaf.shape, leaf.dtype) for leaf in leaves]
 
 
 class Demand:

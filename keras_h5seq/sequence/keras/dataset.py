@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -65,15 +64,23 @@ class KerasDataset(keras.utils.PyDataset):
         self._loop: Loop | None = None
         self._counter: FitCounter | None = None
         self._shapes_to_show: list[Any] = []
+        # For each batch that Keras has probed, the most of its like in a bundle.
+        self._bundle_sizes: set[int] = set()
         self._error: Exception | None = None
         self._is_first_epoch = True
         # Whether the batches of training are the loader's own, and not cut by the call's arguments.
         self._has_own_order = True
         self._shard: tuple[int, int] | None = None
         self._run: Run | None = None
-        sources = core_of(loader).sources
+        core = core_of(loader)
+        sources = core.sources
+        is_predict = call.kind == "predict"
+        self._needs_only_inputs = is_predict and _has_plain_predict_step(call.model)
+        # Under `ordered(training=True)`, `preprocess` is allowed to add rows.
+        is_augmented = core.row_order.is_ordered and core.is_training
+        self._may_have_added_rows = is_predict and is_augmented and not sources.has_ragged
         classes.require_trained_classes(call.model, sources, call.kind)
-        if call.kind == "predict":
+        if is_predict:
             processes.require_one_process_to_predict()
         elif call.share.count > 1:
             seeds.require_fixed_seed(core_of(loader), "keras.distribution on several processes")
@@ -92,8 +99,8 @@ class KerasDataset(keras.utils.PyDataset):
         if keras.config.backend() == "tensorflow":
             call.on_each_step(self._demand.begin_steps)
             self._waits_since = self._demand.waits_since
-        if self._suits_bundles():
-            call.replace_tf_dataset(functools.partial(fed_in_bundles, size=self._next_bundle_size))
+        if workers_of(self._loader).is_alone:  # `workers="auto"` times the requests
+            call.replace_tf_dataset(self._in_bundles_if_small)
 
     @property
     def _loader(self) -> Loader:
@@ -117,15 +124,16 @@ class KerasDataset(keras.utils.PyDataset):
 
     def __getitem__(self, step: int) -> Any:
         try:
-            if loop := self._loop:
-                batch = loop.take(step)
-                if self._call.kind == "predict":
-                    self._require_no_added_rows(batch, step)
-                return batch
-            return self._probe(step)
+            loop = self._loop
+            batch = loop.take(step) if loop else self._probe(step)
+            if loop and self._may_have_added_rows:
+                self._require_no_added_rows(batch, step)
         except Exception as error:
             self._error = error
             raise
+        if self._needs_only_inputs and isinstance(batch, tuple):
+            return batch[:1]  # Keras would move the targets to the device too, and then drop them
+        return batch
 
     def on_epoch_begin(self) -> None:
         if self._is_building:
@@ -160,10 +168,6 @@ class KerasDataset(keras.utils.PyDataset):
             next_epoch.finish_scoring(self._loader)
 
     def _require_no_added_rows(self, batch: Any, step: int) -> None:
-        """Under `ordered(training=True)`, `preprocess` is allowed to add rows."""
-        core = core_of(self._loader)
-        if not (core.row_order.is_ordered and core.is_training) or core.sources.has_ragged:
-            return
         count = len(self._span.row_order.rows(*self._span.place(step)))
         if keras.tree.flatten(batch)[0].shape[0] > count:
             raise ValueError(
@@ -225,30 +229,25 @@ class KerasDataset(keras.utils.PyDataset):
 
     def _probe(self, step: int) -> Any:
         """A batch outside of an epoch: to learn the shapes, or to fill a buffer after an error."""
-        row_order = self._span.row_order
-        if row_order.buckets is None or not self._is_building:
-            batch, _, _ = self._job(step)
-            return batch
-        self._shapes_to_show = self._shapes_to_show or bucket_samples(self._job)
-        return self._shapes_to_show[step % len(self._shapes_to_show)]
+        job = self._job
+        if job.span.row_order.buckets is None or not self._is_building:
+            batch, _, _ = job(step)
+        else:
+            self._shapes_to_show = self._shapes_to_show or bucket_samples(job)
+            batch = self._shapes_to_show[step % len(self._shapes_to_show)]
+        self._bundle_sizes.add(bundle_size(batch, has_user_code=job.runs_user_code()))
+        return batch
 
-    def _suits_bundles(self) -> bool:
-        """Whether the batches are small, and nobody can tell that they are made further ahead."""
-        loader = self._loader
-        sources = core_of(loader).sources
-        # A user's code may follow what callbacks set, and `workers="auto"` times the requests.
-        if EpochBatches(loader, self._span).runs_user_code() or not workers_of(loader).is_alone:
-            return False
-        return sources.is_numeric and bundle_size(self._batch_bytes()) > 1
+    def _in_bundles_if_small(self, dataset: Any, batches: Callable[[], Iterator[Any]]) -> Any:
+        if min(self._bundle_sizes, default=1) == 1:
+            return dataset
+        return fed_in_bundles(dataset, batches, self._next_bundle_size)
 
     def _next_bundle_size(self) -> int:
         if self._loop is None:
             return 1  # outside of an epoch, Keras reads only to learn the shapes
         self._demand.begin_bundle()
-        return bundle_size(self._batch_bytes())
-
-    def _batch_bytes(self) -> int:
-        return self._span.row_order.batch_size * core_of(self._loader).sources.row_bytes
+        return min(self._bundle_sizes)
 
     def _stop_reading(self) -> bool:
         """Close the loop, and return whether there was one."""
@@ -269,6 +268,11 @@ class KerasDataset(keras.utils.PyDataset):
             raise KeyboardInterrupt from None  # which TensorFlow has turned into another error
         if own_error is not None and type(error).__module__.startswith("tensorflow."):
             raise own_error from own_error.__cause__  # TensorFlow keeps only its text
+
+
+def _has_plain_predict_step(model: Any) -> bool:
+    """Whether the model's `predict_step` is Keras's own, which looks at nothing but the inputs."""
+    return getattr(model.predict_step, "__func__", None) is keras.Model.predict_step
 
 
 def _ordered(loader: Loader) -> Loader:
