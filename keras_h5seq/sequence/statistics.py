@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -16,8 +18,15 @@ from keras_h5seq.array.lazy import Lazy, Padding
 from keras_h5seq.array.stats import Axes, Partial, Stats, Summary
 from keras_h5seq.order.row_order import RowOrder
 from keras_h5seq.rows import Array, Rows
-from keras_h5seq.sequence import batches, nests
-from keras_h5seq.sequence.core import Loader, core_of, has_hooks, require_all_rows, unsharded
+from keras_h5seq.sequence import batches, nests, passes
+from keras_h5seq.sequence.core import (
+    Loader,
+    core_of,
+    has_hooks,
+    require_all_rows,
+    unsharded,
+    workers_of,
+)
 from keras_h5seq.sequence.parts import LoaderSource
 from keras_h5seq.sequence.sources import Sources
 
@@ -42,7 +51,7 @@ def target_pieces(loader: Loader) -> Iterator[Any]:
     view = loader.ordered()
     if has_hooks(loader):
         require_all_rows(view)
-        return (_targets_in(view[index]) for index in range(len(view)))
+        return passes.pieces_of(view, _targets_in)
     sources = core_of(loader).sources
     stored = [source for _, source in nests.leaves(_targets_in(sources.parts), "y")]
     blocks = _blocks(core_of(view).row_order, min(map(_rows_in_a_block, stored)))
@@ -126,28 +135,33 @@ def _changes_inputs(view: Loader) -> bool:
 def _of_batches(view: Loader, axis: Axis, summary: Summary) -> StatsOfInputs:
     """The statistics of `x` as `preprocess` returns it."""
     require_all_rows(view)
+    x_of = operator.itemgetter(_X)
+    pieces = passes.pieces_of(view, x_of) if workers_of(view).is_alone else map(x_of, view)
     partials: dict[str, list[Partial]] = {}
     # Where a batch keeps the shape of a padded source, the padding is left out.
     real_shapes = {
-        (name, source.shape[1:]): unpadded.shapes()
+        (name, source.shape[1:]): unpadded.shapes()[view.rows()]
         for name, source in core_of(view).sources.named
         if isinstance(source, Lazy) and (unpadded := source.unpadded())
     }
+    starts: collections.Counter[str] = collections.Counter()
     axes: dict[str, Axes] = {}
-    with notify.progress("Computing statistics", len(view)) as advance:
-        for index, (x, *_) in enumerate(view):
+    with notify.progress("Computing statistics", view.num_samples) as advance:
+        for x in pieces:
             for name, values in nests.leaves(x, "x"):
+                rows = slice(starts[name], starts[name] + len(values))
+                starts[name] = rows.stop
                 shapes = real_shapes.get((name, values.shape[1:]))
                 if name not in axes:
                     own_axis = _feature_axis(axis, shapes)
                     axes[name] = _reduced_axes(name, values.shape, values.dtype, own_axis)
                 blocks = [values]
                 if shapes is not None:
-                    pairs = zip(values, shapes[view.rows(index)], strict=True)
+                    pairs = zip(values, shapes[rows], strict=True)
                     blocks = [sample[tuple(map(slice, shape))][None] for sample, shape in pairs]
                 found = [*partials.get(name, ()), *_of_blocks(blocks, axes[name], summary)]
                 partials[name] = [stats.combine(summary, found)] if found else []
-            advance(1)
+            advance(len(values))
     return _nested_like(x, [summary.stats(partial) for (partial,) in partials.values()])
 
 
