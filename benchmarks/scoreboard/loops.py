@@ -18,14 +18,21 @@ def shuffled_batches(count, batch_size):
 
 
 def epochs_of_a_loader(path, **options):
-    return calls(drain, keras_h5seq.H5Sequence(path, "x", "y", **options))
+    loader = keras_h5seq.H5Sequence(path, "x", "y", **options)
+
+    def epoch():
+        drain(loader)
+        loader.on_epoch_end()
+
+    return calls(epoch)
+
+
+def epoch_of_numpy(x, y, batch_size):
+    drain((x[rows], y[rows]) for rows in shuffled_batches(len(x), batch_size))
 
 
 def epochs_of_numpy(path, batch_size):
-    """The row numbers are worked out beforehand, where the loader shuffles them in each epoch."""
-    x, y = load(path)
-    batches = shuffled_batches(len(x), batch_size)
-    return calls(lambda: drain((x[rows], y[rows]) for rows in batches))
+    return calls(epoch_of_numpy, *load(path), batch_size)
 
 
 def epochs_of_h5py(path, batch_size):
@@ -72,8 +79,7 @@ def narrow_rows(folder, scale):
             drain(loader)
 
     def with_numpy():
-        x, y = load(path)
-        drain((x[rows], y[rows]) for rows in shuffled_batches(len(x), 256))
+        epoch_of_numpy(*load(path), 256)
 
     title = "start-up and first epoch of a narrow table made with `maxshape`, over NumPy"
     yield Race(title, partial(calls, with_a_loader), [partial(calls, with_numpy)], 2, rounds=5)

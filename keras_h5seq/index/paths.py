@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
-from keras_h5seq import notify, system
+from keras_h5seq import collector, notify, system
 from keras_h5seq.index import globs
 from keras_h5seq.io.archives.containers import CODECS
 from keras_h5seq.io.remote import transport
@@ -70,6 +70,7 @@ class FoundPaths(NamedTuple):
     is_matched: bool
 
 
+@collector.paused()
 def find_files(files: Any, options: Mapping[str, Any] | None = None) -> FoundPaths:
     """The paths that the argument `files` stands for. `options` are fsspec's, for URLs."""
     if options is not None and not isinstance(options, Mapping):

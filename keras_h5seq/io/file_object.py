@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
 import io
 import os
-from collections.abc import Iterator
 from typing import Any
 
 import h5py
 import numpy as np
 
+from keras_h5seq import collector
 from keras_h5seq.io.file import ByteSource, File
 from keras_h5seq.io.h5py_files import HDF5_ERRORS, explain
 
@@ -42,27 +40,14 @@ class FileObject(io.RawIOBase):
         target = memoryview(target).cast("B")
         size = max(0, min(len(target), self._file.size - self._position))
         if size:
-            with _collector_paused():
+            # h5py holds its one lock meanwhile. The thread that fetches the bytes would wait for
+            # that lock if it collected an h5py object.
+            with collector.paused():
                 (piece,) = self._file.pieces(np.array([self._position]), np.array([size]))
             target[:size] = piece
         target[size:] = bytes(len(target) - size)  # HDF5 expects zeros past the end
         self._position += size
         return size
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Keep Python from collecting garbage while h5py, which holds its one lock, waits for bytes.
-
-    The thread that fetches those bytes would wait for that lock if it collected an h5py object.
-    """
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def open_as_hdf5(file: File, stream: FileObject) -> h5py.File:

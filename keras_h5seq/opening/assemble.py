@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import gc
 import pickle
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
+from keras_h5seq import collector
 from keras_h5seq.cache.config import CacheConfig
 from keras_h5seq.cache.layers import with_copies
 from keras_h5seq.formats.alignment import genes
@@ -54,23 +53,7 @@ class Contents:
     may_name_axes: bool
 
 
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Keep Python's garbage collector from going through all of the program's objects.
-
-    Opening makes several objects for each file, none of them garbage. Beside Keras, the collections
-    that they set off took three quarters of a start-up on 10,000 files from a cache folder.
-    """
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_collector_paused()
+@collector.paused()
 def assemble_all(requests: Sequence[ArrayRequest], *, is_quiet: bool = False) -> list[Contents]:
     """Open arrays over the same files. They share one scan, and leave out the same bad files.
 

@@ -87,18 +87,21 @@ class _Column:
             self._dense_rows_at_once = output.chunk_height(max(1, row.nbytes))
         self._dataset: h5py.Dataset | None = None
         self._is_ragged = False
+        self._is_dense_numbers = row.dtype.kind in "biufc"
         self._held_rows: list[Array] = []
         self._held_bytes = 0
 
     def add_if_like_first(self, value: Any) -> bool:
         """Take numbers of the first sample's shape and type, which need no closer look."""
-        if self._dtype.kind not in "biufc" or not isinstance(value, _NUMBERS):
+        if not self._is_dense_numbers or not isinstance(value, _NUMBERS):
             return False
         row = np.array(value)
-        is_alike = row.shape == self._shape and row.dtype == self._dtype
-        if is_alike:
-            self._hold(row)
-        return is_alike
+        if row.shape != self._shape or row.dtype != self._dtype:
+            return False
+        self._held_rows.append(row)
+        if len(self._held_rows) >= self._dense_rows_at_once:
+            self.flush()
+        return True
 
     def add(self, value: Any, where: str) -> None:
         """Take one sample's value. `where` names the sample in messages."""
@@ -193,6 +196,7 @@ class _Column:
         if self._is_ragged:
             return
         self._is_ragged = True
+        self._is_dense_numbers = False
         dense = self._dataset
         if dense is None:
             return
