@@ -26,6 +26,8 @@ LAZY_WAYS = (
 # The size of ragged rows and of text is estimated from so many rows, if far more are wanted.
 _ROWS_MEASURED = 16
 _MOST_UNMEASURED_ROWS = 1024
+# Such a row is read whole in less time than it takes to plan a read of a part of it.
+_NARROW_ROW_BYTES = 1024
 
 
 def get_item(array: Lazy, index: Any) -> Any:
@@ -122,6 +124,9 @@ def _get_inside(array: Lazy, index: tuple[Any, ...]) -> Any:
     if not index or index[0] is None or _is_mask_of_values(index[0]):
         return load(array)[index]
     rows, *inside = index
+    is_narrow = array.dtype != object and array.working_bytes <= _NARROW_ROW_BYTES
+    if is_narrow and arguments.is_integer(rows):
+        return get_item(array, [rows])[(0, *inside)]
     if (isinstance(rows, slice) or is_basic(tuple(inside))) and not array.is_ragged:
         part = index_samples(array, tuple(inside))
         if part is not None:

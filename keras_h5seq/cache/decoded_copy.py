@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+from typing import Any
 
 import numpy as np
 
@@ -25,6 +26,7 @@ from keras_h5seq.system import SharedMemory
 _LARGEST_BLOCK = 2**20
 # A small copy has this many blocks, so that a part of it can be kept where there is little room.
 _FEWEST_BLOCKS = 64
+_LARGEST_HELD_BAND = 2**23
 
 
 class DecodedCopy(CachedSource):
@@ -44,6 +46,11 @@ class DecodedCopy(CachedSource):
         self._repack_command = config.repack
         self._memory: SharedMemory | None = None
         self._wasted_bytes = 0.0
+        # While there is no copy: the rows of the band that was last looked into, and their values.
+        self._held_band: tuple[range, Array] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_held_band": None}
 
     def store_size(self) -> StoreSize:
         block_bytes = min(_LARGEST_BLOCK, ceil_div(self.nbytes, _FEWEST_BLOCKS))
@@ -87,9 +94,18 @@ class DecodedCopy(CachedSource):
             self._build()
 
     def read(self, selection: Selection) -> Array:
-        if self._needs_build(selection):
+        band = self._band_around(selection)
+        held = self._held_band
+        goes_on_in_order = band and held and band.start in (held[0].start, held[0].stop)
+        if not goes_on_in_order and self._needs_build(selection):
             self._build()
-        return self._quickest_source().read(selection)
+        source = self._quickest_source()
+        if band and source is self.source:
+            with contextlib.suppress(OSError):  # the read below names the very row at fault
+                if held is None or held[0] != band:
+                    held = self._held_band = band, source[band]
+                return ArraySource(held[1]).read(selection.moved(selection.starts - band.start))
+        return source.read(selection)
 
     def translate(self, selection: Selection) -> SourceReads:
         return [(self._quickest_source(), selection)]
@@ -112,8 +128,20 @@ class DecodedCopy(CachedSource):
     def close(self) -> None:
         super().close()
         self._memory = None
+        self._held_band = None
         self._wasted_bytes = 0.0
         self.cost = self.source.cost
+
+    def _band_around(self, selection: Selection) -> range | None:
+        """The band to decode and hold for a read of a few of its rows, as h5py holds chunks."""
+        if len(selection.starts) > 1 or selection.size or self._store or len(self.files) > 1:
+            return None
+        if self.files[0].writer or self.band * self.row_bytes > _LARGEST_HELD_BAND:
+            return None
+        start = int(selection.starts[0])
+        band = range(self.shape[0])[start - start % self.band :][: self.band]
+        is_inside = start + len(selection) <= band.stop and len(selection) < len(band)
+        return band if is_inside else None
 
     def _quickest_source(self) -> Source:
         if reader := self._reader:

@@ -78,7 +78,7 @@ def test_a_glance_decodes_only_its_chunks_and_makes_no_copy(path, temp_folder, c
 
 def test_a_copy_is_made_once_glances_have_taken_as_long(path, temp_folder):
     with H5Array(path) as array:
-        for row in range(3):
+        for row in (250, 3, 250):
             assert_same(array[row], VALUES[row])
         assert not list(temp_folder.iterdir())
         assert_same(array[3], VALUES[3])

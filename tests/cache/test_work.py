@@ -120,3 +120,17 @@ def test_one_of_many_files_cut_short_raises_at_the_next_read(tmp_path):
     os.truncate(tmp_path / "17.h5", 10)
     with pytest.raises(OSError, match="17.h5 has changed .* truncated"):
         array[[0, 17 * 20 + 19]]
+
+
+@pytest.mark.parametrize("cache", ["auto", False])
+@pytest.mark.parametrize("step", [1, 7])
+def test_rows_read_in_order_decode_each_chunk_about_once(tmp_path, decodes, cache, step):
+    path = write(tmp_path / "a.h5", {"chunks": (64, 128), "compression": 1}, x=VALUES)
+    array = H5Array(path, cache=cache)
+    for start in range(0, 200, step):
+        rows = array[start : start + step]
+        assert_same(rows, VALUES[start : start + step])
+        rows[:] = -1  # which no later read may see
+        assert_same(array[start], VALUES[start])
+    chunks_under_rows = 4 * 2
+    assert decodes() <= chunks_under_rows * (1 if step == 1 else 3)
