@@ -20,7 +20,7 @@ from keras_h5seq.order.members import Members, member_rows, pick
 from keras_h5seq.order.row_order import Bucketing, RowOrder
 from keras_h5seq.order.span import Position
 from keras_h5seq.rows import Rows
-from keras_h5seq.sequence import batches, loops, next_epoch, seeds, statistics, wrappers
+from keras_h5seq.sequence import batches, loops, next_epoch, passes, seeds, statistics, wrappers
 from keras_h5seq.sequence.batches import Batch
 from keras_h5seq.sequence.core import (
     Core,
@@ -250,7 +250,10 @@ class H5Sequence(Loader):
 
     def __iter__(self) -> Iterator[Batch]:
         """The batches of an epoch. A loop that follows another gets the next epoch's shuffle."""
-        return loops.one_pass(self._view_for_adapt())
+        view = self._view_for_adapt()
+        if calls.is_read_whole_by_adapt(self):  # which takes 0.4 ms over a batch of any size
+            return ((x,) for x in passes.inputs_of(view))
+        return loops.one_pass(view)
 
     @property
     def num_samples(self) -> int:

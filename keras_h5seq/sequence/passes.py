@@ -1,4 +1,4 @@
-"""A whole pass through a subclass's own code, in longer batches where they give the same rows."""
+"""A whole pass over a view, in longer batches than its own where they give the same rows."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from keras_h5seq.sequence import nests
+from keras_h5seq.sequence import loops, nests
 from keras_h5seq.sequence.batches import Batch
-from keras_h5seq.sequence.core import Loader, core_of, view_of
+from keras_h5seq.sequence.core import Loader, core_of, has_hooks, view_of, workers_of
 
 # The user's code may need many times a batch's memory, or even its square.
 _MOST_ROWS = 2**13
@@ -20,6 +20,15 @@ _LEAST_BATCHES_JOINED = 8
 _LEAST_LONG_BATCHES = 16
 
 
+def inputs_of(view: Loader) -> Iterator[Any]:
+    """`x` of an ordered view, as the model gets it, a piece at a time."""
+    if has_hooks(view) and workers_of(view).is_alone:
+        return pieces_of(view, _inputs_in)
+    if not has_hooks(view):
+        view = _joined(view, _batches_in_a_long_one(view, view[0]))
+    return map(_inputs_in, loops.one_pass(view))
+
+
 def pieces_of(view: Loader, part_of: Callable[[Batch], Any]) -> Iterator[Any]:
     """One part of each batch of an ordered view. A piece may hold the rows of many batches.
 
@@ -28,7 +37,9 @@ def pieces_of(view: Loader, part_of: Callable[[Batch], Any]) -> Iterator[Any]:
     raises, the pass goes on in the view's own batches.
     """
     first = view[0]
-    joined = _batches_to_join(view, first)
+    joined = min(_batches_in_a_long_one(view, first), len(view) // _LEAST_LONG_BATCHES)
+    if joined < _LEAST_BATCHES_JOINED:
+        joined = 1
     yield part_of(first)
     # The first long batch is checked in full, and only after the short ones have been made.
     opening = []
@@ -38,8 +49,7 @@ def pieces_of(view: Loader, part_of: Callable[[Batch], Any]) -> Iterator[Any]:
         yield part
     done = joined
     if joined > 1:
-        row_order = core_of(view).row_order
-        long_view = view_of(view, row_order.replace(batch_size=joined * row_order.batch_size))
+        long_view = _joined(view, joined)
         is_sound = _long_part(long_view, 0, part_of, opening) is not None
         while is_sound and done + joined < len(view):
             ending = nests.mapped(np.array, part_of(view[done + joined - 1]))
@@ -51,16 +61,25 @@ def pieces_of(view: Loader, part_of: Callable[[Batch], Any]) -> Iterator[Any]:
         yield part_of(view[index])
 
 
-def _batches_to_join(view: Loader, batch: Batch) -> int:
+def _inputs_in(batch: Any) -> Any:
+    """A subclass's `__getitem__` may return the inputs alone, as Keras allows."""
+    return batch[0] if isinstance(batch, tuple | list) else batch
+
+
+def _joined(view: Loader, count: int) -> Loader:
+    """The view whose batches are each so many of this one's."""
+    row_order = core_of(view).row_order
+    return view_of(view, row_order.replace(batch_size=count * row_order.batch_size))
+
+
+def _batches_in_a_long_one(view: Loader, batch: Batch) -> int:
     core = core_of(view)
     row_order = core.row_order
-    if core.sources.has_ragged or len(view) != row_order.num_batches:
+    if core.sources.has_ragged or row_order.drop_remainder or len(view) != row_order.num_batches:
         return 1
-    made_bytes = sum(np.asarray(leaf).nbytes for _, leaf in nests.batch_leaves(batch))
+    made_bytes = sum(np.asarray(leaf).nbytes for leaf in _arrays_in(batch))
     batch_bytes = max(1, made_bytes, row_order.batch_size * core.sources.row_bytes)
-    count = min(_MOST_ROWS // row_order.batch_size, _MOST_BYTES // batch_bytes)
-    count = min(count, len(view) // _LEAST_LONG_BATCHES)
-    return count if count >= _LEAST_BATCHES_JOINED else 1
+    return max(1, min(_MOST_ROWS // row_order.batch_size, _MOST_BYTES // batch_bytes))
 
 
 def _long_part(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import itertools
-import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -25,7 +24,6 @@ from keras_h5seq.sequence.core import (
     has_hooks,
     require_all_rows,
     unsharded,
-    workers_of,
 )
 from keras_h5seq.sequence.parts import LoaderSource
 from keras_h5seq.sequence.sources import Sources
@@ -135,8 +133,6 @@ def _changes_inputs(view: Loader) -> bool:
 def _of_batches(view: Loader, axis: Axis, summary: Summary) -> StatsOfInputs:
     """The statistics of `x` as `preprocess` returns it."""
     require_all_rows(view)
-    x_of = operator.itemgetter(_X)
-    pieces = passes.pieces_of(view, x_of) if workers_of(view).is_alone else map(x_of, view)
     partials: dict[str, list[Partial]] = {}
     # Where a batch keeps the shape of a padded source, the padding is left out.
     real_shapes = {
@@ -147,7 +143,7 @@ def _of_batches(view: Loader, axis: Axis, summary: Summary) -> StatsOfInputs:
     starts: collections.Counter[str] = collections.Counter()
     axes: dict[str, Axes] = {}
     with notify.progress("Computing statistics", view.num_samples) as advance:
-        for x in pieces:
+        for x in passes.inputs_of(view):
             for name, values in nests.leaves(x, "x"):
                 rows = slice(starts[name], starts[name] + len(values))
                 starts[name] = rows.stop

@@ -1,8 +1,10 @@
 """Whole passes through a subclass take long batches, and give what its own batches hold."""
 
+import keras
 import numpy as np
 import pytest
 from helpers import assert_same
+from models import KERAS
 
 from keras_h5seq import H5Sequence
 
@@ -36,6 +38,17 @@ def test_a_pass_makes_few_calls():
 def test_statistics_in_long_batches():
     stats = Relabelled(np.negative).stats(preprocessed=True)
     np.testing.assert_allclose(stats.mean, (X * 2).mean(axis=0, dtype="float64"), rtol=1e-6)
+
+
+class InputsAlone(H5Sequence):
+    def __getitem__(self, index):
+        (x,) = super().__getitem__(index)
+        return x
+
+
+def test_statistics_of_a_subclass_whose_batches_are_bare_arrays():
+    stats = InputsAlone(x=X, batch_size=BATCH_SIZE).stats(preprocessed=True)
+    np.testing.assert_allclose(stats.mean, X.mean(axis=0, dtype="float64"), rtol=1e-6)
 
 
 def refusing_long_batches(y):
@@ -95,3 +108,29 @@ def test_a_bad_row_raises_the_users_own_error():
 
     with pytest.raises(KeyError, match=f"^{BATCH_SIZE}$"):
         Relabelled(refusing_one_row).targets()
+
+
+@pytest.mark.keras
+@pytest.mark.skipif(KERAS < (3, 14), reason="adapt takes a whole PyDataset from Keras 3.14")
+@pytest.mark.parametrize("factor", [1, 2], ids=["plain", "subclass"])
+def test_adapt_takes_few_steps(monkeypatch, factor):
+    steps = []
+    monkeypatch.setattr(keras.utils.Progbar, "update", lambda _, step, **__: steps.append(step))
+    plain = H5Sequence(x=X, y=Y, batch_size=BATCH_SIZE)
+    layer = keras.layers.Normalization()
+
+    layer.adapt(plain if factor == 1 else Relabelled(np.negative))
+
+    mean, variance, _ = layer.get_weights()
+    np.testing.assert_allclose(mean, (X * factor).mean(axis=0), atol=1e-5)
+    np.testing.assert_allclose(variance, (X * factor).var(axis=0), rtol=1e-5)
+    assert max(steps) < len(BATCHES) / 5
+
+
+@pytest.mark.keras
+@pytest.mark.skipif(KERAS < (3, 16), reason="other layers adapt to a loader from Keras 3.16")
+@pytest.mark.skipif(keras.config.backend() != "tensorflow", reason="the layer needs TensorFlow")
+def test_the_steps_of_adapt_are_the_loaders_own_batches():
+    layer = keras.layers.IntegerLookup(num_oov_indices=0)
+    layer.adapt(H5Sequence(x=Y, batch_size=BATCH_SIZE), steps=3)
+    assert sorted(layer.get_vocabulary()) == list(range(3 * BATCH_SIZE))

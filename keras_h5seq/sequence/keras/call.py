@@ -214,6 +214,14 @@ def is_read_by_adapt(loader: Loader) -> bool:
     return any(frame.f_code.co_name == "adapt" for frame in _keras_frames_behind(loader)[:1])
 
 
+def is_read_whole_by_adapt(loader: Loader) -> bool:
+    """Whether `adapt` is reading the loader, and has not been given a number of `steps`."""
+    return any(
+        frame.f_code.co_name == "adapt" and frame.f_locals.get("steps") is None
+        for frame in _keras_frames_behind(loader)[:1]
+    )
+
+
 def require_adoption(loader: Loader) -> None:
     """Raise if a call of Keras trains or scores on the loader itself, and no `KerasDataset`."""
     if any(map(is_call, _keras_frames_behind(loader))):
