@@ -19,6 +19,7 @@ import filelock
 
 from keras_h5seq import machine, system
 from keras_h5seq.io import scratch
+from keras_h5seq.rows import Array
 
 # "auto", False or an absolute path.
 CacheSetting = str | Literal[False]
@@ -248,3 +249,9 @@ def cache_path_for(
 
 def digest_of(plain: object) -> str:
     return hashlib.sha256(ascii(plain).encode()).hexdigest()[:_DIGEST_LENGTH]
+
+
+def digest_of_arrays(*arrays: Array) -> str:
+    """As `digest_of`, without spelling out the values."""
+    hashes = [hashlib.sha256(array.tobytes()).hexdigest() for array in arrays]
+    return digest_of(([array.shape for array in arrays], hashes))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -20,8 +20,10 @@ def name_if_missing(value: Any) -> str | None:
     return None
 
 
-def require_no_missing_text(values: Iterable[Any], name: str) -> None:
+def require_no_missing_text(values: Collection[Any], name: str) -> None:
     """Raise if a value of a column of text is missing. `name` is the column's."""
+    if set(map(type, values)) <= {str, bytes}:
+        return
     for row, value in enumerate(values):
         if missing := name_if_missing(value):
             raise TypeError(f"{name!r} holds text, but row {row:,} is {missing}. {REMEDY}")

@@ -9,7 +9,7 @@ import numpy as np
 from keras_h5seq.array.lazy import Lazy, RegionsBeneath, View
 from keras_h5seq.array.regions import Regions
 from keras_h5seq.formats.sparse import require_ascending
-from keras_h5seq.io.cache_paths import digest_of
+from keras_h5seq.io.cache_paths import digest_of_arrays
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import SourceReads, span_requests
@@ -23,7 +23,7 @@ class Segments(View):
     traces_boxes = True
 
     def __init__(self, base: Lazy, starts: Rows, stops: Rows) -> None:
-        self.digest = digest_of((starts.tobytes(), stops.tobytes()))
+        self.digest = digest_of_arrays(starts, stops)
         super().__init__(base, self.digest)
         self.has_pieces = self.slides = _overlap(starts, stops)
         self._starts = starts

@@ -1,4 +1,4 @@
-"""Putting patches together again, one sample at a time."""
+"""Putting patches together again."""
 
 from __future__ import annotations
 
@@ -18,6 +18,9 @@ from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import SourceReads
 from keras_h5seq.rows import BLOCK_BYTES, Array, Rows, box_at, objects, with_trailing_axes
+
+# Small samples are stitched together, up to this size, which the processor's cache holds.
+_BYTES_AT_ONCE = 2**19
 
 
 class Stitched(View):
@@ -51,12 +54,13 @@ class Stitched(View):
         return np.column_stack([leading, channels])
 
     def read_rows(self, rows: Rows, context: BatchContext | None = None) -> Array:
-        samples = [self._stitch(sample) for sample in rows.tolist()]
         if self.is_ragged:
-            return objects(samples)
-        if len(samples) == 1:  # it may be huge, so it is not copied
-            return samples[0][None]
-        return np.stack(samples)
+            return objects(self._stitch(sample)[0] for sample in rows[:, None])
+        step = max(1, _BYTES_AT_ONCE // max(1, self.row_bytes))
+        parts = [self._stitch(rows[start : start + step]) for start in range(0, len(rows), step)]
+        if len(parts) == 1:  # it may be huge, so it is not copied
+            return parts[0]
+        return np.concatenate(parts)
 
     def translate(self, selection: Selection) -> SourceReads:
         return []  # the values are read in order, a block at a time
@@ -75,7 +79,9 @@ class Stitched(View):
     def _shape_of(self, sample: int) -> tuple[int, ...]:
         return (*self.patches.shape_of(sample).tolist(), *self._channels)
 
-    def _stitch(self, sample: int) -> Array:
+    def _stitch(self, samples: Rows) -> Array:
+        """Some samples of one shape."""
+        sample = int(samples[0])
         shape = self._shape_of(sample)
         # Sums are in double precision, so that the mean of equal values is that value.
         sum_dtype = np.result_type(self.value_dtype, float)
@@ -83,28 +89,31 @@ class Stitched(View):
         machine.require_memory(
             needed, f"Stitching {self.locate(sample)}", "Stitch a `select` of it."
         )
-        total = np.zeros(shape, sum_dtype)
+        total = np.zeros((len(samples), *shape), sum_dtype)
         size = self.patches.size
         positions = self.patches.positions(sample)
         corners = itertools.product(*(starts.tolist() for starts in positions))
-        for corner, value in zip(corners, self._values_of(sample), strict=True):
-            total[box_at(corner, size)] += value
+        for corner, values in zip(corners, self._values_of(samples), strict=True):
+            total[(slice(None), *box_at(corner, size))] += values
 
         # The patches over a value are the product of those over its position on each axis.
         first_axis, *other_axes = map(_coverage, positions, size, shape)
         in_layer = math.prod(np.ix_(*other_axes), start=np.ones((), np.int64))
-        in_layer = with_trailing_axes(in_layer, total.ndim - 1)
+        in_layer = with_trailing_axes(in_layer, len(shape) - 1)
         with np.errstate(invalid="ignore"):  # NaN where a stride longer than a patch leaves gaps
             for layer, count in enumerate(first_axis.tolist()):
-                total[layer] /= in_layer * count
+                total[:, layer] /= in_layer * count
         return total.astype(self.value_dtype, copy=False)
 
-    def _values_of(self, sample: int) -> Iterator[Array]:
-        """The value of each of a sample's patches, read a block at a time."""
-        first, stop = self.patches.first_of(np.array([sample, sample + 1])).tolist()
-        step = max(1, BLOCK_BYTES // max(1, self._values.row_bytes))
-        for start in range(first, stop, step):
-            yield from self._values[np.arange(start, min(start + step, stop))]
+    def _values_of(self, samples: Rows) -> Iterator[Array]:
+        """For each place of a patch, its values in all the samples, read a block at a time."""
+        firsts = self.patches.first_of(samples)
+        count = int(self.patches.first_of(samples[:1] + 1)[0] - firsts[0])
+        step = max(1, BLOCK_BYTES // max(1, len(samples) * self._values.row_bytes))
+        for start in range(0, count, step):
+            rows = firsts[:, None] + np.arange(start, min(start + step, count))
+            values = self._values[rows.ravel()]
+            yield from values.reshape(*rows.shape, *values.shape[1:]).swapaxes(0, 1)
 
 
 def _coverage(starts: Rows, patch_length: int, axis_length: int) -> Rows:

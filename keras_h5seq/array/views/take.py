@@ -11,7 +11,7 @@ from keras_h5seq import arguments
 from keras_h5seq.array.lazy import Lazy, RegionsBeneath, View
 from keras_h5seq.array.regions import Regions
 from keras_h5seq.array.views.within import require_each_file_once, rows_within
-from keras_h5seq.io.cache_paths import digest_of
+from keras_h5seq.io.cache_paths import digest_of_arrays
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.properties import cached_property
 from keras_h5seq.readers.selection import Selection
@@ -35,7 +35,7 @@ def take_rows(base: Lazy, rows: Any, within: Any = None) -> Taken:
 
 
 def taken(base: Lazy, picks: Rows) -> Taken:
-    return Taken(base, picks, digest_of((picks.shape, picks.tobytes())))
+    return Taken(base, picks, digest_of_arrays(picks))
 
 
 class Taken(View):

@@ -10,7 +10,7 @@ from keras_h5seq import arguments, notify
 from keras_h5seq.array.lazy import Lazy, RegionsBeneath, View
 from keras_h5seq.array.regions import Regions
 from keras_h5seq.array.views.continuity import jumps_within_datasets, with_cuts_at_gaps
-from keras_h5seq.io.cache_paths import digest_of
+from keras_h5seq.io.cache_paths import digest_of_arrays
 from keras_h5seq.prefetch.context import BatchContext
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import SourceReads, owned
@@ -40,7 +40,7 @@ class Windows(View):
         last_starts = sizes + sum(self._pad) - self.length
         counts = np.maximum(0, last_starts // self._stride + 1)
         self._bounds = bounds_of(counts)
-        cuts_digest = digest_of(self._cuts.tobytes())
+        cuts_digest = digest_of_arrays(self._cuts)
         super().__init__(base, self.length, self._stride, self._steps, self._pad, cuts_digest)
         window_count = int(self._bounds[-1])
         if isinstance(self._steps, int):

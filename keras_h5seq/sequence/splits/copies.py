@@ -63,8 +63,10 @@ def copies_among(sources: Sources, footprints: Footprints, members: Members) -> 
     _, firsts, samples = np.unique(labels, return_index=True, return_inverse=True)
     if len(firsts) == len(rows):
         return None
-    order = firsts.argsort()
-    return Copies(rows, firsts[order], order.argsort()[samples])
+    is_first = np.zeros(len(rows), bool)
+    is_first[firsts] = True
+    numbers_by_first_row = is_first.cumsum() - 1
+    return Copies(rows, np.flatnonzero(is_first), numbers_by_first_row[firsts[samples]])
 
 
 def _ends_in_file(trail: Trail) -> bool:
@@ -112,9 +114,13 @@ def _labels_of(array: Lazy, rows: Rows) -> Rows:
     # A row that rests on nothing, such as an empty segment, is like no other row.
     labels = _hashed(-1 - rows)
     if not trails:
-        return _combined([labels])
+        return labels
     regions = joined([numbering.locate(trail) for trail in trails])
     hashes = _hashed(_hashed(regions.starts) + regions.stops)
+    if np.bincount(regions.owners, minlength=1).max() <= 1:  # no row rests on several
+        labels[regions.owners] = hashes
+        return labels
+
     _, firsts = np.unique(_hashed(hashes + regions.owners), return_index=True)
     firsts.sort()
     owners = regions.owners[firsts]
@@ -126,7 +132,7 @@ def _labels_of(array: Lazy, rows: Rows) -> Rows:
     is_original = ~is_alone & np.isin(hashes, hashes[is_alone])
     varied, first_originals = np.unique(owners[is_original], return_index=True)
     labels[varied] = hashes[is_original][first_originals]
-    return _combined([labels])
+    return labels
 
 
 def _refined_by_values(labels: Rows, array: LoaderSource, rows: Rows) -> Rows:
