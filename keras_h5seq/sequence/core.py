@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import keras
+import numpy as np
 
 from keras_h5seq import arguments, machine
 from keras_h5seq.array.views.pad import Padded, require_room
@@ -80,6 +81,7 @@ class Core:
         stopwatch: That of the latest training epoch, or else of the latest loop.
         prefetch: In a frozen view, what reads its rows ahead. Any other loader has none.
         read_seconds: In a frozen view, how long the rows of each batch took to read, by its index.
+        rngs: In a frozen view, unused generators for the `preprocess` of coming batches, by index.
     """
 
     manager: WorkerManager  # first, and so dropped first: workers end before their files go
@@ -93,6 +95,7 @@ class Core:
     stopwatch: Stopwatch | None = None
     prefetch: Prefetch | None = None
     read_seconds: dict[int, float] = dataclasses.field(default_factory=dict)
+    rngs: dict[int, np.random.Generator] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.row_order.require_reachable(self.epoch)
@@ -166,6 +169,7 @@ def view_of(loader: L, row_order: RowOrder, epoch: int | None = None, **changes:
         progress=Progress(Position(epoch)),
         stopwatch=None,
         prefetch=None,
+        rngs={},
         **changes,
     )
     return view
@@ -184,6 +188,7 @@ def frozen_view(loader: L, epoch: int, row_order: RowOrder, prefetch: Prefetch |
         progress=Progress(Position(epoch)),
         prefetch=prefetch or RowPrefetch(read_order_of(row_order)),
         read_seconds={},
+        rngs={},
     )
     return view
 

@@ -35,6 +35,7 @@ from keras_h5seq.workers.failures import add_note
 from keras_h5seq.workers.job import Workers
 
 _ROWS_NAMED = 256
+_RNGS_AT_ONCE = 32
 
 
 class Run:
@@ -170,6 +171,19 @@ class EpochBatches:
         reading = min(seconds, core.read_seconds.pop(index, 0))
         return batch, reading, seconds - reading
 
+    def make_rngs(self, first_step: int) -> None:
+        """Make the generators for the `preprocess` of the next batches.
+
+        One takes 9 us right after another, and 37 us after a step of the model, by which time its
+        code has left the processor's cache.
+        """
+        for view in self._views.values():
+            core_of(view).rngs.clear()
+        for step in range(first_step, min(first_step + _RNGS_AT_ONCE, len(self))):
+            epoch, index = self.span.place(step)
+            core = core_of(self._views[epoch])
+            core.rngs[index] = core.row_order.preprocess_rng(epoch, index)
+
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_views": None, "floatx": keras.config.floatx()}
 
@@ -265,6 +279,7 @@ class Loop:
         self._has_processes = self._ahead.has_processes
         is_alone = not self._ahead.has_workers
         self._needs_no_loader = is_alone and core.sources.is_numeric and not job.runs_user_code()
+        self._makes_rngs = is_alone and job.is_for_keras and overrides(job.loader, "preprocess")
         if is_new:
             prefetch.start()
         # The consumer has waited for the workers to start, and for `workers="auto"` to choose.
@@ -287,6 +302,8 @@ class Loop:
             self._note_time(step, began, time.perf_counter() - began)
             return batch
         prefetching = time.perf_counter() - began
+        if self._makes_rngs and step % _RNGS_AT_ONCE == 0:
+            self._job.make_rngs(step)
         batch, reading, rest = self._ahead.take(step, end - self._first)
         if self._has_hooks:
             self.stopwatch.preprocessing += rest

@@ -202,7 +202,7 @@ class H5Sequence(Loader):
             core.read_seconds[index] = time.perf_counter() - began
         is_numeric = core.sources.is_numeric
         if overrides(self, "preprocess"):  # making the generator costs as much as a small batch
-            rng = core.row_order.preprocess_rng(core.epoch, index)
+            rng = core.rngs.pop(index, None) or core.row_order.preprocess_rng(core.epoch, index)
             result = self.preprocess(batch, rng, self.training)
             num_rows = None if core.sources.has_ragged else len(rows)
             batch = batches.validate_batch(result, len(batch), num_rows, may_grow=core.is_training)

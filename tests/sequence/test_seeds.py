@@ -147,3 +147,23 @@ def test_identical_keras_tuner_trials_score_alike(tmp_path):
     scores = [trial.score for trial in tuner.oracle.get_best_trials(3)]
     assert len(scores) == 3
     assert len(set(scores)) == 1
+
+
+@pytest.mark.keras
+def test_preprocess_gets_the_same_draws_in_fit_as_from_indexing():
+    draws = []
+
+    class Drawing(H5Sequence):
+        def preprocess(self, batch, rng, training):
+            draws.append(rng.random())
+            return batch
+
+    loader = Drawing(x=np.zeros((70, 4), "f4"), y=np.zeros(70, int), batch_size=1)
+    classifier().fit(loader, epochs=2, verbose=0)
+    in_fit = draws[-140:]
+    draws.clear()
+    for loader.epoch in range(2):
+        for index in range(70):
+            loader[index]
+    assert in_fit == draws
+    assert len(set(draws)) == 140
