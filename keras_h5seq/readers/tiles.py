@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from keras_h5seq.index.dataset import Dataset
+from keras_h5seq.io.ranges import item_of
 from keras_h5seq.readers.bands import untiled
 from keras_h5seq.readers.chunked import Chunked
 from keras_h5seq.readers.contiguous import Contiguous, Extents
@@ -14,7 +15,10 @@ from keras_h5seq.readers.execute import execute
 from keras_h5seq.readers.plans import CopyPlan, ReadPlan
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Source
-from keras_h5seq.rows import Array
+from keras_h5seq.rows import Array, ceil_div
+
+# Planning for each chunk takes longer than copying one of this size.
+_SMALL_CHUNK_BYTES = 2**15
 
 
 def read_in_place(dataset: Dataset) -> Source:
@@ -32,8 +36,8 @@ class Tiles(Chunked):
     """Each row is cut into tiles, one in each chunk that it passes through.
 
     It gathers all the tiles of a batch in one NumPy call, where `Chunked` copies them one by one.
-    With `chunks=True` and no decoded copy, that was 4 to 12 times as quick. Boxes and long spans of
-    rows are left to `Chunked`.
+    With `chunks=True` and no decoded copy, that was 4 to 12 times as quick. Boxes, and spans of
+    rows in large chunks, are left to `Chunked`.
     """
 
     def __init__(self, dataset: Dataset) -> None:
@@ -54,9 +58,29 @@ class Tiles(Chunked):
         return CopyPlan(None, offsets, self._tile, self._chunk_strides[1:], self.dtype)
 
     def read(self, selection: Selection) -> Array:
-        if selection.size or selection.is_one_span:
+        if selection.size:
+            return super().read(selection)
+        if selection.is_one_span:
+            start = int(selection.starts[0])
+            has_small_chunks = self.band * self._tile_bytes <= _SMALL_CHUNK_BYTES
+            if has_small_chunks and len(selection) >= self.band:
+                return self._read_span(start, start + len(selection))
             return super().read(selection)
         raw = execute(self.plan(selection), self.range_reader)
-        tiles: Array = np.ndarray((len(selection), *self._grid, *self._tile), self.dtype, raw)
+        return self._as_rows(raw, len(selection))
+
+    def _read_span(self, start: int, stop: int) -> Array:
+        """Gather all the chunks under these rows in one call."""
+        offsets = self._offsets[start // self.band : ceil_div(stop, self.band)]
+        chunk_bytes = self.band * self._tile_bytes
+        plan = CopyPlan(None, offsets, (chunk_bytes,), (1,), np.dtype(np.uint8), is_sequential=True)
+        raw = execute(plan, self.range_reader)
+        tiles: Array = np.ndarray((*offsets.shape, self.band), item_of(self._tile_bytes), raw)
+        by_row = np.ascontiguousarray(tiles.swapaxes(1, 2))
+        return self._as_rows(by_row, len(offsets) * self.band)[start % self.band :][: stop - start]
+
+    def _as_rows(self, raw: Array, count: int) -> Array:
+        """Rows from their tiles, which lie end to end."""
+        tiles: Array = np.ndarray((count, *self._grid, *self._tile), self.dtype, raw)
         padded = untiled(tiles, len(self._tile), first_axis=1)
         return np.ascontiguousarray(padded[(slice(None), *map(slice, self.shape[1:]))])
