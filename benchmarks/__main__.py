@@ -15,9 +15,7 @@ from benchmarks import (
     shapes,
     startup,
     timing,
-    training,
     transforms,
-    workers,
 )
 from benchmarks.scoreboard import board
 
@@ -43,8 +41,6 @@ CASES = {
         remote.remote,
         remote.without_a_cache,
         peers.peers,
-        training.fit,
-        workers.workers,
     )
 }
 
@@ -84,7 +80,7 @@ def main():
         return tempfile.TemporaryDirectory(prefix="h5seq-benchmark-", dir=options.folder)
 
     if options.scoreboard:
-        names = options.cases or board.CASES
+        names = options.cases or board.USUAL_CASES
         for line in board.markdown_lines(names, options.against, size, scratch):
             print(line, flush=True)
         return

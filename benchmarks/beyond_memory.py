@@ -100,11 +100,12 @@ def peer(path, name, count):
 
 
 def fit(path):
-    from benchmarks.training import tiny_model  # which imports Keras
+    import keras
 
     loader = loader_of(path, workers=2)
     x, _ = loader[0]
-    model = tiny_model(x.shape[1])
+    model = keras.Sequential([keras.Input(x.shape[1:]), keras.layers.Dense(10, "softmax")])
+    model.compile("sgd", "sparse_categorical_crossentropy")
     memory = watch_memory()
     return {"seconds": seconds(model.fit, loader, verbose=0), "memory": max(memory)}
 

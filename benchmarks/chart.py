@@ -1,4 +1,4 @@
-"""The chart in docs/performance.md."""
+"""A picture of the results, for `--chart`."""
 
 from matplotlib.figure import Figure
 

@@ -80,7 +80,7 @@ def test_pandas_table(tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks evict files as Linux does")
 def test_the_benchmarks_run(tmp_path):
     output, _ = run("-m", "benchmarks", "--smoke", "--chart", tmp_path / "chart.png")
-    assert "2 processes" in output
+    assert "start-up on 400 files" in output
     assert (tmp_path / "chart.png").exists()
 
 

@@ -7,18 +7,19 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from benchmarks.scoreboard import arrays, fitting, loops, races, storage, writing
+from benchmarks.scoreboard import arrays, fitting, loops, races, storage, workers, writing
 
 CASES = {
     case.__name__: case
     for case in (
+        fitting.fit_on_a_table,
         fitting.fit_on_images,
         fitting.fit_on_wide_rows,
         fitting.small_batches_of_a_subclass,
         fitting.fit_with_slow_steps,
         fitting.fit_in_each_place,
         fitting.fit_on_many_files,
-        fitting.automatic_workers,
+        workers.automatic_workers,
         loops.dense_rows,
         loops.each_codec,
         loops.narrow_rows,
@@ -31,8 +32,11 @@ CASES = {
         arrays.automatic_chunks,
         arrays.strings,
         writing.writing,
+        workers.fixed_workers,
     )
 }
+# One case has no targets and takes minutes, so it runs only if it is named.
+USUAL_CASES = [name for name in CASES if name != workers.fixed_workers.__name__]
 
 
 def markdown_lines(names, commits, scale, scratch):

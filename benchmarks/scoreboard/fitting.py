@@ -5,16 +5,15 @@ import itertools
 import time
 import urllib.request
 from functools import partial
+from importlib.util import find_spec
 
 import keras
 import numpy as np
 
-from benchmarks import workers
 from benchmarks.data import load, photographs, pictures, table, write, write_shards
 from benchmarks.remote import serving
 from benchmarks.scoreboard.races import Race, calls
 from benchmarks.scoreboard.storage import can_mount, on_a_cold_disk, on_a_new_mount
-from benchmarks.training import installed_backends
 from keras_h5seq import H5Array, H5Sequence
 
 BACKEND_NAMES = {"tensorflow": "TensorFlow", "jax": "JAX", "torch": "torch"}
@@ -85,9 +84,17 @@ def scaled_arrays(path):
 
 
 def on_each_backend(title, ours, theirs, target, rounds=7):
-    for backend in installed_backends():
+    for backend in filter(find_spec, BACKEND_NAMES):
         full_title = f"{title}, on {BACKEND_NAMES[backend]}"
         yield Race(full_title, ours, [theirs], target, backend, rounds)
+
+
+def fit_on_a_table(folder, scale):
+    path = write(folder / "table.h5", *table(int(20_000 * scale), 64))
+    ours = partial(fits, dense_model, partial(loader_of, path), 32)
+    theirs = partial(fits, dense_model, partial(load, path), 32)
+    title = "`fit` on rows of 64 floats in batches of 32, over arrays"
+    yield from on_each_backend(title, ours, theirs, 1.2, rounds=5)
 
 
 def fit_on_images(folder, scale):
@@ -201,18 +208,3 @@ def fit_in_each_place(folder, scale):
         theirs = partial(fits_from_a_file, partial(place, [path]), downloaded_arrays)
         title = f"start-up and two epochs of `fit` on 300 MB on {name}, over arrays"
         yield Race(title, ours, [theirs], rounds=3)
-
-
-def fits_with_workers(job, setting):
-    """The first two epochs, in which "auto" times batches and workers start, are left out."""
-    with job.loader(**setting) as loader:
-        turns = fits(image_model, lambda: [loader], workers.BATCH, job.step_seconds)
-        yield from itertools.islice(turns, 1, None)
-
-
-def automatic_workers(folder, scale):
-    for job in workers.jobs(folder, scale / 2):
-        ours = partial(fits_with_workers, job, {"workers": "auto"})
-        rivals = [partial(fits_with_workers, job, setting) for setting in workers.FIXED.values()]
-        title = f'`workers="auto"`, {job.name}, over the best fixed choice'
-        yield Race(title, ours, rivals, 1.15, rounds=5)
