@@ -7,6 +7,7 @@ system page by page. That took over half of an epoch of a small model on images.
 from __future__ import annotations
 
 import collections
+import contextlib
 import math
 import weakref
 from typing import Any
@@ -33,6 +34,15 @@ class Pool:
             lambda: collections.deque(maxlen=_MOST_FREE_OF_A_SIZE)
         )
 
+    def take(self, nbytes: int) -> memoryview:
+        """A free block of up to twice this size, or else a new one."""
+        for size in sorted(self.free.copy()):
+            if nbytes <= size <= 2 * nbytes:
+                with contextlib.suppress(IndexError):
+                    return self.free[size].pop()
+        octave = 2 ** (nbytes.bit_length() - 1)
+        return _aligned_bytes(round_up(nbytes, octave // _SIZES_IN_AN_OCTAVE)).data
+
 
 # The process's only pool, if any loop holds it.
 _pools: weakref.WeakValueDictionary[None, Pool] = weakref.WeakValueDictionary()
@@ -51,14 +61,10 @@ def is_reused(nbytes: int) -> bool:
 def empty(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     """As `np.empty`, for values that are no Python objects."""
     nbytes = math.prod(shape) * np.dtype(dtype).itemsize
-    pool = _pools.get(None) if nbytes >= SMALLEST_REUSED else None
-    if pool is None:
+    pool = _pools.get(None)
+    if pool is None or nbytes < SMALLEST_REUSED:
         return np.ndarray(shape, dtype, _aligned_bytes(nbytes))
-    size = round_up(nbytes, 2 ** (nbytes.bit_length() - 1) // _SIZES_IN_AN_OCTAVE)
-    try:
-        block = pool.free[size].pop()
-    except IndexError:
-        block = _aligned_bytes(size).data
+    block = pool.take(nbytes)
     # Views keep only the root array alive, and so does JAX. Over a memoryview, this is that root.
     root = np.frombuffer(block, np.uint8)
     weakref.finalize(root, _give_back, block).atexit = False

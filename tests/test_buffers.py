@@ -57,6 +57,12 @@ def test_a_tensor_keeps_its_values_while_other_arrays_are_filled():
         assert (keras.ops.convert_to_numpy(tensor) == number).all()
 
 
+@pytest.mark.usefixtures("_pool")
+def test_a_short_last_batch_takes_the_memory_of_a_full_one():
+    address = address_of_new_array()
+    assert buffers.empty((40, SHAPE[1]), "float32").ctypes.data == address
+
+
 def test_free_memory_goes_with_the_pool():
     pool = buffers.shared_pool()
     tracemalloc.start()

@@ -46,7 +46,7 @@ def test_a_copy_is_removed_at_exit_without_close(tmp_path, temp_folder):
         import os, tempfile
         from keras_h5seq import H5Array
         array = H5Array("a.h5")
-        array[[399, 0, 200]]
+        array[[399, 0, 200, 100]]
         print(len(os.listdir(tempfile.gettempdir())))
     """
     assert int(run_python(tmp_path, code)) > 0
