@@ -67,7 +67,7 @@ def load(array: Lazy, rows: range | Rows | None = None) -> Array:
 
     def fill(start: int) -> None:
         piece = slice(max(0, start), start + step)
-        values[piece] = array[rows[piece]]
+        array.read_into(values[piece], rows[piece])
 
     # Pieces of consecutive rows start where chunks do.
     first = -(rows.start % step) if isinstance(rows, range) and rows.step == 1 else 0

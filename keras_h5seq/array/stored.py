@@ -75,6 +75,13 @@ class Stored(Lazy):
             values = self.inputs[0].read(selection)
         return in_native_order(values)
 
+    def read_into(self, out: Array, rows: range | Rows) -> None:
+        if self._detector or not self._uses_files or self.dtype.hasobject:
+            super().read_into(out, rows)
+            return
+        self.verify(Selection.of(rows), None)
+        self.inputs[0].read_into(out, rows)
+
     def shapes(self) -> Rows:
         self._verify_all()
         return self.inputs[0].shapes()

@@ -129,6 +129,17 @@ class Contiguous(Layout):
                 return np.ndarray((len(rows), *self.shape[1:]), self.dtype, raw)
         return super().read(selection)
 
+    def read_into(self, out: Array, rows: range | Rows) -> None:
+        is_span = isinstance(rows, range) and rows.step == 1
+        if is_span and self._is_dense and self.has_one_extent:
+            first = np.array([self._origin + rows[0] * self._row_stride])
+            if located := self.range_reader.mapped(None, first, random=False):
+                buffer, _ = located
+                out[...] = np.ndarray(out.shape, self.dtype, buffer, first[0])
+                counters.add(counters.BYTES_READ, out.nbytes)
+                return
+        super().read_into(out, rows)
+
     def _from_one_extent(self, rows: Rows) -> Array | None:
         """The bytes of the rows; None if their file cannot be mapped."""
         located = self.range_reader.mapped(None, rows, random=not _is_in_order(rows))

@@ -90,6 +90,10 @@ class Source:
         """One or more whole rows, which the caller may keep."""
         return owned(self.read(Selection.of(rows)), self.element)
 
+    def read_into(self, out: Array, rows: range | Rows) -> None:
+        """`out[...] = self[rows]`. A source may do it with one copy fewer."""
+        out[...] = self[rows]
+
     def translate(self, selection: Selection) -> SourceReads:
         """What `read` asks of the inputs, in its order. Prefetching follows the same requests."""
         return [(source, selection) for source in self.inputs]

@@ -308,3 +308,12 @@ def test_other_layers_adapt_as_on_the_loaded_array(tmp_path):
         on_disk.adapt(H5Array(path, key))
         in_memory.adapt(values)
         np.testing.assert_array_equal(on_disk(values), in_memory(values))
+
+
+@pytest.mark.parametrize("dtype", ["<f4", ">f4", ">i2", "S5", "<i2,>f8"])
+@pytest.mark.parametrize("index", [np.s_[:], np.s_[7:-3], np.s_[::-1], np.s_[5::2]])
+def test_a_long_read_of_a_contiguous_dataset_is_h5pys(tmp_path, dtype, index):
+    values = (np.arange(1_500_000) % 30_011).reshape(-1, 3).astype(dtype)
+    path = write(tmp_path / "a.h5", before=np.zeros(3, "u1"), x=values)
+    with h5py.File(path) as file:
+        assert_same(H5Array(path, "x")[index], file["x"][:][index])
