@@ -72,6 +72,7 @@ def jobs(folder, scale):
 
 def fits_with_workers(job, setting):
     """The first two epochs, in which "auto" times batches and workers start, are left out."""
+    yield 0  # all contenders take this turn at once, which would mislead "auto"
     with job.loader(**setting) as loader:
         turns = fits(image_model, lambda: [loader], BATCH, job.step_seconds)
         yield from itertools.islice(turns, 1, None)
