@@ -249,13 +249,14 @@ def test_a_file_cut_short_under_the_decoder_is_an_error_and_no_crash(tmp_path, c
     write(tmp_path / "a.h5", {"chunks": chunk, "compression": "gzip"}, x=numbered(2000, chunk[1]))
     code = """
         import os, imagecodecs
-        from keras_h5seq import H5Array
+        from keras_h5seq import H5Array, machine
         array, decode = H5Array("a.h5", cache=False), imagecodecs.deflate_decode
         values = array[::-1][::-1]
         imagecodecs.deflate_decode = lambda *a, **k: os.truncate("a.h5", 9000) or decode(*a, **k)
         try:
-            assert (array[:] == values).all()  # if all its bytes were read before the cut
-            array[:]
+            with machine.limits(cores=1):  # no other thread is copying as the decoder cuts
+                assert (array[:] == values).all()  # if all its bytes were read before the cut
+                array[:]
         except OSError as error:
             print(error)
     """

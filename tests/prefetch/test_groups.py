@@ -1,5 +1,6 @@
 """Small batches are read several at a time, and are the same as when read one by one."""
 
+import math
 import os
 import threading
 
@@ -79,7 +80,10 @@ def test_a_file_that_the_user_is_writing_is_read_batch_by_batch(tmp_path):
 
 
 @changes_open_files
-def test_a_file_cut_short_gives_no_wrong_row_and_is_reported(folder):
+def test_a_file_cut_short_gives_no_wrong_row_and_is_reported(folder, monkeypatch):
+    # The cut must come between two reads, so no thread may be reading ahead.
+    monkeypatch.setattr(groups, "_LEAST_SECONDS_FOR_A_THREAD", math.inf)
+
     def loop():
         for index, (x, y) in enumerate(H5Sequence(folder, "x", "y", batch_size=16)):
             assert_same(x, X[y])
