@@ -76,9 +76,11 @@ class Stored(Lazy):
         return in_native_order(values)
 
     def read_into(self, out: Array, rows: range | Rows) -> None:
-        if self._detector or not self._uses_files or self.dtype.hasobject:
+        if self._detector or self.dtype.hasobject:  # `read` does more for servers and for objects
             super().read_into(out, rows)
             return
+        if not self._uses_files:
+            self._join_files()
         self.verify(Selection.of(rows), None)
         self.inputs[0].read_into(out, rows)
 

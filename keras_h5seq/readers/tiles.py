@@ -45,6 +45,7 @@ class Tiles(Chunked):
         self._tile = self.chunk[1:]
         self._grid = dataset.grid[1:]
         self._tile_bytes = math.prod(self._tile) * self.dtype.itemsize
+        self._chunk_bytes = dataset.chunk_bytes
         self._offsets = self._index.offsets.reshape(dataset.grid[0], -1)
         # Nothing is decoded, but small tiles are slow to piece together and waste most of each
         # page read from disk.
@@ -58,22 +59,24 @@ class Tiles(Chunked):
         return CopyPlan(None, offsets, self._tile, self._chunk_strides[1:], self.dtype)
 
     def read(self, selection: Selection) -> Array:
-        if selection.size:
-            return super().read(selection)
-        if selection.is_one_span:
+        if self._is_span_of_small_chunks(selection):
             start = int(selection.starts[0])
-            has_small_chunks = self.band * self._tile_bytes <= _SMALL_CHUNK_BYTES
-            if has_small_chunks and len(selection) >= self.band:
-                return self._read_span(start, start + len(selection))
+            return self._read_span(start, start + len(selection))
+        if selection.size or selection.is_one_span:
             return super().read(selection)
         raw = execute(self.plan(selection), self.range_reader)
         return self._as_rows(raw, len(selection))
 
+    def _is_span_of_small_chunks(self, selection: Selection) -> bool:
+        if selection.size or not selection.is_one_span:
+            return False
+        return len(selection) >= self.band and self._chunk_bytes <= _SMALL_CHUNK_BYTES
+
     def _read_span(self, start: int, stop: int) -> Array:
         """Gather all the chunks under these rows in one call."""
         offsets = self._offsets[start // self.band : ceil_div(stop, self.band)]
-        chunk_bytes = self.band * self._tile_bytes
-        plan = CopyPlan(None, offsets, (chunk_bytes,), (1,), np.dtype(np.uint8), is_sequential=True)
+        shape = (self._chunk_bytes,)
+        plan = CopyPlan(None, offsets, shape, (1,), np.dtype(np.uint8), is_sequential=True)
         raw = execute(plan, self.range_reader)
         tiles: Array = np.ndarray((*offsets.shape, self.band), item_of(self._tile_bytes), raw)
         by_row = np.ascontiguousarray(tiles.swapaxes(1, 2))

@@ -251,7 +251,8 @@ class H5Sequence(Loader):
     def __iter__(self) -> Iterator[Batch]:
         """The batches of an epoch. A loop that follows another gets the next epoch's shuffle."""
         view = self._view_for_adapt()
-        if calls.is_read_whole_by_adapt(self):  # which takes 0.4 ms over a batch of any size
+        if calls.is_read_whole_by_adapt(self):
+            # `adapt` takes 0.4 ms over a batch of any size, so it gets long ones.
             return ((x,) for x in passes.inputs_of(view))
         return loops.one_pass(view)
 

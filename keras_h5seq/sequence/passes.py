@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import numpy as np
@@ -37,28 +37,38 @@ def pieces_of(view: Loader, part_of: Callable[[Batch], Any]) -> Iterator[Any]:
     raises, the pass goes on in the view's own batches.
     """
     first = view[0]
-    joined = min(_batches_in_a_long_one(view, first), len(view) // _LEAST_LONG_BATCHES)
-    if joined < _LEAST_BATCHES_JOINED:
-        joined = 1
+    count = min(_batches_in_a_long_one(view, first), len(view) // _LEAST_LONG_BATCHES)
     yield part_of(first)
-    # The first long batch is checked in full, and only after the short ones have been made.
+    done = 1
+    if count >= _LEAST_BATCHES_JOINED:
+        done = yield from _pieces_while_alike(view, count, part_of)
+    for index in range(done, len(view)):
+        yield part_of(view[index])
+
+
+def _pieces_while_alike(
+    view: Loader, count: int, part_of: Callable[[Batch], Any]
+) -> Generator[Any, None, int]:
+    """The pieces from batch 1 on, `count` batches to a long one. Returns the next batch's index."""
+    # The first long batch is only checked, against short ones that are made before it.
     opening = []
-    for index in range(1, joined):
+    for index in range(1, count):
         part = part_of(view[index])
         opening.append(nests.mapped(np.array, part))
         yield part
-    done = joined
-    if joined > 1:
-        long_view = _joined(view, joined)
-        is_sound = _long_part(long_view, 0, part_of, opening) is not None
-        while is_sound and done + joined < len(view):
-            ending = nests.mapped(np.array, part_of(view[done + joined - 1]))
-            part = _long_part(long_view, done // joined, part_of, [ending])
-            if is_sound := part is not None:
-                done += joined
-                yield part
-    for index in range(done, len(view)):
-        yield part_of(view[index])
+    long_view = _joined(view, count)
+    if _long_part(long_view, 0, part_of, opening) is None:
+        return count
+
+    done = count
+    while done + count < len(view):
+        ending = nests.mapped(np.array, part_of(view[done + count - 1]))
+        part = _long_part(long_view, done // count, part_of, [ending])
+        if part is None:
+            break
+        yield part
+        done += count
+    return done
 
 
 def _inputs_in(batch: Any) -> Any:

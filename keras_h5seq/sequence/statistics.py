@@ -18,13 +18,7 @@ from keras_h5seq.array.stats import Axes, Partial, Stats, Summary
 from keras_h5seq.order.row_order import RowOrder
 from keras_h5seq.rows import Array, Rows
 from keras_h5seq.sequence import batches, nests, passes
-from keras_h5seq.sequence.core import (
-    Loader,
-    core_of,
-    has_hooks,
-    require_all_rows,
-    unsharded,
-)
+from keras_h5seq.sequence.core import Loader, core_of, has_hooks, require_all_rows, unsharded
 from keras_h5seq.sequence.parts import LoaderSource
 from keras_h5seq.sequence.sources import Sources
 

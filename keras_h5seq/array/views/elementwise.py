@@ -20,6 +20,7 @@ from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Source, SourceReads, owned
 from keras_h5seq.rows import Array, Rows, native_dtype, objects, with_trailing_axes
 
+# A constant is repeated until NumPy's inner loop has this many values, but along no huge axis.
 _SHORTEST_LOOP = 256
 _MOST_REPEATS = 4096
 
