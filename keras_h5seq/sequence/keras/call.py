@@ -17,6 +17,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
+import sys
 import threading
 import traceback
 import weakref
@@ -128,6 +129,16 @@ class Call:
 
         adapter: Any = reference()
         adapter.get_tf_dataset = get_tf_dataset
+
+    def skip_device_put(self) -> None:
+        """On JAX, hand NumPy's batches to the model's step, where that gives the same result.
+
+        On the CPU, `jax.device_put` takes 40 us for each array, and a compiled function needs none.
+        """
+        if self.steps_per_execution == 1 and _takes_numpy_as_jax_arrays(self.model):
+            iterator: Any = self._iterator()
+            adapter: Any = self._adapter()
+            iterator._get_iterator = adapter.get_jax_iterator
 
     def on_each_step(self, action: Callable[[int], None]) -> None:
         """As the model begins a step, have `action` called with the epoch's steps begun so far."""
@@ -289,6 +300,25 @@ def is_call(frame: FrameType) -> bool:
     if frame.f_code.co_name not in _CALLS or not is_keras(frame):
         return False
     return isinstance(frames.owner_of(frame), keras.Model)
+
+
+def has_default(model: keras.Model, method: str) -> bool:
+    """Whether this method of the model is Keras's own."""
+    return getattr(getattr(model, method), "__func__", None) is getattr(keras.Model, method)
+
+
+def _takes_numpy_as_jax_arrays(model: keras.Model) -> bool:
+    """Whether Keras would only call `jax.device_put` on a batch, for compiled code alone to see."""
+    if _VERSION != (3, 16):  # another version may do more with a batch
+        return False
+    jax = sys.modules["jax"]
+    if jax.default_backend() != "cpu" or keras.distribution.distribution():
+        return False
+    if keras.config.x64_mode() == "explicit_x64":
+        return False
+    is_compiled = model.jit_compile and not model.run_eagerly and not jax.config.jax_disable_jit
+    makers = ("make_train_function", "make_test_function", "make_predict_function")
+    return is_compiled and all(has_default(model, maker) for maker in makers)
 
 
 def _share_of(adapter: Any) -> Share:

@@ -24,7 +24,7 @@ from keras_h5seq.sequence.core import (
 from keras_h5seq.sequence.epoch import EpochBatches, Loop, Run
 from keras_h5seq.sequence.keras import classes, processes, spans
 from keras_h5seq.sequence.keras.bundles import Demand, bundle_size, fed_in_bundles
-from keras_h5seq.sequence.keras.call import Call, is_resetting
+from keras_h5seq.sequence.keras.call import Call, has_default, is_resetting
 from keras_h5seq.sequence.resuming import state
 
 
@@ -75,7 +75,8 @@ class KerasDataset(keras.utils.PyDataset):
         core = core_of(loader)
         sources = core.sources
         is_predict = call.kind == "predict"
-        self._needs_only_inputs = is_predict and _has_plain_predict_step(call.model)
+        # Keras's own `predict_step` looks at nothing but the inputs.
+        self._needs_only_inputs = is_predict and has_default(call.model, "predict_step")
         # Under `ordered(training=True)`, `preprocess` is allowed to add rows.
         is_augmented = core.row_order.is_ordered and core.is_training
         self._may_have_added_rows = is_predict and is_augmented and not sources.has_ragged
@@ -99,6 +100,8 @@ class KerasDataset(keras.utils.PyDataset):
         if keras.config.backend() == "tensorflow":
             call.on_each_step(self._demand.begin_steps)
             self._waits_since = self._demand.waits_since
+        elif keras.config.backend() == "jax":
+            call.skip_device_put()
         if workers_of(self._loader).is_alone:  # `workers="auto"` times the requests
             call.replace_tf_dataset(self._in_bundles_if_small)
 
@@ -268,11 +271,6 @@ class KerasDataset(keras.utils.PyDataset):
             raise KeyboardInterrupt from None  # which TensorFlow has turned into another error
         if own_error is not None and type(error).__module__.startswith("tensorflow."):
             raise own_error from own_error.__cause__  # TensorFlow keeps only its text
-
-
-def _has_plain_predict_step(model: Any) -> bool:
-    """Whether the model's `predict_step` is Keras's own, which looks at nothing but the inputs."""
-    return getattr(model.predict_step, "__func__", None) is keras.Model.predict_step
 
 
 def _ordered(loader: Loader) -> Loader:
