@@ -165,11 +165,14 @@ class RowOrder:
         return take(self.members, self._positions(epoch, index))
 
     def rows_of_batches(self, epoch: int, indices: range) -> list[Rows]:
-        """`rows` for several batches. In a plain order, they are cut from one slice."""
-        if not (self._is_plain and indices.step == 1):
+        """`rows` for several batches. Where they follow one another, they are found together."""
+        if indices.step != 1 or self.draw or self.mix or self.bucketing or self.recut:
             return [self.rows(epoch, index) for index in indices]
         size = self.batch_size
-        rows = self._plain_rows(epoch, indices.start * size, indices.stop * size)
+        if self._is_plain:
+            rows = self._plain_rows(epoch, indices.start * size, indices.stop * size)
+        else:
+            rows = take(self.members, self._positions(epoch, indices.start, len(indices)))
         return [rows[start : start + size] for start in range(0, len(rows), size)]
 
     @property
@@ -280,11 +283,11 @@ class RowOrder:
         seed = self.seed if self.shuffle else None
         return buckets.positions(self._cut, seed, pass_number, index)
 
-    def _positions(self, epoch: int, index: int) -> Rows:
-        """The positions in `members` of a batch, for any order but that of fixed buckets."""
+    def _positions(self, epoch: int, index: int, batches: int = 1) -> Rows:
+        """The positions in `members` of batches from `index` on, unless buckets are fixed."""
         origin, number = self._origin(epoch, index)
         start = number * self.batch_size
-        stop = start + self.batch_size
+        stop = start + batches * self.batch_size
         if not self.chain_steps:
             stop = min(stop, self.rows_left(origin))
         if self.draw is not None:

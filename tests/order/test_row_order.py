@@ -60,6 +60,24 @@ def test_shards_step_as_one_loader_with_a_larger_batch(size, batch_size, count, 
     assert np.concatenate([epoch_of(s.ordered()) for s in shards]).tolist() == list(range(size))
 
 
+@given(
+    size=st.integers(6, 200),
+    batch_size=st.integers(1, 9),
+    shards=st.sampled_from([(), ((1, 2),), ((1, 2), (2, 3))]),
+    steps=st.none() | st.integers(1, 60),
+    shuffle=st.booleans(),
+    first=st.integers(0, 3),
+)
+def test_batches_found_together_are_those_found_singly(
+    size, batch_size, shards, steps, shuffle, first
+):
+    training = RowOrder(range(size), batch_size, shuffle=shuffle, steps=steps, shards=shards)
+    for row_order in (training, training.ordered()):
+        indices = range(min(first, len(row_order) - 1), len(row_order))
+        together = [rows.tolist() for rows in row_order.rows_of_batches(2, indices)]
+        assert together == [row_order.rows(2, index).tolist() for index in indices]
+
+
 def test_a_shard_of_a_shard_stays_inside_it():
     parent = RowOrder(range(103), 4, shards=((1, 2),))
     children = [epoch_of(parent.replace(shards=((1, 2), (k, 3)))) for k in range(3)]
