@@ -88,9 +88,9 @@ def _stable_pairs(sources: Sources, members: Members, rules: Rules, bounds: Any)
     """A pair for each interval between `bounds`, which holds out the groups that score in it."""
     rows = member_rows(members, "A split")
     scores = stable.scores_of(sources, rules.groups, rows, rules.seed)
-    distinct, groups = np.unique(scores, return_inverse=True)
     footprints = Footprints(sources.lazies)
     if copies := copies_among(sources, footprints, members):  # joined groups take their lowest
+        distinct, groups = np.unique(scores, return_inverse=True)
         groups = join_groups(sources, groups, copies)
         lowest = np.ones(len(distinct))
         np.minimum.at(lowest, groups, scores)
@@ -100,8 +100,9 @@ def _stable_pairs(sources: Sources, members: Members, rules: Rules, bounds: Any)
     for number in range(len(bounds) - 1):
         held = held_in.get(number, rows[:0])
         if len(held) in (0, len(rows)):
+            count = len(np.unique(scores))
             raise ValueError(
-                f"With stable=True, chance leaves one side without any of the {len(distinct):,} "
+                f"With stable=True, chance leaves one side without any of the {count:,} "
                 f"distinct groups of {sources.label('x')}. Use smaller groups or another `seed`."
             )
         pairs.append(

@@ -28,7 +28,8 @@ def scores_of(sources: Sources, groups: Any, rows: Rows, seed: int) -> Array:
     else:
         values = arguments.one_per_row("groups", groups, len(rows))
         numbers = arguments.codes_of("groups", values, len(rows))
-        _, firsts = np.unique(numbers, return_index=True)
+        firsts = np.full(numbers.max() + 1, len(rows))
+        np.minimum.at(firsts, numbers, np.arange(len(rows)))
         names = _spell(values[firsts])
     scores: Array = np.array([_score(name, seed) for name in names])[numbers]
     return scores
