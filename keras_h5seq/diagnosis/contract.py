@@ -227,10 +227,10 @@ def _read(loader: H5Sequence, index: int, is_redrawn: bool = False) -> dict[str,
         f"Reading a batch changed state: {', '.join(changed)}. Workers read copies of the loader, "
         "in any order, so it must not change `self`. Derive schedules from self.epoch.",
     )
-    _require(
-        isinstance(batch, tuple | list) and 1 <= len(batch) <= 3,
-        f"A batch must be (x,), (x, y) or (x, y, sample_weight), but got {batch!r:.80}.",
-    )
+    if not isinstance(batch, tuple | list) or not 1 <= len(batch) <= 3:
+        raise AssertionError(
+            f"A batch must be (x,), (x, y) or (x, y, sample_weight), but got {batch!r:.80}."
+        )
     return {name: np.array(leaf) for name, leaf in nests.batch_leaves(batch)}
 
 
