@@ -7,6 +7,7 @@ its number there. A collection is a header and then its objects, each behind a h
 from __future__ import annotations
 
 import array
+import contextlib
 import dataclasses
 import struct
 from collections.abc import Iterable
@@ -30,8 +31,8 @@ _COLLECTION = struct.Struct("<4sB3xQ")
 _OBJECT = struct.Struct("<H6xQ")
 _OBJECT_ALIGNMENT = 8
 _SMALLEST_COLLECTION = 4096
-# h5py reads neighbouring strings six times as fast as Python, once it has opened the file.
-_FEWEST_STRINGS_FOR_H5PY = 512
+# h5py reads neighbouring rows two to six times as fast as Python, once it has opened the file.
+_FEWEST_ROWS_FOR_H5PY = 512
 
 
 def descriptors_of(dataset: Dataset) -> Dataset | None:
@@ -79,10 +80,18 @@ class Vlen(Source):
         self._detector = ColdReadDetector()
 
     def read(self, selection: Selection) -> Array:
-        is_long = selection.is_one_span and len(selection) >= _FEWEST_STRINGS_FOR_H5PY
-        if is_long and self._stored is None and not self._file.is_remote:
-            return Fallback(self._dataset, self._axis).read(selection)
+        if self._suits_h5py(selection):
+            with contextlib.suppress(OSError):  # `read_rows` then names the row at fault
+                return Fallback(self._dataset, self._axis).read(selection)
         return super().read(selection)
+
+    def _suits_h5py(self, selection: Selection) -> bool:
+        is_long = selection.is_one_span and len(selection) >= _FEWEST_ROWS_FOR_H5PY
+        if not is_long or self._file.is_remote:
+            return False
+        # HDF5 takes as much memory as a length asks for, even if that length is damaged.
+        longest = int(self._descriptors.read(selection)["length"].max(initial=0))
+        return longest * self._itemsize < self._file.size
 
     def read_rows(self, rows: Rows) -> Array:
         descriptors = self._descriptors[rows].ravel()

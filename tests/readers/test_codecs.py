@@ -102,10 +102,11 @@ def test_variable_length_rows(tmp_path_factory, lengths, dtype, options, user_bl
         assert array.shapes[:, 0].tolist() == lengths
 
 
+@pytest.mark.parametrize("count", [2, 600])
 @pytest.mark.parametrize(("at", "value"), [(0, 10**9), (4, 10**9), (4, 64), (12, 77)])
-def test_a_variable_length_row_that_points_astray(tmp_path, at, value):
+def test_a_variable_length_row_that_points_astray(tmp_path, count, at, value):
     with h5py.File(tmp_path / "a.h5", "w") as file:
-        dataset = file.create_dataset("x", (2,), h5py.vlen_dtype("u1"))
+        dataset = file.create_dataset("x", (count,), h5py.vlen_dtype("u1"))
         dataset[0], dataset[1] = [1, 2], [3]
         offset = dataset.id.get_offset()
     with open(tmp_path / "a.h5", "r+b") as stream:
