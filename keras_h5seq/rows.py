@@ -112,6 +112,22 @@ def objects(items: Iterable[Any]) -> Array:
     return np.fromiter(items, object)
 
 
+def bytes_in(values: Array) -> int:
+    """The memory that an array takes, with that of any objects in it."""
+    if values.dtype != object:
+        return values.nbytes
+    sizes = (getattr(item, "nbytes", 0) or item.__sizeof__() for item in values.flat)
+    return values.nbytes + sum(sizes)
+
+
+def copy_into(out: Array, values: Array) -> None:
+    """`out[...] = values`. Records go as bytes, since field by field takes ten times as long."""
+    if values.dtype.names and values.dtype == out.dtype and not values.dtype.hasobject:
+        out = out.view(f"V{out.itemsize}")
+        values = values.view(out.dtype)
+    out[...] = values
+
+
 def native_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """`dtype` in this machine's byte order. NumPy's strings of any length have no other."""
     if dtype.isnative:

@@ -14,7 +14,7 @@ from keras_h5seq.array.lazy import Lazy
 from keras_h5seq.array.views.sliced import index_samples
 from keras_h5seq.opening.select import axes_taken, is_basic
 from keras_h5seq.readers.source import descendants
-from keras_h5seq.rows import BLOCK_BYTES, Array, Rows
+from keras_h5seq.rows import BLOCK_BYTES, Array, Rows, bytes_in
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -61,7 +61,8 @@ def load(array: Lazy, rows: range | Rows | None = None) -> Array:
     is_one_read = not isinstance(rows, range) and array.working_bytes <= array.row_bytes
     if not len(rows):
         return np.empty((0, *array.shape[1:]), array.dtype)
-    if len(rows) == 1 or is_one_read or len(rows) <= (step := rows_at_once(array)):
+    is_short = len(rows) == 1 or len(rows) * max(8, array.working_bytes) <= stats.PASS_BYTES
+    if is_short or is_one_read or len(rows) <= (step := rows_at_once(array)):
         return array[rows]
     values = np.empty((len(rows), *array.shape[1:]), array.dtype)
 
@@ -103,8 +104,7 @@ def _bytes_of_a_row(array: Lazy, rows: range | Rows) -> int:
     if array.dtype != object or len(rows) <= _MOST_UNMEASURED_ROWS:
         return array.row_bytes
     sample = array[rows[:: len(rows) // _ROWS_MEASURED]]
-    nbytes = sum(getattr(item, "nbytes", 0) or item.__sizeof__() for item in sample.flat)
-    return array.row_bytes + nbytes // len(sample)
+    return bytes_in(sample) // len(sample)
 
 
 def _is_mask_of_values(index: Any) -> bool:

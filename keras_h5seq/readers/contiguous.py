@@ -18,7 +18,7 @@ from keras_h5seq.readers.execute import Layout
 from keras_h5seq.readers.plans import CopyPlan, ReadPlan, SpanPlan, dense_strides, footprint
 from keras_h5seq.readers.selection import Selection
 from keras_h5seq.readers.source import Source
-from keras_h5seq.rows import Array, Rows, RunFinder, spanned
+from keras_h5seq.rows import Array, Rows, RunFinder, copy_into, spanned
 
 # Loading ahead skips data of which less than one part in this many is wanted.
 _MOST_OVERREAD = 8
@@ -135,7 +135,7 @@ class Contiguous(Layout):
             first = np.array([self._origin + rows[0] * self._row_stride])
             if located := self.range_reader.mapped(None, first, random=False):
                 buffer, _ = located
-                out[...] = np.ndarray(out.shape, self.dtype, buffer, first[0])
+                copy_into(out, np.ndarray(out.shape, self.dtype, buffer, first[0]))
                 counters.add(counters.BYTES_READ, out.nbytes)
                 return
         super().read_into(out, rows)

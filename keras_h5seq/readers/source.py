@@ -12,7 +12,7 @@ from keras_h5seq import machine
 from keras_h5seq.io.file import File
 from keras_h5seq.io.range_reader import Ranges
 from keras_h5seq.readers.selection import Selection
-from keras_h5seq.rows import BLOCK_BYTES, Array, Rows, objects
+from keras_h5seq.rows import BLOCK_BYTES, Array, Rows, copy_into, objects
 
 # What one read asks of other sources.
 SourceReads = Iterable[tuple["Source", Selection]]
@@ -92,7 +92,7 @@ class Source:
 
     def read_into(self, out: Array, rows: range | Rows) -> None:
         """`out[...] = self[rows]`. A source may do it with one copy fewer."""
-        out[...] = self[rows]
+        copy_into(out, self[rows])
 
     def translate(self, selection: Selection) -> SourceReads:
         """What `read` asks of the inputs, in its order. Prefetching follows the same requests."""

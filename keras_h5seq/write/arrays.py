@@ -11,7 +11,7 @@ import numpy as np
 from keras_h5seq import notify
 from keras_h5seq.array.h5array import H5Array, lazy_of
 from keras_h5seq.names import encoded
-from keras_h5seq.rows import BLOCK_BYTES, Array, objects
+from keras_h5seq.rows import BLOCK_BYTES, Array, bytes_in, objects
 from keras_h5seq.write import missing, output, ragged
 from keras_h5seq.write.rows import write_rows
 
@@ -79,7 +79,7 @@ def _create(
 
 
 def _rows_in_next_block(block: Array) -> int:
-    rows_that_fit = max(1, BLOCK_BYTES * len(block) // max(1, _bytes_in(block)))
+    rows_that_fit = max(1, BLOCK_BYTES * len(block) // max(1, bytes_in(block)))
     if block.dtype.hasobject:  # the size of a ragged row shows only as it comes
         return min(rows_that_fit, 2 * len(block), _MOST_RAGGED_ROWS_AT_ONCE)
     return rows_that_fit
@@ -156,12 +156,6 @@ def _step_of(values: Any, first: Array) -> tuple[int, ...] | int:
     if step and knows_shapes and (values.shapes[:, 1:] != step).any():
         return first.ndim
     return step
-
-
-def _bytes_in(block: Array) -> int:
-    if block.dtype != object:
-        return block.nbytes
-    return sum(getattr(sample, "nbytes", None) or len(sample) for sample in block.flat)
 
 
 def _as_bytes(text: Any) -> Any:

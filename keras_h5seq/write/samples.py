@@ -12,15 +12,14 @@ import h5py
 import numpy as np
 
 from keras_h5seq import notify
-from keras_h5seq.rows import BLOCK_BYTES, Array, objects
+from keras_h5seq.rows import BLOCK_BYTES, Array, bytes_in, objects
 from keras_h5seq.write import missing, output, ragged
 from keras_h5seq.write.arrays import store, stored_dtype
 
 # The name under which a dense dataset waits while its rows are moved to a ragged one.
 _SPARE = "#being rewritten#"
-# The most rows that are gathered before a write, if they are ragged, and if they are objects.
-_RAGGED_ROWS_AT_ONCE = 1024
-_OBJECTS_AT_ONCE = 64
+# The most rows that are gathered before a write, if they are ragged, text or bytes.
+_OBJECTS_AT_ONCE = 1024
 _NUMBERS = (np.ndarray, np.generic, int, float)
 
 
@@ -80,19 +79,20 @@ class _Column:
         self._stored_dtype = stored_dtype(row[None], name)
         # For text or bytes, which of the two all samples must be.
         self._item_type = None
-        if row.dtype == object and not row.ndim:
+        if row.dtype == object and not row.ndim and isinstance(row.item(), str | bytes):
             self._item_type = type(row.item())
-        self._dense_rows_at_once = _OBJECTS_AT_ONCE
-        if row.dtype != object:
-            self._dense_rows_at_once = output.chunk_height(max(1, row.nbytes))
+        self._dense_rows_at_once = output.chunk_height(max(1, row.nbytes))
         self._dataset: h5py.Dataset | None = None
         self._is_ragged = False
         self._is_dense_numbers = row.dtype.kind in "biufc"
-        self._held_rows: list[Array] = []
+        self._held_rows: list[Any] = []
         self._held_bytes = 0
 
     def add_if_like_first(self, value: Any) -> bool:
-        """Take numbers of the first sample's shape and type, which need no closer look."""
+        """Take a value of the first sample's shape and type, which needs no closer look."""
+        if type(value) is self._item_type:
+            self._hold(value, len(value))
+            return True
         if not self._is_dense_numbers or not isinstance(value, _NUMBERS):
             return False
         row = np.array(value)
@@ -130,7 +130,8 @@ class _Column:
             )
         if row.shape != self._shape:
             self._become_ragged()
-        self._hold(row.astype(self._dtype))
+        held = row.item() if self._item_type else row.astype(self._dtype)
+        self._hold(held, bytes_in(row))
 
     def flush(self) -> None:
         """Write the rows that have been gathered."""
@@ -141,7 +142,7 @@ class _Column:
             self._dataset = self._create()
         self._held_rows = []
         self._held_bytes = 0
-        if self._is_ragged:
+        if self._is_ragged or self._item_type:
             block = objects(rows)
         elif self._dtype.hasobject:
             block = np.stack(rows)
@@ -149,15 +150,15 @@ class _Column:
             block = np.array(rows)  # which is ten times as quick on small rows
         self._append(self._dataset, block)
 
-    def _hold(self, row: Array) -> None:
+    def _hold(self, row: Any, nbytes: int) -> None:
         """Gather a row. It must be a copy, since generators often reuse their arrays."""
         self._held_rows.append(row)
-        self._held_bytes += row.nbytes
+        self._held_bytes += nbytes
         if self._is_full():
             self.flush()
 
     def _require_no_missing_text(self, value: Any, where: str) -> None:
-        if self._item_type in (str, bytes) and (found := missing.name_if_missing(value)):
+        if self._item_type and (found := missing.name_if_missing(value)):
             raise TypeError(
                 f"{where} has {found} for {self._name!r}, which holds text. {missing.REMEDY}"
             )
@@ -174,8 +175,8 @@ class _Column:
 
     def _is_full(self) -> bool:
         count = len(self._held_rows)
-        if self._is_ragged:
-            return self._held_bytes >= output.CHUNK_BYTES or count >= _RAGGED_ROWS_AT_ONCE
+        if self._is_ragged or self._dtype.kind == "O":
+            return self._held_bytes >= output.CHUNK_BYTES or count >= _OBJECTS_AT_ONCE
         return count >= self._dense_rows_at_once
 
     def _create(self) -> h5py.Dataset:

@@ -346,6 +346,32 @@ def test_long_runs_of_strings_are_h5pys_and_leave_the_file_closed(tmp_path, opti
     h5py.File(path, "r+").close()
 
 
+@pytest.mark.parametrize("lengths", [[3], [0, 5, 1]])
+@pytest.mark.parametrize("options", [{}, {"chunks": (100,), "compression": "gzip"}])
+def test_long_runs_of_ragged_rows(tmp_path, options, lengths):
+    rows = [np.arange(lengths[row % len(lengths)], dtype="i2") + row for row in range(1500)]
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        dataset = file.create_dataset("x", 1500, h5py.vlen_dtype("i2"), **options)
+        for number, row in enumerate(rows):
+            dataset[number] = row
+    values = H5Array(tmp_path / "a.h5")[7:]
+    for value, row in zip(values, rows[7:], strict=True):
+        assert_same(value, row)
+    h5py.File(tmp_path / "a.h5", "r+").close()
+
+
+@pytest.mark.parametrize("options", [{}, {"chunks": (700,)}])
+def test_long_reads_of_records(tmp_path, options):
+    values = np.zeros(300_000, np.dtype([("a", ">i2"), ("b", "f8", (2,)), ("c", "S3")], align=True))
+    values["a"] = np.arange(300_000) % 30_000
+    values["b"] = numbered(300_000, 2)
+    values["c"] = b"xy"
+    native = values.astype(values.dtype.newbyteorder("="))
+    path = write(tmp_path / "a.h5", options, swapped=values, native=native)
+    assert_same(H5Array(path, "swapped")[5:], values[5:])
+    assert_same(H5Array(path, "native")[5:], values[5:])
+
+
 @pytest.mark.parametrize(
     "options", [{}, {"chunks": (700, 3)}, {"chunks": (700, 8)}, {"compression": "gzip"}]
 )

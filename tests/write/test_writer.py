@@ -1,3 +1,4 @@
+import itertools
 import os
 
 import h5py
@@ -51,6 +52,13 @@ def test_round_trip_on_the_fast_path(tmp_path, monkeypatch, data, compression, c
     assert_same(y[shuffled(50)], Y[shuffled(50)])
 
 
+def test_thousands_of_texts_of_several_types_keep_their_order(tmp_path):
+    texts = [f"é{number}" for number in range(3000)]
+    kinds = itertools.cycle([str, np.str_, np.array])
+    path = write_h5(tmp_path / "a.h5", ({"x": next(kinds)(text)} for text in texts))
+    assert [text.decode() for text in read(path, "x")] == texts
+
+
 def test_lazy_arrays_pandas_text_bytes_and_ragged_rows(tmp_path):
     source = write(tmp_path / "source.h5", x=X)
     ragged = [np.arange(2), np.arange(3)]
@@ -68,9 +76,14 @@ def test_lazy_arrays_pandas_text_bytes_and_ragged_rows(tmp_path):
         assert [row.tobytes() for row in read(each, "z")] == [b"\0a", b"b\0"]
 
 
-def test_samples_reach_the_disk_as_they_come(tmp_path):
+@pytest.mark.parametrize(
+    "value",
+    [np.ones(10_000), "a" * 80_000, b"a" * 80_000, ["a" * 40_000] * 2],
+    ids=["numbers", "text", "bytes", "several texts"],
+)
+def test_samples_reach_the_disk_as_they_come(tmp_path, value):
     def watched():
-        yield from [{"x": np.ones(10_000)}] * 200
+        yield from [{"x": value}] * 200
         (partial,) = tmp_path.iterdir()
         sizes.append(partial.stat().st_size)
 
