@@ -7,9 +7,9 @@ batches later.
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
+import threading
 import time
 from typing import Any
 
@@ -37,6 +37,9 @@ _LEAST_GROUPS_IN_BUDGET = 64
 # loop spends this part of that time elsewhere.
 _LEAST_SECONDS_FOR_A_THREAD = 0.001
 _LEAST_SHARE_ELSEWHERE = 1 / 4
+# A step begins with work for every core, even if it then waits for a GPU. torch's threads spin
+# until all of them have had one. So a read with time to spare starts up to this much later.
+_LONGEST_DELAY_SECONDS = 0.01
 
 
 def can_read_early(arrays: LoaderArrays) -> bool:
@@ -99,6 +102,7 @@ class BatchGroups:
         self._read_batches = range(0)
         self._floatx = floatx
         self._thread: BackgroundThreads | None = None
+        self._loop_is_waiting = threading.Event()
         # The batches of the group that was read last, by their numbers, and how long it took.
         self._latest_group: dict[int, ReadyBatch] = {}
         self._read_seconds = 0.0
@@ -147,6 +151,7 @@ class BatchGroups:
     def close(self) -> None:
         if thread := self._thread:
             thread.stop.set()
+            self._loop_is_waiting.set()
             thread.join()
         self._rows.close()
         self._ready.clear()
@@ -189,15 +194,27 @@ class BatchGroups:
         has_more = stop < min(self._end, self.order.end_of_epoch(number))
         # Workers and the shuffle window read ahead themselves.
         if is_slow and has_time and has_more and not depth and not self._rows.window:
-            self._thread = BackgroundThreads("read-ahead")
-            self._thread.start(functools.partial(self._read_group_from, stop))
+            spare_seconds = seconds_elsewhere - self._read_seconds
+            self._start_thread(stop, delay=min(spare_seconds / 2, _LONGEST_DELAY_SECONDS))
         self._handed_over_at = time.perf_counter()
         return stop
+
+    def _start_thread(self, number: int, delay: float) -> None:
+        """Read from batch `number` after `delay` seconds, or as soon as the loop waits for it."""
+
+        def read() -> None:
+            self._loop_is_waiting.wait(delay)
+            self._read_group_from(number)
+
+        self._loop_is_waiting.clear()
+        self._thread = BackgroundThreads("read-ahead")
+        self._thread.start(read)
 
     def _wait_for_thread(self) -> None:
         thread = self._thread
         if thread is None:
             return
+        self._loop_is_waiting.set()
         wait = waits.Wait()
         while thread.are_running:
             thread.join()

@@ -181,10 +181,15 @@ def test_slow_reads_go_to_a_thread_and_the_users_code_does_not(
     assert set(reading_threads) - {threading.main_thread()}
 
 
-def test_a_loop_that_stops_early_leaves_no_reading_thread(folder, monkeypatch, reading_threads):
+@pytest.mark.parametrize("last_batch", [4, 30], ids=["in the first group", "later"])
+def test_a_loop_waits_for_no_delayed_read_and_leaves_no_thread_if_it_stops_early(
+    folder, monkeypatch, reading_threads, last_batch
+):
     monkeypatch.setattr(groups, "_GROUP_BYTES", 4000)
+    # The thread's first read gets the whole delay, since no step has been timed by then.
+    monkeypatch.setattr(groups, "_LONGEST_DELAY_SECONDS", 3600)
     for index, _ in enumerate(H5Sequence(folder, "x", "y", batch_size=16)):
-        if index == 30:
+        if index == last_batch:
             break
     others = set(reading_threads) - {threading.main_thread()}
     assert others
