@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
+from numbers import Number
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +19,9 @@ from keras_h5seq.write.arrays import store, stored_dtype
 
 # The name under which a dense dataset waits while its rows are moved to a ragged one.
 _SPARE = "#being rewritten#"
-# The most rows that are gathered before a write, if they are ragged, text or bytes.
-_OBJECTS_AT_ONCE = 1024
-_NUMBERS = (np.ndarray, np.generic, int, float)
+# The most ragged rows that are gathered before a write.
+_RAGGED_ROWS_AT_ONCE = 1024
+_ARRAYS = (np.ndarray, np.generic)
 
 
 def write_samples(
@@ -31,6 +32,7 @@ def write_samples(
     check: Callable[[], None],
 ) -> None:
     columns: dict[str, _Column] = {}
+    names = columns.keys()
     with notify.progress("Writing samples", operator.length_hint(samples) or None) as advance:
         for number, sample in enumerate(samples):
             if not isinstance(sample, (dict, Mapping)):  # the first is far quicker to tell
@@ -41,10 +43,10 @@ def write_samples(
             if number == 0:
                 for name, value in sample.items():
                     columns[name] = _Column(file, name, value, filters, check)
-            if sample.keys() != columns.keys():
+            if sample.keys() != names:
                 raise ValueError(
                     f"Sample {number:,} for {path} has the keys {list(sample)}, but sample 0 has "
-                    f"{list(columns)}. Give all samples the same keys."
+                    f"{list(names)}. Give all samples the same keys."
                 )
             for name, column in columns.items():
                 if not column.add_if_like_first(sample[name]):
@@ -81,25 +83,34 @@ class _Column:
         self._item_type = None
         if row.dtype == object and not row.ndim and isinstance(row.item(), str | bytes):
             self._item_type = type(row.item())
-        self._dense_rows_at_once = output.chunk_height(max(1, row.nbytes))
+        # For single numbers, a type whose values need no check. NumPy 1 would let -1 into uint64.
+        self._number_type = None
+        if isinstance(first, Number) and row.dtype != np.uint64:
+            self._number_type = type(first)
         self._dataset: h5py.Dataset | None = None
         self._is_ragged = False
         self._is_dense_numbers = row.dtype.kind in "biufc"
-        self._held_rows: list[Any] = []
+        block_height = output.chunk_height(max(1, row.nbytes))
+        self._block = np.empty((block_height, *row.shape), row.dtype)
+        self._held_rows = 0
         self._held_bytes = 0
 
     def add_if_like_first(self, value: Any) -> bool:
         """Take a value of the first sample's shape and type, which needs no closer look."""
-        if type(value) is self._item_type:
-            self._hold(value, len(value))
-            return True
-        if not self._is_dense_numbers or not isinstance(value, _NUMBERS):
+        if type(value) is not self._number_type:
+            if type(value) is self._item_type:
+                self._hold(value, len(value))
+                return True
+            if not self._is_dense_numbers or not isinstance(value, _ARRAYS):
+                return False
+            if value.shape != self._shape or value.dtype != self._dtype:
+                return False
+        try:
+            self._block[self._held_rows] = value
+        except OverflowError:
             return False
-        row = np.array(value)
-        if row.shape != self._shape or row.dtype != self._dtype:
-            return False
-        self._held_rows.append(row)
-        if len(self._held_rows) >= self._dense_rows_at_once:
+        self._held_rows += 1
+        if self._held_rows == len(self._block):
             self.flush()
         return True
 
@@ -130,31 +141,31 @@ class _Column:
             )
         if row.shape != self._shape:
             self._become_ragged()
-        held = row.item() if self._item_type else row.astype(self._dtype)
-        self._hold(held, bytes_in(row))
+        copy = row.astype(self._dtype)
+        self._hold(copy if copy.ndim else copy[()], bytes_in(row))
 
     def flush(self) -> None:
         """Write the rows that have been gathered."""
-        rows = self._held_rows
-        if not rows:
+        if not self._held_rows:
             return
         if self._dataset is None:
             self._dataset = self._create()
-        self._held_rows = []
+        self._append(self._dataset, self._swap_block(np.empty_like(self._block)))
+
+    def _swap_block(self, empty: Array) -> Array:
+        """Go on with another block. Returns the rows that were gathered in the last one."""
+        rows = self._block[: self._held_rows]
+        self._block = empty
+        self._held_rows = 0
         self._held_bytes = 0
-        if self._is_ragged or self._item_type:
-            block = objects(rows)
-        elif self._dtype.hasobject:
-            block = np.stack(rows)
-        else:
-            block = np.array(rows)  # which is ten times as quick on small rows
-        self._append(self._dataset, block)
+        return rows
 
     def _hold(self, row: Any, nbytes: int) -> None:
-        """Gather a row. It must be a copy, since generators often reuse their arrays."""
-        self._held_rows.append(row)
+        """Gather a row. A ragged one must be a copy, since generators often reuse their arrays."""
+        self._block[self._held_rows] = row
+        self._held_rows += 1
         self._held_bytes += nbytes
-        if self._is_full():
+        if self._held_rows == len(self._block) or self._held_bytes >= output.CHUNK_BYTES:
             self.flush()
 
     def _require_no_missing_text(self, value: Any, where: str) -> None:
@@ -173,12 +184,6 @@ class _Column:
             return False
         return self._item_type is None or isinstance(row.item(), self._item_type)
 
-    def _is_full(self) -> bool:
-        count = len(self._held_rows)
-        if self._is_ragged or self._dtype.kind == "O":
-            return self._held_bytes >= output.CHUNK_BYTES or count >= _OBJECTS_AT_ONCE
-        return count >= self._dense_rows_at_once
-
     def _create(self) -> h5py.Dataset:
         if self._is_ragged:
             return ragged.create(self._file, self._name, None, self._dtype, self._shape[1:])
@@ -193,14 +198,17 @@ class _Column:
         self._check()
 
     def _become_ragged(self) -> None:
-        """Move whatever was written as dense rows to a ragged dataset."""
+        """Make ragged rows of the dense ones, both those written and those gathered."""
         if self._is_ragged:
             return
         self._is_ragged = True
         self._is_dense_numbers = False
-        dense = self._dataset
-        if dense is None:
-            return
+        if self._dataset is not None:
+            self._move_to_ragged_dataset(self._dataset)
+        for row in self._swap_block(np.empty(_RAGGED_ROWS_AT_ONCE, object)):
+            self._hold(row, row.nbytes)
+
+    def _move_to_ragged_dataset(self, dense: h5py.Dataset) -> None:
         self._file.move(self._name, _SPARE)
         self._dataset = self._create()
         step = max(1, BLOCK_BYTES * len(dense) // max(1, dense.nbytes))

@@ -110,6 +110,29 @@ def test_an_odd_sample_is_named_and_nothing_is_left(tmp_path, odd, error, messag
 
 
 @pytest.mark.parametrize(
+    ("first", "odd"),
+    [(1, 2**63), (1, -(2**70)), (2**63, -1), (1, 0.5), (True, 2), (np.float32(1), 0.1)],
+)
+def test_a_number_that_would_change_is_refused(tmp_path, first, odd):
+    with pytest.raises(TypeError, match="Sample 2 .* does not fit"):
+        write_h5(tmp_path / "a.h5", [{"x": first}, {"x": first}, {"x": odd}])
+
+
+@pytest.mark.parametrize("dense_count", [3, 3000, 6000])
+def test_rows_in_a_reused_array_stay_whole_when_a_shorter_one_comes(tmp_path, dense_count):
+    rows = [*numbered(dense_count, 2), np.ones(1, "f4"), *numbered(3, 2)]
+
+    def in_one_array():
+        reused = np.empty(2, "f4")
+        for row in rows:
+            reused[: len(row)] = row
+            yield {"x": reused[: len(row)]}
+
+    stored = read(write_h5(tmp_path / "a.h5", in_one_array()), "x")
+    assert [row.tolist() for row in stored] == [row.tolist() for row in rows]
+
+
+@pytest.mark.parametrize(
     ("data", "options", "message"),
     [
         ({}, {}, "empty"),
