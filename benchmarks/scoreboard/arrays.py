@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks.data import photographs, pictures, table, write, write_growing
 from benchmarks.scoreboard.races import Race, calls
-from keras_h5seq import H5Array
+from keras_h5seq import H5Array, H5Sequence
 
 
 def with_ours(path, function):
@@ -58,8 +58,6 @@ def reductions(folder, scale):
 
 
 def stats_of_a_loader(path):
-    from keras_h5seq import H5Sequence  # which imports Keras
-
     H5Sequence(path, "x").stats()
 
 

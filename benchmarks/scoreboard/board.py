@@ -1,13 +1,14 @@
 """Running the scoreboard's cases, beside earlier releases."""
 
 import contextlib
+import functools
 import io
 import subprocess
 import tarfile
 import tempfile
 from pathlib import Path
 
-from benchmarks.scoreboard import arrays, fitting, loops, races, storage, workers, writing
+from benchmarks.scoreboard import arrays, fitting, loops, process, races, storage, workers, writing
 
 CASES = {
     case.__name__: case
@@ -48,11 +49,16 @@ def markdown_lines(names, commits, scale, scratch):
     yield from races.table_head(commits)
     with contextlib.ExitStack() as stack:
         releases = {commit: stack.enter_context(_checked_out(commit)) for commit in commits}
+
+        @functools.cache
+        def server_for(backend):
+            return stack.enter_context(process.fork_server(backend))
+
         for name in names:
             with scratch() as folder:
                 for race in CASES[name](Path(folder), scale):
                     rounds = race.rounds if scale == 1 else 1
-                    ratios = races.ratios_of(race, releases, rounds)
+                    ratios = races.ratios_of(race, server_for(race.backend), releases, rounds)
                     yield races.table_line(race.title, ratios, race.target)
 
 

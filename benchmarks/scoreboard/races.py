@@ -44,14 +44,14 @@ def calls(function, *arguments, **options):
         yield elapsed / count
 
 
-def ratios_of(race, releases, rounds):
+def ratios_of(race, server_address, releases, rounds):
     """Our time over the best rival's: for the present code, and for each release by its name."""
     versions = {NOW: None, **releases}
     contenders = [(race.ours, folder) for folder in versions.values()]
     contenders += [(rival, None) for rival in race.rivals]
     with contextlib.ExitStack() as stack:
         takers = [
-            stack.enter_context(process.started(contender, race.backend, folder))
+            stack.enter_context(process.started(contender, server_address, folder))
             for contender, folder in contenders
         ]
         with ThreadPoolExecutor() as pool:  # a first turn, which sets up and is not counted
