@@ -50,11 +50,11 @@ def reductions(folder, scale):
 
         ours = partial(calls, stats_of_a_loader, path)
         theirs = partial(calls, with_dask, path, four_statistics)
-        yield Race(f"`stats()` of {name}, over dask.array", ours, [theirs], target, rounds=3)
+        yield Race(f"`stats()` of {name}, over dask.array", ours, [theirs], target, rounds=2)
         ours = partial(calls, with_ours, path, mean_and_std)
         theirs = partial(calls, with_dask, path, mean_and_std)
         title = f"`mean` and `std` of {name}, over dask.array"
-        yield Race(title, ours, [theirs], target, rounds=3)
+        yield Race(title, ours, [theirs], target, rounds=2)
 
 
 def stats_of_a_loader(path):

@@ -17,6 +17,8 @@ from benchmarks.scoreboard.storage import can_mount, on_a_cold_disk, on_a_new_mo
 from keras_h5seq import H5Array, H5Sequence
 
 BACKEND_NAMES = {"tensorflow": "TensorFlow", "jax": "JAX", "torch": "torch"}
+# An epoch takes several times as long on torch, and varies less.
+ROUNDS_ON_TORCH = 3
 
 
 def dense_model():
@@ -86,7 +88,8 @@ def scaled_arrays(path):
 def on_each_backend(title, ours, theirs, target, rounds=7):
     for backend in filter(find_spec, BACKEND_NAMES):
         full_title = f"{title}, on {BACKEND_NAMES[backend]}"
-        yield Race(full_title, ours, [theirs], target, backend, rounds)
+        own_rounds = ROUNDS_ON_TORCH if backend == "torch" else rounds
+        yield Race(full_title, ours, [theirs], target, backend, own_rounds)
 
 
 def fit_on_a_table(folder, scale):
@@ -125,7 +128,7 @@ def fit_on_wide_rows(folder, scale):
     ours = partial(fits, dense_model, partial(loader_of, path, batch_size=256), 256)
     theirs = partial(fits, dense_model, lambda: [ReadyMade(*load(path), 256)], 256)
     title = "`fit` on batches of 1 MB, over a `PyDataset` of ready-made batches, on TensorFlow"
-    yield Race(title, ours, [theirs], 1.15)
+    yield Race(title, ours, [theirs], 1.15, rounds=5)
 
 
 class Centred(H5Sequence):
@@ -171,7 +174,7 @@ def fit_on_many_files(folder, scale):
         ours = partial(fits, dense_model, partial(loader_of, paths, batch_size=256), 256)
         theirs = partial(fits, dense_model, partial(load, *paths), 256)
         title = f"`fit` on 200,000 rows of 64 floats in {count:,} files, over arrays"
-        yield Race(title, ours, [theirs], target, rounds=11)
+        yield Race(title, ours, [theirs], target, rounds=7)
 
 
 @contextlib.contextmanager
@@ -207,4 +210,4 @@ def fit_in_each_place(folder, scale):
         ours = partial(fits_from_a_file, partial(place, [path]), partial(loader_of, batch_size=256))
         theirs = partial(fits_from_a_file, partial(place, [path]), downloaded_arrays)
         title = f"start-up and two epochs of `fit` on 300 MB on {name}, over arrays"
-        yield Race(title, ours, [theirs], rounds=3)
+        yield Race(title, ours, [theirs], rounds=2)

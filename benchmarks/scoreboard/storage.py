@@ -58,7 +58,7 @@ def first_epoch_over_reading(title, place, target, rounds):
 def cold_disk(folder, scale):
     path = write(folder / "cold.h5", *table(int(1_200_000 * scale), FLOATS_IN_A_ROW))
     title = "first epoch of a cold 3 GB file of 2.5 KB rows, over a read in order"
-    yield first_epoch_over_reading(title, partial(on_a_cold_disk, [path]), 1.5, rounds=5)
+    yield first_epoch_over_reading(title, partial(on_a_cold_disk, [path]), 1.5, rounds=3)
 
 
 def mounts(folder, scale):
