@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import operator
+import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -57,8 +58,11 @@ def ratios_of(race, server_address, releases, rounds):
         with ThreadPoolExecutor() as pool:  # a first turn, which sets up and is not counted
             list(pool.map(lambda take_turn: take_turn(), takers))
         times = [[] for _ in takers]
+        turns = list(zip(takers, times, strict=True))
         for _ in range(rounds):
-            for take_turn, taken in zip(takers, times, strict=True):
+            # On a cold disk, a turn's place in the round changes its time by up to a third.
+            random.shuffle(turns)
+            for take_turn, taken in turns:
                 taken.append(take_turn())
     best_rival = min(times[len(versions) :], key=statistics.median)
     ratios = [paired_ratio(ours, best_rival) for ours in times[: len(versions)]]
