@@ -75,7 +75,7 @@ def fits_with_workers(job, setting):
     yield 0  # all contenders take this turn at once, which would mislead "auto"
     with job.loader(**setting) as loader:
         turns = fits(image_model, lambda: [loader], BATCH, job.step_seconds)
-        yield from itertools.islice(turns, 1, None)
+        yield from itertools.islice(turns, 2, None)
 
 
 def automatic_workers(folder, scale):
