@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_h5seq import buffers
 from keras_h5seq.order.span import Span
@@ -18,7 +19,7 @@ from keras_h5seq.prefetch.order import ReadOrder
 from keras_h5seq.prefetch.prefetch import ENDLESS, Prefetch, RowPrefetch
 from keras_h5seq.prefetch.survey import prefetch_for
 from keras_h5seq.prefetch.window import Schedule
-from keras_h5seq.sequence import batches
+from keras_h5seq.sequence import batches, nests
 from keras_h5seq.sequence.core import (
     Loader,
     core_of,
@@ -203,6 +204,10 @@ class EpochBatches:
         if len(rows) > _ROWS_NAMED:
             named += f" and {len(rows) - _ROWS_NAMED:,} more"
         return f"{text}: rows {named} of {core_of(self.loader).sources.label('x')}"
+
+    def bytes_in(self, batch: Any) -> int:
+        leaves = nests.leaves(batch, "batch")
+        return sum(leaf.nbytes for _, leaf in leaves if isinstance(leaf, np.ndarray))
 
     def runs_user_code(self) -> bool:
         return has_hooks(self.loader) or core_of(self.loader).sources.runs_user_code

@@ -17,6 +17,9 @@ from keras_h5seq.workers.manager import WorkerManager, start_method
 # Below these times for a batch, handing it over costs as much as making it.
 _LEAST_FOR_THREADS = 0.0005
 _LEAST_FOR_PROCESSES = 0.002
+# Batches of this size cost as much in threads as in processes: each one in the queue takes new
+# memory, and has left the processor's cache when the model gets it.
+_LARGE_BATCH_BYTES = 2**22
 # A worker that must import Keras takes seconds to start.
 _LEAST_EPOCH_FOR_SPAWNING = 1.0
 # Two threads must be this many times as fast as one to be used at all, and to beat processes.
@@ -47,6 +50,7 @@ class TrialTimes:
     cores: int
     start_method: str | None
     speed_up: float | None = None
+    batch_bytes: int = 0
 
 
 def decide(times: TrialTimes, depth: int) -> tuple[Workers, str] | None:
@@ -55,7 +59,9 @@ def decide(times: TrialTimes, depth: int) -> tuple[Workers, str] | None:
     is_waiting = times.busy_seconds < times.seconds / 2
     alone = Workers(1, is_processes=False, depth=depth)
     reason = f"a batch takes {times.seconds * 1000:.2f} ms, with {counted(cores, 'core')}"
-    if times.seconds < _LEAST_FOR_THREADS or (cores == 1 and not is_waiting):
+    is_large = times.batch_bytes >= _LARGE_BATCH_BYTES
+    least_seconds = _LEAST_FOR_PROCESSES if is_large else _LEAST_FOR_THREADS
+    if times.seconds < least_seconds or (cores == 1 and not is_waiting):
         return alone, reason
     wanted = _WAITING_THREADS_A_CORE * cores if is_waiting else cores
     count = max(2, min(wanted, depth, _MOST_WORKERS))
@@ -138,6 +144,7 @@ class _Trial:
             batches=len(self._job),
             cores=machine.usable_cores(),
             start_method=self._start_method(usual_seconds),
+            batch_bytes=self._job.bytes_in(self.made[0]),
         )
 
     def _make_first(self) -> None:

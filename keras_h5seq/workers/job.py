@@ -54,6 +54,9 @@ class Job(Protocol):
     def describe(self, number: int, /) -> str:
         """The batch and its rows, for messages."""
 
+    def bytes_in(self, batch: Any, /) -> int:
+        """The size of the arrays in a batch that the job has made."""
+
     def start_method(self) -> str | None:
         """How processes must be started for the job; None for the program's own choice."""
 

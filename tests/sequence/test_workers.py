@@ -1,12 +1,15 @@
 """Real `fit` on workers that die, fail, hang or run short of shared memory."""
 
 import gc
+import itertools
+import logging
 import multiprocessing
 import os
 import re
 import signal
 import time
 import traceback
+import types
 import warnings
 
 import h5py
@@ -198,6 +201,29 @@ def test_without_room_in_shared_memory_batches_go_through_pipes(path, from_array
     monkeypatch.setattr(os, "pwrite", full)  # forks inherit this
     monkeypatch.setattr(multiprocessing, "get_start_method", lambda **_: "fork")
     assert_same_weights(trained(H5Sequence(path, "x", "y", **PROCESSES)), from_arrays)
+
+
+@pytest.mark.parametrize(("floats_in_a_row", "choice"), [(16, "2 threads"), (2**18, "no workers")])
+def test_auto_gives_threads_a_quick_batch_only_if_it_is_small(
+    path, monkeypatch, caplog, floats_in_a_row, choice
+):
+    class Widened(H5Sequence):
+        def preprocess(self, batch, rng, training):
+            return {"wide": np.zeros((8, floats_in_a_row), "f4")}, batch[1]
+
+    # On this clock, each batch keeps a core busy for a millisecond.
+    clock = types.SimpleNamespace(
+        perf_counter=itertools.count(step=0.001).__next__,
+        process_time=itertools.count(step=0.001).__next__,
+    )
+    monkeypatch.setattr("keras_h5seq.workers.auto.time", clock)
+    monkeypatch.setattr("keras_h5seq.machine.usable_cores", lambda: 2)
+    caplog.set_level(logging.INFO, "keras_h5seq")
+
+    with Widened(path, "x", "y", batch_size=8, workers="auto") as loader:
+        next(iter(loader))
+
+    assert f"workers='auto' chose {choice}:" in caplog.text
 
 
 def test_auto_trains_as_arrays_do(path, from_arrays):

@@ -45,6 +45,9 @@ class Job:
     def describe(self, number):
         return f"batch {number}"
 
+    def bytes_in(self, batch):
+        return 0
+
     def start_method(self):
         return self.method
 
@@ -131,6 +134,7 @@ def test_a_large_array_is_sent_again_only_when_it_changes(manager):
         (auto.TrialTimes(0.01, 0.01, 20, 2, "spawn", 1.1), 2, False),
         (auto.TrialTimes(0.01, 0.01, 999, 2, None, 0.6), 1, False),
         (auto.TrialTimes(0.001, 0.001, 999, 2, "fork", 0.6), 1, False),
+        (auto.TrialTimes(0.01, 0.01, 999, 2, "spawn", 1.8, batch_bytes=10**8), 2, False),
     ],
 )
 def test_auto_chooses_by_time_and_cores(times, count, is_processes):
