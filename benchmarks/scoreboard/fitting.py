@@ -17,7 +17,7 @@ from benchmarks.scoreboard.storage import can_mount, on_a_cold_disk, on_a_new_mo
 from keras_h5seq import H5Array, H5Sequence
 
 BACKEND_NAMES = {"tensorflow": "TensorFlow", "jax": "JAX", "torch": "torch"}
-# An epoch takes several times as long on torch, and varies less.
+# An epoch of small batches takes several times as long on torch, and varies less.
 ROUNDS_ON_TORCH = 3
 
 
@@ -85,10 +85,10 @@ def scaled_arrays(path):
     return (x / 255).astype("f4"), y
 
 
-def on_each_backend(title, ours, theirs, target, rounds=7):
+def on_each_backend(title, ours, theirs, target, rounds=7, rounds_on_torch=ROUNDS_ON_TORCH):
     for backend in filter(find_spec, BACKEND_NAMES):
         full_title = f"{title}, on {BACKEND_NAMES[backend]}"
-        own_rounds = ROUNDS_ON_TORCH if backend == "torch" else rounds
+        own_rounds = rounds_on_torch if backend == "torch" else rounds
         yield Race(full_title, ours, [theirs], target, backend, own_rounds)
 
 
@@ -105,7 +105,8 @@ def fit_on_images(folder, scale):
     ours = partial(fits, image_model, partial(scaled_loader, path), 64)
     theirs = partial(fits, image_model, partial(scaled_arrays, path), 64)
     title = "`fit` on `uint8` images `/ 255`, over float32 arrays"
-    yield from on_each_backend(title, ours, theirs, 1.2)
+    # One full collection by Python doubles an epoch this short, and would sway a median of three.
+    yield from on_each_backend(title, ours, theirs, 1.2, rounds_on_torch=7)
 
 
 class ReadyMade(keras.utils.PyDataset):
