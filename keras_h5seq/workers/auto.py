@@ -17,8 +17,7 @@ from keras_h5seq.workers.manager import WorkerManager, start_method
 # Below these times for a batch, handing it over costs as much as making it.
 _LEAST_FOR_THREADS = 0.0005
 _LEAST_FOR_PROCESSES = 0.002
-# Batches of this size cost as much in threads as in processes: each one in the queue takes new
-# memory, and has left the processor's cache when the model gets it.
+# From this size on, a batch costs about as much to hand over from a thread as from a process.
 _LARGE_BATCH_BYTES = 2**22
 # A worker that must import Keras takes seconds to start.
 _LEAST_EPOCH_FOR_SPAWNING = 1.0
